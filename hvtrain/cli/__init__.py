@@ -1,0 +1,1 @@
+"""The `hvtrain` command. Nothing here imports torch until a command runs."""

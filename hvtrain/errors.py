@@ -1,0 +1,36 @@
+"""The two exceptions that hvtrain raises on purpose."""
+
+from collections.abc import Collection
+from difflib import get_close_matches
+from typing import Any
+
+
+class InputError(ValueError):
+    """An argument, file or set-up that cannot work. The message gives the remedy."""
+
+
+class TrainingFault(RuntimeError):
+    """Training went wrong. `report` says where; docs/faults.md lists its fields."""
+
+    def __init__(self, report: dict[str, Any]) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return "\n".join(
+            [f"{self.report['kind']}: {self.report['message']}"]
+            + [f"  What to do: {self.report['advice']}"] * bool(self.report["advice"])
+        )
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if isinstance(value, str) and value in choices:
+        return
+    close = get_close_matches(str(value), list(choices), n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    raise InputError(f"{name}={value!r} is not one of {', '.join(map(repr, choices))}.{hint}")
+
+
+def require_count(name: str, value: object, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
+        raise InputError(f"{name}={value!r} must be a whole number, {minimum} or more.")
