@@ -1,0 +1,3 @@
+from hvtrain.cli.main import main
+
+main()

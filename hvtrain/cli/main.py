@@ -1,0 +1,30 @@
+"""The table of commands, and their exit codes."""
+
+import sys
+
+import typer
+
+from hvtrain.cli.install_horovod import install_horovod
+from hvtrain.errors import InputError, TrainingFault
+
+EXIT_TRAINING_FAULT = 1
+EXIT_BAD_INPUT = 2
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command("install-horovod")(install_horovod)
+
+
+@app.callback()
+def _describe() -> None:
+    """Train PyTorch models that are split across GPUs, and learn where a fault was born."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="hvtrain")
+    except InputError as error:
+        print(f"hvtrain: {error}", file=sys.stderr)
+        sys.exit(EXIT_BAD_INPUT)
+    except TrainingFault as fault:
+        print(f"hvtrain: {fault}", file=sys.stderr)
+        sys.exit(EXIT_TRAINING_FAULT)
