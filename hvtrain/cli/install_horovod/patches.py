@@ -27,15 +27,29 @@ class Patch:
         path.write_text(text.replace(self.old, self.new), encoding="utf-8")
 
 
+def _include(file: str, header: str, before: str) -> Patch:
+    return Patch(file, f"#include <{before}>", f"#include <{header}>\n#include <{before}>")
+
+
+# These only get the source past newer compilers. They change nothing in what is built, so unlike
+# the other patches they are no part of a build's label.
+COMPILER_FIXES = [
+    # From GCC 13 on, standard headers bring in fewer of each other.
+    _include("third_party/gloo/gloo/types.h", "cstdint", before="iostream"),
+    _include("horovod/common/common.h", "stdexcept", before="string"),
+    _include("horovod/common/group_table.h", "cstdint", before="mutex"),
+    _include("horovod/common/group_table.h", "string", before="unordered_map"),
+    # GCC 14 rejects an assignment to these members, though nothing ever calls it.
+    Patch(
+        "third_party/flatbuffers/include/flatbuffers/stl_emulation.h",
+        "pointer const data_;\n  const size_type count_;",
+        "pointer data_;\n  size_type count_;",
+    ),
+]
+
 _ALWAYS = [
     # CMake 4 refuses projects that ask for the policies of a version before 3.5.
     Patch("third_party/gloo/CMakeLists.txt", "VERSION 2.8.12 FATAL", "VERSION 3.5 FATAL"),
-    # From GCC 13 on, <iostream> no longer brings in the fixed-width integers.
-    Patch(
-        "third_party/gloo/gloo/types.h",
-        "#include <iostream>",
-        "#include <cstdint>\n#include <iostream>",
-    ),
     # Python 3.12 has no distutils.
     Patch(
         _TORCH_CMAKE,

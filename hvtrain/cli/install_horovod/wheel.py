@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from hvtrain.cli.install_horovod.machine import find_cmake
+from hvtrain.cli.install_horovod.patches import COMPILER_FIXES
 from hvtrain.cli.install_horovod.plan import RELEASE, Plan
 from hvtrain.cli.install_horovod.steps import PIP, Steps
 
@@ -33,7 +34,7 @@ def build_wheel(plan: Plan, steps: Steps) -> Path:
     with tempfile.TemporaryDirectory(prefix="hvtrain-horovod-") as name:
         scratch = Path(name)
         source = fetch_source(scratch, steps)
-        for patch in plan.patches:
+        for patch in [*COMPILER_FIXES, *plan.patches]:
             patch.apply(source)
         command = [*PIP, "wheel", "--verbose", *_AS_IT_IS, "--wheel-dir", name, str(source)]
         steps.run("Compiling Horovod (a few minutes, once)", command, environment)
