@@ -21,8 +21,8 @@ PIP = [*PYTHON, "-m", "pip", "--no-input"]
 _POLL_SECONDS = 0.5
 _SECONDS_BETWEEN_LINES = 15  # without a terminal, where a line can't be redrawn
 _SECONDS_TO_STOP = 10  # horovodrun takes up to five to end its ranks
-_TAIL_LINES = 30
-_MOST_ERROR_LINES = 5
+_TAIL_LINES = 20
+_ERROR_LINES = 10
 _LINE_WIDTH = 240  # compiler command lines run to thousands of characters
 _PERCENT = re.compile(r"\[ *(\d+)%\]")
 _COMPILER_ERROR = re.compile(r"\d: (fatal )?error: |CMake Error|undefined reference")
@@ -137,8 +137,10 @@ def _stop(process: subprocess.Popen[bytes], own_group: bool) -> None:
 
 
 def _excerpt(output: str) -> str:
-    """The tail, after the first compiler errors, which pip's own traceback pushes out of it."""
+    """The tail, after the first compiler error, which pip's own clean-up pushes out of it."""
     lines = output.splitlines()
-    errors = [line for line in lines[:-_TAIL_LINES] if _COMPILER_ERROR.search(line)]
-    shown = [*errors[:_MOST_ERROR_LINES], *(["..."] if errors else []), *lines[-_TAIL_LINES:]]
+    earlier, shown = lines[:-_TAIL_LINES], lines[-_TAIL_LINES:]
+    first = next((i for i, line in enumerate(earlier) if _COMPILER_ERROR.search(line)), None)
+    if first is not None:
+        shown = [*earlier[first : first + _ERROR_LINES], "...", *shown]
     return "\n".join(f"  | {line[:_LINE_WIDTH]}" for line in shown)
