@@ -1,0 +1,1 @@
+"""Streams, events and copies: a CUDA back end and a simulated one."""

@@ -1,0 +1,82 @@
+"""What the runtime needs of a device. Streams and events are the subset of CUDA's that it uses."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Event(Protocol):
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Stream(Protocol):
+    def record_event(self) -> Any: ...
+
+    def wait_event(self, event: Any) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Device(ABC):
+    """Unless it says otherwise, a method works on this device's current stream."""
+
+    name: str
+    torch_device: torch.device
+
+    @abstractmethod
+    def new_stream(self, *, for_copies: bool = False) -> Stream: ...
+
+    @abstractmethod
+    def current_stream(self) -> Stream: ...
+
+    @abstractmethod
+    def use(self, stream: Any) -> AbstractContextManager[Any]:
+        """Make `stream` current, and this the current device."""
+
+    @abstractmethod
+    def record_stream(self, tensor: Tensor, stream: Any) -> None:
+        """Keep the tensor's memory from the allocator until `stream` has done with it."""
+
+    @abstractmethod
+    def place(self, tensor: Tensor) -> Tensor:
+        """A long-lived tensor, moved here unless it is here already."""
+
+    @abstractmethod
+    def upload(self, tensor: Tensor) -> Tensor:
+        """A copy here of one of the caller's tensors."""
+
+    @abstractmethod
+    def copy_from(self, tensor: Tensor, source: "Device") -> Tensor:
+        """Start a copy to this device. It holds up the current streams of both devices."""
+
+    @abstractmethod
+    def copy_to_host(self, tensor: Tensor) -> Tensor:
+        """Start a copy to the host. The result may be read once a later event has completed."""
+
+    @abstractmethod
+    def host_buffer(self, size: int) -> Tensor:
+        """Bytes on the host from which `upload` need not block."""
+
+    @abstractmethod
+    def read(self, tensor: Tensor) -> Tensor:
+        """The tensor's value on the host. This blocks, so a step does it once per device."""
+
+    @abstractmethod
+    def generators(self) -> list[torch.Generator]:
+        """The generators that code running on this device draws from."""
+
+    @abstractmethod
+    def hand_over(self, tensor: Tensor, *, knows_streams: bool = True) -> None:
+        """Declare that a library outside PyTorch is about to read and write the tensor.
+
+        Horovod and NCCL wait for the current stream; MPI waits for nothing.
+        """
+
+    def checked(self) -> AbstractContextManager[Any]:
+        """The race checker, where the back end has one and it is switched on."""
+        return nullcontext()

@@ -1,0 +1,111 @@
+"""The race checker: runs every PyTorch operation as if on its simulated device's current stream."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hvtrain.devices.memory import allocate, allocation_of
+from hvtrain.devices.streams import StreamRaceError, barrier
+
+_BLOCKS_THE_HOST = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero"}
+
+Operands = list[tuple[Tensor, bool]]  # each tensor, and whether the operation writes it
+
+
+class RaceChecker(TorchDispatchMode):
+    """`cost` gives an operation's virtual seconds. `strict` refuses host operands, as CUDA does."""
+
+    active: ClassVar["RaceChecker | None"] = None
+    current_devices: ClassVar[list[Any]] = []
+
+    def __init__(self, cost: Callable[[str], float] | None, strict: bool) -> None:
+        super().__init__()
+        self.host_reads: list[str] = []  # the device of each read that blocked the host
+        self._cost = cost
+        self._strict = strict
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        name, names, written = _signature(func)
+        if func.namespace != "aten" or (func.is_view and name != "lift_fresh"):
+            return result
+        arguments = [*zip(names, args, strict=False), *kwargs.items()]
+        if name.startswith(("_foreach", "_fused_adam", "_fused_sgd")):
+            for row in range(len(args[0])):  # each row may be on a device of its own
+                picked = [(key, _row(value, row)) for key, value in arguments]
+                self._run(name, _operands(picked, written), _row(result, row))
+        else:
+            self._run(name, [] if name == "lift_fresh" else _operands(arguments, written), result)
+        return result
+
+    def _run(self, name: str, operands: Operands, result: Any) -> None:
+        placed = [(home, write) for t, write in operands if (home := allocation_of(t))]
+        devices = list(dict.fromkeys(home.device for home, _ in placed))
+        self._check_devices(name, devices, operands)
+        devices = devices or self.current_devices[-1:]
+        if not devices:
+            return
+        stream = devices[-1].current_stream()
+        if len(devices) > 1:
+            barrier(stream, devices[0].current_stream())
+        for home, write in placed:
+            home.access(stream, name, write=write)
+        for output in _tensors(result):
+            is_new = allocation_of(output) is None and all(output is not t for t, _ in operands)
+            if is_new and output.layout is torch.strided:
+                allocate(output, devices[0], stream, name).access(stream, name, write=True)
+        stream.spend(self._cost(name) if self._cost else 0.0)
+        if len(devices) > 1:
+            barrier(devices[0].current_stream(), stream)
+        if placed and name in _BLOCKS_THE_HOST:
+            self.host_reads.append(devices[0].name)
+            stream.synchronize()
+
+    def _check_devices(self, name: str, devices: list[Any], operands: Operands) -> None:
+        found = [device.name for device in devices]
+        if self._strict and any(t.dim() and allocation_of(t) is None for t, _ in operands):
+            found.append("the host")
+        if len(found) > 1 and name != "copy_":
+            raise StreamRaceError(f"{name} expected one device, but found {' and '.join(found)}")
+
+
+@contextmanager
+def checking(
+    cost: Callable[[str], float] | None = None, *, strict: bool = False
+) -> Iterator[RaceChecker]:
+    """Switch the checker on. Inside another such block, that one's checker goes on."""
+    if RaceChecker.active is not None:
+        yield RaceChecker.active
+        return
+    RaceChecker.active = checker = RaceChecker(cost, strict)
+    try:
+        with checker:
+            yield checker
+    finally:
+        RaceChecker.active = None
+
+
+@cache
+def _signature(func: Any) -> tuple[str, list[str], set[str]]:
+    arguments = func._schema.arguments
+    written = {a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write}
+    return func.overloadpacket.__name__, [a.name for a in arguments], written
+
+
+def _row(value: Any, row: int) -> Any:
+    return value[row : row + 1] if isinstance(value, list | tuple) else value
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    values = value if isinstance(value, list | tuple) else [value]
+    return [item for item in values if isinstance(item, Tensor)]
+
+
+def _operands(arguments: list[tuple[str, Any]], written: set[str]) -> Operands:
+    return [(tensor, key in written) for key, value in arguments for tensor in _tensors(value)]

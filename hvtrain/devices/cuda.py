@@ -1,0 +1,57 @@
+"""The CUDA back end: an adapter with no logic of its own."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvtrain.devices.base import Device, Stream
+
+
+class CudaDevice(Device):
+    def __init__(self, index: int) -> None:
+        torch.cuda.init()  # fills torch.cuda.default_generators
+        self.torch_device = torch.device("cuda", index)
+        self.name = str(self.torch_device)
+
+    def new_stream(self, *, for_copies: bool = False) -> Stream:
+        # PyTorch deals streams round-robin from one pool of 32 per priority, so the higher
+        # priority also keeps a copy stream from being some compute stream in disguise.
+        return torch.cuda.Stream(self.torch_device, priority=-1 if for_copies else 0)
+
+    def current_stream(self) -> Stream:
+        return torch.cuda.current_stream(self.torch_device)
+
+    def use(self, stream: Any) -> AbstractContextManager[Any]:
+        return torch.cuda.stream(stream)
+
+    def record_stream(self, tensor: Tensor, stream: Any) -> None:
+        tensor.record_stream(stream)
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.torch_device)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.torch_device, non_blocking=True, copy=True)
+
+    def copy_from(self, tensor: Tensor, source: Device) -> Tensor:
+        return self.upload(tensor)
+
+    def copy_to_host(self, tensor: Tensor) -> Tensor:
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        return pinned.copy_(tensor, non_blocking=True)
+
+    def host_buffer(self, size: int) -> Tensor:
+        # The pinned allocator reuses a block only after the copies that read it have finished.
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def read(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().cpu()
+
+    def generators(self) -> list[torch.Generator]:
+        # Layer drop and the like draw on the host even when the model is on a GPU.
+        return [torch.cuda.default_generators[self.torch_device.index], torch.default_generator]
+
+    def hand_over(self, tensor: Tensor, *, knows_streams: bool = True) -> None:
+        """Only the simulated back end can check this."""

@@ -1,0 +1,90 @@
+"""Which simulated device each storage is on, and which streams have touched it."""
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hvtrain.devices.streams import SimulatedStream, StreamRaceError
+
+
+class Access(NamedTuple):
+    stream: SimulatedStream
+    tick: int
+    verb: str
+    operation: str
+
+    def __str__(self) -> str:
+        return f"{self.operation} {self.verb} it on stream '{self.stream.name}'"
+
+
+class UnorderedAccessError(StreamRaceError):
+    def __init__(self, earlier: Access, later: Access, remedy: str) -> None:
+        super().__init__(f"race on one tensor: {earlier}, then {later}, in no order; {remedy}")
+        self.earlier, self.later, self.remedy = earlier, later, remedy
+
+
+class Allocation:
+    """A block as CUDA's caching allocator sees it: it returns to the stream that allocated it."""
+
+    def __init__(self, device: Any, stream: SimulatedStream) -> None:
+        self.device = device
+        self.stream = stream
+        self.recorded: set[SimulatedStream] = set()
+        self._write: Access | None = None
+        self._reads: dict[SimulatedStream, Access] = {}
+
+    def access(self, stream: SimulatedStream, operation: str, *, write: bool) -> None:
+        now = Access(stream, stream.clock[stream], "writes" if write else "reads", operation)
+        for earlier in self._accesses(with_reads=write):
+            if not stream.follows(earlier.stream, earlier.tick):
+                wait = f"'{stream.name}' must wait for an event of '{earlier.stream.name}'"
+                raise UnorderedAccessError(earlier, now, wait)
+        if write:
+            self._write, self._reads = now, {}
+        else:
+            self._reads[stream] = now
+
+    def free(self) -> None:
+        if self._unprotected():
+            self.stream.freed.append(self)
+
+    def reuse(self, operation: str) -> None:
+        for earlier in self._unprotected():
+            now = Access(self.stream, 0, "reuses, after it was freed,", operation)
+            call = f"call record_stream('{earlier.stream.name}') before freeing it"
+            raise UnorderedAccessError(earlier, now, call)
+
+    def _accesses(self, *, with_reads: bool) -> list[Access]:
+        reads = list(self._reads.values()) if with_reads else []
+        return reads if self._write is None else [self._write, *reads]
+
+    def _unprotected(self) -> list[Access]:
+        return [
+            access
+            for access in self._accesses(with_reads=True)
+            if access.stream not in self.recorded
+            and not self.stream.follows(access.stream, access.tick)
+        ]
+
+
+_allocations: dict[int, tuple[Allocation, weakref.ref[Any]]] = {}
+
+
+def allocation_of(tensor: Tensor) -> Allocation | None:
+    """None for a tensor on the host."""
+    if tensor.layout is not torch.strided:
+        return None
+    entry = _allocations.get(tensor.untyped_storage()._cdata)
+    return entry[0] if entry else None
+
+
+def allocate(tensor: Tensor, device: Any, stream: SimulatedStream, operation: str) -> Allocation:
+    while stream.freed:
+        stream.freed.pop().reuse(operation)
+    storage = tensor.untyped_storage()
+    key, allocation = storage._cdata, Allocation(device, stream)
+    live = _allocations  # bound here, because module globals are gone at interpreter exit
+    live[key] = allocation, weakref.ref(storage, lambda _: live.pop(key)[0].free())
+    return allocation

@@ -1,0 +1,109 @@
+"""The simulated back end: logical devices on the CPU, on which a missing wait fails."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvtrain.devices.base import Device
+from hvtrain.devices.checker import RaceChecker, checking
+from hvtrain.devices.memory import allocate, allocation_of
+from hvtrain.devices.streams import LateCopy, SimulatedStream, barrier
+
+
+class SimulatedDevice(Device):
+    def __init__(self, index: int) -> None:
+        self.name = f"cpu:{index}"
+        self.torch_device = torch.device("cpu")
+        self._current = SimulatedStream(f"{self.name} default")
+        self._streams_made = 0
+
+    def new_stream(self, *, for_copies: bool = False) -> SimulatedStream:
+        self._streams_made += 1
+        name = f"{self.name} {'copy' if for_copies else 'compute'} {self._streams_made}"
+        return SimulatedStream(name, lazy=for_copies)
+
+    def current_stream(self) -> SimulatedStream:
+        return self._current
+
+    @contextmanager
+    def use(self, stream: SimulatedStream) -> Iterator[None]:
+        previous, self._current = self._current, stream
+        RaceChecker.current_devices.append(self)
+        try:
+            yield
+        finally:
+            RaceChecker.current_devices.pop()
+            self._current = previous
+
+    def record_stream(self, tensor: Tensor, stream: SimulatedStream) -> None:
+        stream.retain(tensor)
+        if allocation := allocation_of(tensor):
+            allocation.recorded.add(stream)
+
+    def place(self, tensor: Tensor) -> Tensor:
+        allocation = allocation_of(tensor)
+        if allocation is None or allocation.device is not self:
+            allocate(tensor, self, self._current, "place")
+        return tensor
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        copy = torch.empty_like(tensor, device="cpu")
+        if RaceChecker.active and tensor.layout is torch.strided:
+            self.place(copy)
+        return copy.copy_(tensor)
+
+    def copy_from(self, tensor: Tensor, source: Device) -> Tensor:
+        # As in PyTorch's CUDA copy: it runs on the source's stream, between two barriers.
+        stream: Any = source.current_stream()
+        target = _poisoned_like(tensor)
+        barrier(stream, self._current)
+        if RaceChecker.active:
+            allocate(target, self, self._current, "copy").access(stream, "copy", write=True)
+        self._start_copy(tensor, target, stream)
+        barrier(self._current, stream)
+        return target
+
+    def copy_to_host(self, tensor: Tensor) -> Tensor:
+        target = _poisoned_like(tensor)
+        self._start_copy(tensor, target, self._current)
+        return target
+
+    def host_buffer(self, size: int) -> Tensor:
+        with torch._C._DisableTorchDispatch():
+            return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+    def read(self, tensor: Tensor) -> Tensor:
+        value = self.copy_to_host(tensor)
+        self._current.synchronize()
+        if RaceChecker.active:
+            RaceChecker.active.host_reads.append(self.name)
+        return value
+
+    def generators(self) -> list[torch.Generator]:
+        return [torch.default_generator]
+
+    def hand_over(self, tensor: Tensor, *, knows_streams: bool = True) -> None:
+        if RaceChecker.active and (allocation := allocation_of(tensor)):
+            stream = self._current if knows_streams else SimulatedStream("host")
+            allocation.access(stream, "a communication library", write=True)
+            if not knows_streams:
+                stream.synchronize()
+
+    def checked(self) -> AbstractContextManager[Any]:
+        return checking() if os.environ.get("HVTRAIN_CHECK_STREAMS") == "1" else nullcontext()
+
+    @staticmethod
+    def _start_copy(tensor: Tensor, target: Tensor, stream: SimulatedStream) -> None:
+        if RaceChecker.active and (allocation := allocation_of(tensor)):
+            allocation.access(stream, "copy", write=False)
+        stream.enqueue(LateCopy(tensor, target))
+
+
+def _poisoned_like(tensor: Tensor) -> Tensor:
+    inexact = tensor.is_floating_point() or tensor.is_complex()
+    with torch._C._DisableTorchDispatch():
+        return torch.full_like(tensor, torch.nan if inexact else 1)
