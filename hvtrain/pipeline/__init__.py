@@ -1,0 +1,1 @@
+"""Splitting, balancing, schedules, stages and their executors."""

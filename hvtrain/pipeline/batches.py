@@ -1,0 +1,115 @@
+"""Cut a batch into micro-batches."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from hvtrain.errors import InputError, require_count
+from hvtrain.tree import flatten, unflatten
+
+
+class Microbatches:
+    """A batch that the caller has cut into `(inputs, target)` pairs; it is never cut again.
+
+    `weights` multiply the losses as given, before the average over replicas; without them, losses
+    are weighted by examples. `loss_id` picks the loss scaler, as in apex.
+    """
+
+    def __init__(
+        self,
+        pairs: Iterable[tuple[Any, Any]],
+        weights: Iterable[float] | None = None,
+        loss_id: int = 0,
+    ) -> None:
+        self.pairs = list(pairs)
+        self.weights = None if weights is None else [float(weight) for weight in weights]
+        self.loss_id = loss_id
+        require_count("loss_id", loss_id, minimum=0)
+        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in self.pairs):
+            raise InputError("Microbatches takes a list of (inputs, target) pairs.")
+        if self.weights is not None and not (
+            len(self.weights) == len(self.pairs) and all(map(math.isfinite, self.weights))
+        ):
+            raise InputError(
+                f"Microbatches needs one finite weight for each of its {len(self.pairs)} pairs, "
+                f"but weights={self.weights}."
+            )
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+
+class Microbatch(NamedTuple):
+    inputs: Any
+    target: Any
+    examples: int
+    weight: float | None = None
+
+
+def as_pair(item: Any) -> tuple[Any, Any]:
+    """What a loader yielded, as `(inputs, target)`."""
+    if isinstance(item, Microbatches):
+        return item, None
+    if isinstance(item, tuple | list) and len(item) == 2:
+        return item[0], item[1]
+    raise InputError(
+        f"The loader must yield (inputs, target) or Microbatches, not {type(item).__name__}"
+        + (f" of {len(item)}." if isinstance(item, tuple | list) else ".")
+        + " Use None as the target if the model computes its own loss."
+    )
+
+
+def cut(inputs: Any, target: Any, pieces: int) -> list[Microbatch]:
+    if isinstance(inputs, Microbatches):
+        if target is not None:
+            raise InputError("Microbatches holds its own targets; pass no other.")
+        weights: Sequence[float | None] = inputs.weights or [None] * len(inputs)
+        return [
+            Microbatch(part, answer, _count_examples(part, answer), weight)
+            for (part, answer), weight in zip(inputs.pairs, weights, strict=True)
+        ]
+    examples = _count_examples(inputs, target)
+    pieces = min(pieces, examples)
+    if pieces <= 1:
+        return [Microbatch(inputs, target, examples)] * pieces
+    if (sizes := _leading_sizes(target)) and examples not in sizes:
+        raise InputError(
+            f"The inputs hold {examples} examples, but the target's first dimension is "
+            f"{sizes[0]}. Put the batch first in both, or cut them with hvtrain.Microbatches."
+        )
+    tensors, structure = flatten((inputs, target))
+    columns = [
+        t.tensor_split(pieces) if t.dim() and len(t) == examples else [t] * pieces for t in tensors
+    ]
+    small, extra = divmod(examples, pieces)
+    return [
+        Microbatch._make((*unflatten(row, structure), small + (index < extra), None))
+        for index, row in enumerate(zip(*columns, strict=True))
+    ]
+
+
+def call(function: Any, inputs: Any) -> Any:
+    if isinstance(inputs, Mapping):
+        return function(**inputs)
+    # A DataLoader turns tuples into lists.
+    return function(*inputs) if type(inputs) in (tuple, list) else function(inputs)
+
+
+def _leading_sizes(tree: Any) -> list[int]:
+    tensors = [tree] if isinstance(tree, Tensor) else flatten(tree)[0]
+    return [tensor.shape[0] for tensor in tensors if tensor.dim()]
+
+
+def _count_examples(inputs: Any, target: Any) -> int:
+    """The first dimension that inputs and target share; failing that, the inputs' first, unless
+    that is a 1 that may be meant for broadcasting."""
+    sizes = _leading_sizes(inputs)
+    if shared := [size for size in _leading_sizes(target) if size in sizes]:
+        return next((size for size in shared if size != 1), 1)
+    if not sizes or sizes[0] != 1:
+        return sizes[0] if sizes else 1
+    counts = Counter(sizes)
+    return max(counts, key=lambda size: (counts[size], size))

@@ -1,0 +1,60 @@
+"""Put other tensors, for a while, where modules keep their parameters and buffers."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+
+class Slot(NamedTuple):
+    module: nn.Module
+    table: dict[str, Any]
+    key: str
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.table[self.key]
+
+
+def buffer_slots(roots: Iterable[nn.Module]) -> list[Slot]:
+    return _slots(roots, "_buffers")
+
+
+def all_slots(roots: Sequence[nn.Module]) -> list[Slot]:
+    return _slots(roots, "_parameters") + buffer_slots(roots)
+
+
+def tensors_of(roots: Sequence[nn.Module]) -> list[Tensor]:
+    return list(dict.fromkeys(slot.tensor for slot in all_slots(roots)))
+
+
+def tensor_names_of(model: nn.Module) -> dict[Tensor, str]:
+    return {tensor: name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+
+
+def copies_of(slots: Sequence[Slot]) -> list[Tensor]:
+    """A clone for each slot; slots that share a tensor share its clone."""
+    clones = {tensor: tensor.clone() for tensor in {slot.tensor for slot in slots}}
+    return [clones[slot.tensor] for slot in slots]
+
+
+@contextmanager
+def substituted(slots: Sequence[Slot], tensors: Sequence[Tensor]) -> Iterator[None]:
+    originals = [slot.tensor for slot in slots]
+    try:
+        for slot, tensor in zip(slots, tensors, strict=True):
+            slot.table[slot.key] = tensor
+        yield
+    finally:
+        for slot, tensor in zip(slots, originals, strict=True):
+            slot.table[slot.key] = tensor
+
+
+def _slots(roots: Iterable[nn.Module], table: str) -> list[Slot]:
+    return [
+        Slot(module, getattr(module, table), key)
+        for module in dict.fromkeys(module for root in roots for module in root.modules())
+        for key, tensor in getattr(module, table).items()
+        if tensor is not None
+    ]

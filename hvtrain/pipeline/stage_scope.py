@@ -1,0 +1,146 @@
+"""One stage's view of one forward pass of an unmodified model: its copies of foreign tensors."""
+
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hvtrain.errors import InputError
+from hvtrain.pipeline.executor import Cut, Executor, editable
+from hvtrain.pipeline.transfers import Label
+from hvtrain.trace.observer import Crossing
+from hvtrain.tree import SINGLE_TENSOR
+
+_STAGE = "_hvtrain_stage"  # an attribute, because a weak dictionary costs too much per operation
+
+
+class _Copy(NamedTuple):
+    original: Tensor
+    home: int
+    local: Tensor
+    version: int
+
+
+@dataclass
+class Edits:
+    """The tensors that a later stage has edited in place, so that its copy is now the truth."""
+
+    newest: dict[int, _Copy] = field(default_factory=dict)  # by the original's storage
+    serials: Any = field(default_factory=count)
+
+
+class StageScope:
+    def __init__(self, executor: Executor, stage: int, microbatch: int, edits: Edits) -> None:
+        self.stage, self.microbatch, self.edits = stage, microbatch, edits
+        self.device = executor.placement.workers[stage].device.torch_device
+        self._executor = executor
+        self._homes = executor.placement.home_by_id
+        self._copies: dict[int, _Copy] = {}
+
+    def adopt(self, result: Any) -> None:
+        if isinstance(result, Tensor):
+            if id(result) not in self._homes and result.is_cpu == (self.device.type == "cpu"):
+                result.__dict__[_STAGE] = self.stage
+        elif isinstance(result, tuple | list):
+            for item in result:
+                self.adopt(item)
+
+    def localise(self, tensor: Tensor) -> Tensor:
+        home = self._homes.get(id(tensor))
+        if home is not None:
+            return tensor if home == self.stage else self._borrow(tensor)
+        home = tensor.__dict__.get(_STAGE, self.stage)
+        if home == self.stage or home not in self._executor.placement.workers:
+            return tensor
+        base = _dense_base(tensor)
+        if base is None:
+            return self._copy_of(tensor, home)
+        # Views travel as their base, so that an edit through one shows through the others.
+        whole = self.localise(base) if id(base) in self._homes else self._copy_of(base, home)
+        offset = whole.storage_offset() + tensor.storage_offset() - base.storage_offset()
+        view = whole.as_strided(tensor.shape, tensor.stride(), offset)
+        self.adopt(view)
+        return view
+
+    def close(self) -> None:
+        """Pass on the stage's in-place edits to later stages, and to the tensors' homes."""
+        for copy in self._copies.values():
+            if copy.local._version == copy.version:
+                continue
+            storage = _storage(copy.original)
+            if sum(_storage(other.original) == storage for other in self._copies.values()) > 1:
+                raise self._aliased(copy.original)
+            self.edits.newest[storage] = copy
+            if not copy.original.requires_grad:  # it may be state that outlives the pass
+                edited = self._move(copy.local, self.stage, copy.home)[1]
+                with self._executor.placement.workers[copy.home].active():
+                    copy.original.copy_(edited)
+        self._executor.loans.write_back(self.stage)
+
+    def _borrow(self, tensor: Tensor) -> Tensor:
+        self._refuse_inside_custom_function(tensor)
+        copy = self._executor.loans.borrow(tensor, self.stage)
+        self.adopt(copy)
+        return copy
+
+    def _copy_of(self, original: Tensor, home: int) -> Tensor:
+        self._refuse_inside_custom_function(original)
+        if known := self._copies.get(id(original)):
+            return known.local
+        source, source_stage = original, home
+        if edited := self.edits.newest.get(_storage(original)):
+            if edited.original is not original:
+                raise self._aliased(original)
+            source, source_stage = edited.local, edited.local.__dict__[_STAGE]
+        crossing, local = self._move(source, source_stage, self.stage)
+        if self._executor.plan.training and source.requires_grad:
+            kept, label = self._executor.kept, Label(_describe(source), SINGLE_TENSOR)
+            kept[source_stage, self.microbatch].exports.append(Cut(crossing, [source], label))
+            kept[self.stage, self.microbatch].imports.append(Cut(crossing, [local], label))
+            with torch.enable_grad():  # the first use may be under no_grad, and the next not
+                local = editable(local.requires_grad_())
+        self.adopt(local)
+        self._copies[id(original)] = _Copy(original, home, local, local._version)
+        return local
+
+    def _move(self, tensor: Tensor, source: int, target: int) -> tuple[Crossing, Tensor]:
+        crossing = Crossing(source, target, self.microbatch, "forward", next(self.edits.serials))
+        if not tensor.requires_grad:
+            # It may be state that the next micro-batch edits while this copy is pending.
+            with self._executor.placement.workers[source].active():
+                tensor = tensor.clone()
+        return crossing, self._executor.transfers.move(crossing, tensor, _describe(tensor))
+
+    def _refuse_inside_custom_function(self, tensor: Tensor) -> None:
+        # Only the `forward` of a custom function switches forward-mode autograd off.
+        hidden = not torch._C._is_fwd_grad_enabled() and self._executor.plan.training
+        if hidden and tensor.requires_grad:
+            raise InputError(
+                f"In stage {self.stage}, a custom autograd function was given {_describe(tensor)} "
+                "straight from another stage, so its gradient could not be sent back. Pass it as "
+                "`x.view_as(x)` or through a module, or split the model elsewhere."
+            )
+
+    def _aliased(self, tensor: Tensor) -> InputError:
+        return InputError(
+            f"Stage {self.stage} uses {_describe(tensor)} from an earlier stage, which was edited "
+            "in place through a detached alias. Edit a clone, or split the model elsewhere."
+        )
+
+
+def _dense_base(view: Tensor) -> Tensor | None:
+    base = view._base
+    if base is None or base.dtype != view.dtype or base.requires_grad != view.requires_grad:
+        return None
+    # Only then is a copy laid out like the original.
+    return base if torch.empty_like(base, device="meta").stride() == base.stride() else None
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"a {str(tensor.dtype).removeprefix('torch.')} tensor of shape {list(tensor.shape)}"

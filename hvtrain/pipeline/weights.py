@@ -1,0 +1,141 @@
+"""The whole model's weights under their own names, however they are spread over the ranks."""
+
+import pickle
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvtrain.comm.job import Job
+from hvtrain.errors import InputError
+from hvtrain.pipeline.placement import Placement
+
+Source = Mapping[str, Any] | str | PathLike[str]
+MasterOf = Callable[[Tensor], Tensor]
+
+
+class WholeModel:
+    def __init__(self, placement: Placement, job: Job) -> None:
+        self._placement, self._job = placement, job
+        # By name, because a module may replace a buffer with a new tensor.
+        self.stages_of = {
+            name: placement.holders[tensor]
+            for name, tensor in self.entries().items()
+            if isinstance(tensor, Tensor) and tensor in placement.holders
+        }
+
+    def entries(self) -> dict[str, Any]:
+        return self._placement.model.state_dict(keep_vars=True)
+
+    def collect(self, master_of: MasterOf, widen: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+        """Each replica gets its own values, so one without peers needs no communication."""
+        job, state = self._job, self.entries()
+        copies: dict[Tensor, Tensor] = {}
+        by_owner: list[list[Tensor]] = [[] for _ in range(job.stages)]
+        for name, tensor in state.items():
+            if not isinstance(tensor, Tensor):
+                continue
+            if tensor not in copies:
+                full = widen(master_of(tensor).detach())
+                copies[tensor] = torch.empty(full.shape, dtype=full.dtype, device="cpu")
+                if not tensor.is_meta:
+                    copies[tensor].copy_(full)
+                by_owner[self.stages_of.get(name, [0])[0] % job.stages].append(copies[tensor])
+            state[name] = copies[tensor]
+        replica = job._ranks_of_replica(job.replica)
+        for owner, tensors in zip(replica, by_owner, strict=True):
+            job._broadcast(tensors, owner, replica)
+        return state
+
+    @torch.no_grad()
+    def load(
+        self, source: Source, master_of: MasterOf, strict: bool
+    ) -> tuple[list[str], list[str]]:
+        state, origin = open_weights(source)
+        entries = self.entries()
+        supplied = {id(entries[name]) for name in entries if name in state}  # one name of a tie
+        missing = [name for name, tensor in entries.items() if id(tensor) not in supplied]
+        unexpected = [name for name in state if name not in entries]
+        if strict and (missing or unexpected):
+            raise InputError(
+                f"{origin} does not match the model: {_some('missing', missing)}; "
+                f"{_some('unexpected', unexpected)}. Pass strict=False to load the rest."
+            )
+        present = {name: entry for name, entry in entries.items() if name in state}
+        tensors = {name: entry for name, entry in present.items() if isinstance(entry, Tensor)}
+        for name, tensor in tensors.items():
+            shape = state.shape(name) if isinstance(state, _Safetensors) else state[name].shape
+            if list(shape) != list(tensor.shape):
+                raise InputError(
+                    f"{origin} has shape {list(shape)} for {name!r}, but the model has "
+                    f"{list(tensor.shape)}. Check the model's configuration."
+                )
+        for name, tensor in tensors.items():
+            if not tensor.is_meta:
+                value = state[name]
+                master_of(tensor).copy_(value)
+                tensor.copy_(value)
+        for name in present.keys() - tensors.keys():
+            owner = self._placement.model.get_submodule(name.rpartition(".")[0])
+            owner.set_extra_state(state[name])
+        return missing, unexpected
+
+
+class _Safetensors(Mapping[str, Tensor]):
+    """Reads a tensor only when it is asked for, so a rank never holds another's stage."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        from safetensors import SafetensorError, safe_open  # not on a bare PyTorch image
+
+        self._files: dict[str, Any] = {}
+        for path in paths:
+            try:
+                file = safe_open(path, "pt")
+            except SafetensorError as error:
+                raise InputError(f"{path} is damaged ({error}). Copy it again.") from None
+            self._files |= dict.fromkeys(file.keys(), file)
+
+    def shape(self, name: str) -> list[int]:
+        return self._files[name].get_slice(name).get_shape()
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._files[name].get_tensor(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+
+def open_weights(source: Source) -> tuple[Mapping[str, Any], str]:
+    if isinstance(source, Mapping):
+        return source, "The state dict"
+    path = Path(source)
+    shards = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+    if not shards or not shards[0].is_file():
+        raise InputError(f"{path} is neither a weights file nor a folder of .safetensors files.")
+    if shards[0].suffix == ".safetensors":
+        return _Safetensors(shards), str(path)
+    try:
+        state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except (RuntimeError, EOFError, LookupError, ValueError, OSError, pickle.UnpicklingError):
+        state = None
+    if not isinstance(state, Mapping):
+        raise InputError(
+            f"{path} is damaged, or holds more than a state dict. Save `model.state_dict()` "
+            "with torch.save or safetensors."
+        )
+    return state, str(path)
+
+
+def _some(adjective: str, names: list[str]) -> str:
+    shown = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
+    return f"{len(names)} {adjective}" + f" ({shown})" * bool(names)

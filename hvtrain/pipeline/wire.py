@@ -1,0 +1,212 @@
+"""One direction of one boundary between two ranks.
+
+A message is a header of fixed size, then the description if it did not fit in there, then the
+tensors packed into one buffer. Only the job's own ranks are on the other end, and a description
+is unpickled only after its header has been checked.
+"""
+
+import pickle
+import struct
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hvtrain.comm.engine import Messenger, Sending
+from hvtrain.comm.exchange import as_bytes
+from hvtrain.comm.progress import Progress
+from hvtrain.devices.base import Event
+from hvtrain.devices.worker import Worker
+from hvtrain.pipeline.plan import PeerAbortedError, ProtocolError
+
+_HEADER_BYTES = 2048  # small enough for MPI to send without a handshake
+_FIELDS = struct.Struct("<7q")
+_ROOM = _HEADER_BYTES - _FIELDS.size
+_ALIGNMENT = 16
+# A receive accepts a short message in silence, so each payload ends in zeros that must replace this.
+_UNWRITTEN = 0xA5
+
+
+class _Header(NamedTuple):
+    serial: int  # of the pass, which counts evaluations and replays too
+    step: int
+    microbatch: int
+    microbatches: int
+    aborted: int
+    description_bytes: int
+    payload_bytes: int
+
+    def place(self) -> str:
+        return (
+            f"step {self.step} (pass {self.serial}), "
+            f"micro-batch {self.microbatch} of {self.microbatches}"
+        )
+
+
+class _End:
+    def __init__(
+        self, messenger: Messenger, peer: int, tag: int, worker: Worker, progress: Progress
+    ) -> None:
+        self._messenger, self._peer, self._tag = messenger, peer, tag
+        self._worker, self._device, self._progress = worker, worker.device, progress
+        self._next = _Header(0, 0, 0, 0, 0, 0, 0)
+
+    def begin(self, serial: int, step: int, microbatches: int) -> None:
+        self._next = _Header(serial, step, 0, microbatches, 0, 0, 0)
+
+    def _remaining(self) -> int:
+        return self._next.microbatches - self._next.microbatch
+
+    def _advance(self) -> None:
+        self._next = self._next._replace(microbatch=self._next.microbatch + 1)
+
+
+class Sender(_End):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._stream = self._device.new_stream(for_copies=True)
+        self._outbox: deque[tuple[Event | None, list[Tensor]]] = deque()
+        self._posted: deque[Sending] = deque()
+        self._zeros = self._device.place(torch.zeros(_ALIGNMENT, dtype=torch.uint8))
+
+    def send(self, tensors: Sequence[Tensor], note: Any) -> None:
+        """Call with the worker active. Returns at once."""
+        description = pickle.dumps((note, [(t.dtype, tuple(t.shape)) for t in tensors]))
+        payload, ready = self._stage(self._pack(tensors))
+        self._queue(ready, description, payload)
+
+    def abort(self) -> None:
+        while self._remaining():
+            self._queue(None, b"", None)
+
+    def post(self, *, block: bool) -> None:
+        """Hand MPI or Gloo what is ready. They know nothing of streams, so they get no more."""
+        while self._outbox:
+            ready, buffers = self._outbox[0]
+            if ready is not None and not ready.query():
+                if not block:
+                    break
+                ready.synchronize()
+            self._outbox.popleft()
+            for buffer in buffers:
+                self._device.hand_over(buffer, knows_streams=False)
+                self._posted.append(self._messenger.send(buffer, self._peer, self._tag))
+        while self._posted and self._posted[0].done():
+            self._posted.popleft().result()
+
+    def finish(self) -> None:
+        with self._progress.waiting("send", (self._peer,)):
+            while self._posted:
+                self._posted.popleft().result()
+
+    def _pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        parts = []
+        for tensor in tensors:
+            parts.append(as_bytes(tensor))
+            if padding := -tensor.nbytes % _ALIGNMENT:
+                parts.append(self._zeros[:padding])
+        return torch.cat([*parts, self._zeros])
+
+    def _stage(self, packed: Tensor) -> tuple[Tensor, Event]:
+        if self._messenger.takes_device_memory:
+            return packed, self._worker.stream.record_event()
+        # The copy must not start before the tensors have been computed and packed.
+        self._stream.wait_event(self._worker.stream.record_event())
+        with self._device.use(self._stream):
+            staged = self._device.copy_to_host(packed)
+        # `packed` is dropped on return, while the copy is pending.
+        self._device.record_stream(packed, self._stream)
+        return staged, self._stream.record_event()
+
+    def _queue(self, ready: Event | None, description: bytes, payload: Tensor | None) -> None:
+        header = self._next._replace(
+            aborted=payload is None,
+            description_bytes=len(description),
+            payload_bytes=0 if payload is None else len(payload),
+        )
+        head = _FIELDS.pack(*header) + description[:_ROOM].ljust(_ROOM, b"\0")
+        buffers = [_from_bytes(part) for part in (head, description[_ROOM:]) if part]
+        self._outbox.append((ready, buffers if payload is None else [*buffers, payload]))
+        self._advance()
+        self.post(block=False)
+
+
+class Receiver(_End):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._unread_bytes = 0
+
+    def receive(self) -> tuple[list[Tensor], Any]:
+        """Call with the worker active."""
+        description = self._read_header()
+        if description is None:
+            raise PeerAbortedError
+        payload = self._read_payload(on_device=self._messenger.takes_device_memory)
+        note, layouts = pickle.loads(description)
+        tensors, offset = [], 0
+        for dtype, shape in layouts:
+            size = dtype.itemsize * int(np.prod(shape))
+            part = payload[offset : offset + size].view(dtype).view(shape)
+            # A copy each, so that editing one in place leaves the others' versions alone.
+            tensors.append(self._device.upload(part))
+            offset += size + -size % _ALIGNMENT
+        return tensors, note
+
+    def drain(self) -> None:
+        """Discard the rest of this pass's messages, using no device memory."""
+        while self._unread_bytes or self._remaining():
+            if self._unread_bytes:
+                self._read_payload(on_device=False)
+            else:
+                self._read_header()
+
+    def _read_header(self) -> bytes | None:
+        data = self._read_bytes(_HEADER_BYTES)
+        header = _Header(*_FIELDS.unpack_from(data))
+        if header[:4] != self._next[:4]:
+            raise ProtocolError(
+                f"expected {self._next.place()}, but rank {self._peer} sent {header.place()}",
+                self._peer,
+            )
+        self._advance()
+        self._unread_bytes = header.payload_bytes
+        description = data[_FIELDS.size :][: header.description_bytes]
+        if header.description_bytes > _ROOM:
+            description += self._read_bytes(header.description_bytes - _ROOM)
+        return None if header.aborted else description
+
+    def _read_payload(self, *, on_device: bool) -> Tensor:
+        if on_device:
+            device = self._device.torch_device
+            buffer = torch.empty(self._unread_bytes, dtype=torch.uint8, device=device)
+            # The allocator may have given us memory that queued kernels still use.
+            self._worker.stream.synchronize()
+            self._device.hand_over(buffer, knows_streams=False)
+        else:
+            buffer = self._device.host_buffer(self._unread_bytes)
+            buffer.numpy()[-_ALIGNMENT:] = _UNWRITTEN
+        self._read_into(buffer)
+        self._unread_bytes = 0
+        if not on_device and (buffer.numpy()[-_ALIGNMENT:] == _UNWRITTEN).all():
+            raise ProtocolError(
+                f"got a message from rank {self._peer} that is shorter than the {len(buffer)} "
+                f"bytes announced for step {self._next.step}",
+                self._peer,
+            )
+        return buffer
+
+    def _read_bytes(self, size: int) -> bytes:
+        buffer = _from_bytes(bytes(size))
+        self._read_into(buffer)
+        return buffer.numpy().tobytes()
+
+    def _read_into(self, buffer: Tensor) -> None:
+        with self._progress.waiting("receive", (self._peer,)):
+            self._messenger.receive(buffer, self._peer, self._tag)()
+
+
+def _from_bytes(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)

@@ -1,0 +1,1 @@
+"""Evidence and verdicts: probes, fingerprints and fault reports."""

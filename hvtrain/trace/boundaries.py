@@ -1,0 +1,104 @@
+"""The probes that are always on: a fingerprint and a range for each tensor at each boundary."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from hvtrain.devices.worker import Worker
+from hvtrain.trace.fingerprint import Fingerprinter
+from hvtrain.trace.observer import Crossing, Names, Observer
+from hvtrain.trace.readout import Readings, Readout
+
+_RANGED_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_fingerprinters: WeakKeyDictionary[Worker, Fingerprinter] = WeakKeyDictionary()
+
+
+@dataclass
+class _Probe:
+    names: Names
+    sent: Readings
+    received: Readings | None = None
+    ranged: Sequence[int] = ()
+    ranges: Readings | None = None
+
+
+class BoundaryProbes(Observer):
+    """One pass's evidence. Its findings can be asked for once the readout has been fetched."""
+
+    def __init__(self, readout: Readout) -> None:
+        self._readout = readout
+        self._probes: dict[Crossing, _Probe] = {}
+
+    def sending(
+        self, crossing: Crossing, worker: Worker, tensors: Sequence[Tensor], names: Names
+    ) -> list[Tensor]:
+        prints = _fingerprints(worker, tensors)
+        ranged = [i for i, tensor in enumerate(tensors) if has_range(tensor)]
+        limits = [limit for i in ranged for limit in torch.aminmax(tensors[i])]
+        sent, ranges = (self._readout.add(worker.device, scalars) for scalars in (prints, limits))
+        self._probes[crossing] = _Probe(names, sent, None, ranged, ranges)
+        return prints
+
+    def received(
+        self,
+        crossing: Crossing,
+        worker: Worker,
+        tensors: Sequence[Tensor],
+        names: Names,
+        sent_fingerprints: Sequence[Tensor] | None,
+    ) -> None:
+        if sent_fingerprints is not None:
+            sent = self._readout.add(worker.device, list(sent_fingerprints))
+            self._probes[crossing] = _Probe(names, sent)
+        prints = _fingerprints(worker, tensors)
+        self._probes[crossing].received = self._readout.add(worker.device, prints)
+
+    def mismatches(self) -> list[dict[str, Any]]:
+        """The tensors that arrived with other bits than they left with."""
+        return [
+            _where(crossing, probe, index) | {"sent": _hex(sent), "received": _hex(received)}
+            for crossing, probe in self._probes.items()
+            if probe.received is not None and probe.received.values != probe.sent.values
+            for index, (sent, received) in enumerate(
+                zip(probe.sent.values, probe.received.values, strict=False)
+            )
+            if sent != received
+        ]
+
+    def nonfinite(self) -> list[dict[str, Any]]:
+        """Only evidence, never a fault in itself: a healthy mask holds -inf."""
+        return [
+            _where(crossing, self._probes[crossing], index) | {"min": low, "max": high}
+            for crossing, index, low, high in self.ranges()
+            if not (math.isfinite(low) and math.isfinite(high))
+        ]
+
+    def ranges(self) -> Iterator[tuple[Crossing, int, float, float]]:
+        for crossing, probe in self._probes.items():
+            limits = probe.ranges.values if probe.ranges else []
+            for index, low, high in zip(probe.ranged, limits[::2], limits[1::2], strict=True):
+                yield crossing, index, low, high
+
+
+def has_range(tensor: Tensor) -> bool:
+    return tensor.dtype in _RANGED_TYPES and tensor.numel() > 0
+
+
+def _fingerprints(worker: Worker, tensors: Sequence[Tensor]) -> list[Tensor]:
+    if worker not in _fingerprinters:
+        _fingerprinters[worker] = Fingerprinter()
+    fingerprint = _fingerprinters[worker]
+    return [fingerprint(tensor) for tensor in tensors]
+
+
+def _where(crossing: Crossing, probe: _Probe, index: int) -> dict[str, Any]:
+    return crossing._asdict() | {"tensor": probe.names()[index]}
+
+
+def _hex(fingerprint: int) -> str:
+    return f"{fingerprint % 2**64:016x}"
