@@ -1,0 +1,1 @@
+"""The update, the loop, replay and checkpoints."""

@@ -1,0 +1,188 @@
+"""From a bad verdict to a report. All ranks run each function here together, and agree."""
+
+import logging
+import math
+from dataclasses import replace
+from typing import Any
+
+from hvtrain.comm.job import Job
+from hvtrain.trace.boundaries import BoundaryProbes
+from hvtrain.trace.error_faults import error_report
+from hvtrain.trace.numeric_faults import origin_report, oversized_report, trace_back
+from hvtrain.trace.origins import OriginTracker
+from hvtrain.trace.readout import Readout
+from hvtrain.trace.report import Report, locate, make_report
+from hvtrain.trace.transfer_faults import transfer_report, vanished_report
+from hvtrain.trace.weight_checks import (
+    Checked,
+    WeightCheck,
+    confirm_nonfinite,
+    divergence_report,
+    nonfinite_report,
+)
+from hvtrain.training.attempt import Attempt, Task
+from hvtrain.training.model_state import ModelState
+from hvtrain.training.verdict import Flag, Verdict
+
+log = logging.getLogger("hvtrain")
+
+_DRIFT_ADVICE = (
+    "Something changed it on some ranks only: code under `if rank == 0`, a load or an edit outside "
+    "the optimizer, or optimizer settings that differ by rank. If there is none, suspect that "
+    "rank's hardware. No checkpoint holds these values."
+)
+
+
+def diagnose_failure(job: Job, attempt: Attempt) -> Report:
+    return error_report(attempt.task.step, job.gather(attempt.describe_failure()))
+
+
+def diagnose_disagreement(verdict: Verdict) -> Report | None:
+    """Ranks whose collectives were paired, although they belong to different steps or losses."""
+    rows = dict(enumerate(verdict.rows))
+    places = {rank: f"step {row.step}" for rank, row in rows.items()}
+    if len(set(places.values())) == 1:
+        places = {
+            rank: f"loss_id {row.loss_id} "
+            + ("with weights" if row.weighted else "without weights")
+            for rank, row in rows.items()
+            if row.microbatches
+        }
+    if len(set(places.values())) <= 1:
+        return None
+    step = min(row.step for row in verdict.rows)
+    return make_report(
+        "collective-mismatch",
+        f"{locate(step, places)}: one reduction joined different work: "
+        + "; ".join(f"rank {rank} is at {place}" for rank, place in places.items())
+        + ".",
+        "Every rank must call step, evaluate, save and load in the same order, and draw the same "
+        "task for each step.",
+        step=step,
+        ranks=places,
+        phase="verdict",
+        evidence={"places": places},
+    )
+
+
+def diagnose_weights(job: Job, step: int, suspects: list[Checked]) -> Report | None:
+    """None if the suspects are only huge."""
+    return nonfinite_report(step, job.gather(confirm_nonfinite(suspects)))
+
+
+def diagnose_drift(job: Job, step: int, check: WeightCheck) -> Report:
+    when = "at the start of this step, and did not at the start of the one before"
+    return divergence_report(step, job.gather(check.checksums()), when, _DRIFT_ADVICE)
+
+
+def diagnose_transfer(state: ModelState, attempt: Attempt) -> Report:
+    job = state.pipe._job
+    found = [
+        (rank, mismatch)
+        for rank, mismatches in enumerate(job.gather(attempt.probes.mismatches()))
+        for mismatch in mismatches
+    ]
+    rank, first = min(found, key=lambda pair: _crossing_order(pair[1]))
+    again = _replay(state, attempt.task)[rank]["mismatches"]
+    recurs = any((m["source"], m["target"]) == (first["source"], first["target"]) for m in again)
+    sender = rank - rank % job.stages + first["source"] % job.stages
+    return transfer_report(attempt.task.step, rank, first, recurs, sender)
+
+
+def diagnose_nonfinite(state: ModelState, attempt: Attempt, *, dynamic: bool) -> Report | None:
+    """None if a lower loss scale cures it."""
+    job, task = state.pipe._job, attempt.task
+    symptom = "losses" if Flag.NONFINITE_LOSS in attempt.verdict.flags else "gradients"
+    lowered = dynamic and symptom == "gradients"
+    findings = _replay(state, replace(task, scale=min(task.scale, 1.0)) if lowered else task)
+    if birth := trace_back(findings, symptom, job.stages):
+        return origin_report(task.step, birth[1], birth[0], symptom, scaled=lowered)
+    if lowered and task.scale > 1:
+        return None
+    ranks, seen = first_sighting(job, attempt)
+    if symptom == "gradients" and any(finding["oversized"] for finding in findings):
+        return oversized_report(task.step, ranks, seen.get("stage"))
+    if broken := [finding["error"] for finding in findings if finding["error"]]:
+        return _unreplayed_report(task.step, ranks, symptom, seen, broken[0])
+    noun = "the loss" if symptom == "losses" else "a gradient"
+    return vanished_report(task.step, ranks, noun, seen)
+
+
+def first_sighting(job: Job, attempt: Attempt) -> tuple[list[int], dict[str, Any]]:
+    """Where the step's own probes first met a non-finite value, and on which ranks."""
+    sightings = job.gather(_own_sighting(attempt))
+    found = {rank: seen for rank, seen in enumerate(sightings) if seen}
+    if not found:
+        return list(range(job.size)), {}
+    first = min(seen["order"] for seen in found.values())
+    ranks = [rank for rank, seen in found.items() if seen["order"] == first]
+    return ranks, found[ranks[0]]
+
+
+def _own_sighting(attempt: Attempt) -> dict[str, Any] | None:
+    """The lists compare in causal order: forward before backward, then along the stages."""
+    sightings: list[dict[str, Any]] = []
+    if seen := attempt.module_probes.first_nonfinite():
+        sightings.append(seen | {"order": [0, seen["microbatch"], seen["stage"], 0]})
+    for seen in attempt.probes.nonfinite():
+        is_mask = seen["phase"] == "forward" and seen["max"] < math.inf
+        if seen["microbatch"] is not None and not is_mask:
+            sightings.append(seen | {"stage": seen["source"], "order": [*_crossing_order(seen), 1]})
+    last = attempt.last_stage
+    for index in attempt.losses.nonfinite():
+        place = {"stage": last, "microbatch": index, "phase": "forward"}
+        sightings.append(place | {"order": [0, index, last, 1]})
+    for stage, norm in attempt.stage_norms().items():
+        if not math.isfinite(norm):
+            sightings.append({"stage": stage, "phase": "backward", "order": [2, 0, -stage, 1]})
+    return min(sightings, key=lambda seen: seen["order"], default=None)
+
+
+def _crossing_order(seen: dict[str, Any]) -> list[int]:
+    backward = seen["phase"] == "backward"
+    return [int(backward), seen["microbatch"] or 0, -seen["source"] if backward else seen["source"]]
+
+
+def _replay(state: ModelState, task: Task) -> list[dict[str, Any]]:
+    """Repeat the pass serially, with no allreduce. The second gather closes it."""
+    pipe, readout = state.pipe, Readout()
+    probes = BoundaryProbes(readout)
+    tracker = OriginTracker(pipe.model, lambda: pipe._job._progress.position, probes)
+    plan, losses = task.plan(state, tracker)
+    state.buffers.restore()
+    state.buckets.begin(reduce=False)
+    with tracker.tracking():
+        failure = pipe._run(plan)
+    readout.fetch()
+    buckets = state.buckets.buckets
+    finding = {
+        "error": failure and f"{type(failure.error).__name__}: {failure.error}",
+        "mismatches": probes.mismatches(),
+        "sent": tracker.sent,
+        "losses": [o for loss in losses.tensors.values() if (o := tracker.origin_of(loss))],
+        "gradients": [o for bucket in buckets if (o := tracker.origin_of(bucket.summable))],
+        "oversized": any(bucket.is_oversized() for bucket in buckets),
+    }
+    state.buffers.restore()
+    return pipe._job.gather(finding)
+
+
+def _unreplayed_report(
+    step: int, ranks: list[int], symptom: str, seen: dict[str, Any], error: str
+) -> Report:
+    """An error inside diagnosis must not hide the fault."""
+    phase = "forward" if symptom == "losses" else "backward"
+    stage, microbatch = seen.get("stage"), seen.get("microbatch")
+    return make_report(
+        f"nonfinite-{phase}",
+        f"{locate(step, ranks, stage, microbatch)}: the {phase} pass made a value that is not "
+        f"finite. The replay that would have named its cause failed with {error}",
+        "Run with trace='module' to see the module without a replay.",
+        step=step,
+        ranks=ranks,
+        stage=stage,
+        microbatch=microbatch,
+        module=seen.get("module"),
+        phase=phase,
+        evidence={"replay_error": error},
+    )
