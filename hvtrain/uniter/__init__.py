@@ -1,0 +1,1 @@
+"""UNITER on hvtrain. docs/uniter.md describes the commands and the database writers."""

@@ -1,0 +1,65 @@
+"""The sizes of the network: the file that a config's `model_config` names."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from hvtrain.errors import InputError
+from hvtrain.uniter.config.schema import Count, Positive, Probability, Settings, nearest_key
+from hvtrain.uniter.files import read_settings
+
+logger = logging.getLogger(__name__)
+
+Width = Annotated[Count, Field(le=2**16)]
+BERT_CASED_VOCABULARY = 28996
+_BUILT_IN: dict[str, dict[str, int]] = {
+    "uniter-base": {},
+    "uniter-large": {
+        "hidden_size": 1024,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 16,
+        "intermediate_size": 4096,
+    },
+}
+
+
+class Architecture(Settings):
+    vocab_size: Annotated[Count, Field(le=2**22)]
+    hidden_size: Width = 768
+    num_hidden_layers: Annotated[Count, Field(le=1024)] = 12
+    num_attention_heads: Width = 12
+    intermediate_size: Width = 3072
+    max_position_embeddings: Width = 512
+    type_vocab_size: Annotated[Width, Field(ge=2)] = 2
+    hidden_act: Literal["gelu", "relu", "swish"] = "gelu"
+    hidden_dropout_prob: Probability = 0.1
+    attention_probs_dropout_prob: Probability = 0.1
+    initializer_range: Positive = 0.02
+    # Constants in the original; here they let other detectors' features in.
+    img_dim: Width = 2048
+    img_label_dim: Width = 1601
+
+    @model_validator(mode="after")
+    def _heads_divide_the_width(self) -> Self:
+        if self.hidden_size % self.num_attention_heads:
+            raise ValueError("hidden_size must be a multiple of num_attention_heads")
+        return self
+
+
+def load_architecture(location: str) -> Architecture:
+    path = Path(location)
+    name = path.name.removesuffix(".json")
+    # The original's configs point into its own checkout, which need not be here.
+    if name in _BUILT_IN and not path.exists():
+        if location != name:
+            logger.info("%s is not here, so the built-in %s is used", path, name)
+        return Architecture.parse({"vocab_size": BERT_CASED_VOCABULARY, **_BUILT_IN[name]}, name)
+    values = read_settings(path)
+    known = Architecture.known_keys()
+    for key in values.keys() - known:
+        # A BERT config has many keys that mean nothing here; only near misses are mistakes.
+        if (meant := nearest_key(key, known, cutoff=0.85)) and meant not in values:
+            raise InputError(f"{path}: unknown key {key!r}. Did you mean {meant!r}?")
+    return Architecture.parse({key: values[key] for key in known if key in values}, path)

@@ -1,0 +1,1 @@
+"""From UNITER's databases to the micro-batches of an update."""

@@ -1,0 +1,112 @@
+"""Read JSON however it was saved, and write files that are either whole or absent."""
+
+import csv
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hvtrain.errors import InputError
+
+MAX_SETTINGS_BYTES = 2**20
+MAX_INDEX_BYTES = 2**32
+MAX_SETTINGS_DEPTH = 16
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def read_json(path: Path, expected: type = dict, max_bytes: int = MAX_INDEX_BYTES) -> Any:
+    text = _read_text(path, max_bytes)
+    try:
+        value = json.loads(text, object_pairs_hook=_refuse_repeated_keys)
+    except json.JSONDecodeError as error:
+        line = text.split("\n", error.lineno)[error.lineno - 1]
+        near = line[max(error.colno - 30, 0) : error.colno + 30].strip()
+        raise InputError(
+            f"{path} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}, "
+            f"near {near!r}. JSON has straight double quotes, no comments and no trailing commas."
+        ) from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be a UNITER file.") from None
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from None
+    if not isinstance(value, expected):
+        shape = "object, {...}" if expected is dict else "list, [...]"
+        raise InputError(f"{path} must hold one JSON {shape}.")
+    return value
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """A small JSON object that a person wrote."""
+    settings = read_json(path, max_bytes=MAX_SETTINGS_BYTES)
+    level: list[Any] = [settings]
+    for _ in range(MAX_SETTINGS_DEPTH):
+        level = [
+            child
+            for value in level
+            if isinstance(value, dict | list)
+            for child in (value.values() if isinstance(value, dict) else value)
+        ]
+    if level:
+        raise InputError(f"{path} is nested past the limit of {MAX_SETTINGS_DEPTH} levels.")
+    return settings
+
+
+def _read_text(path: Path, max_bytes: int) -> str:
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            # A pipe reports no size, so the read is bounded too.
+            data = b"" if size > max_bytes else file.read(max(size, MAX_SETTINGS_BYTES) + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    if max(size, len(data)) > max_bytes:
+        raise InputError(f"{path} is over the limit of {max_bytes:,} bytes. Is it the right file?")
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{path} is neither UTF-8 nor UTF-16 text (byte {error.start}). Save it as UTF-8."
+        ) from None
+
+
+def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r} appears more than once. Keep one.")
+    return result
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that becomes `path` once the block has finished writing it."""
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield scratch
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror}. Choose a writable folder with free space."
+        ) from None
+
+
+def write_json(path: Path, value: Any, indent: int | None = None) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(json.dumps(value, indent=indent) + "\n", encoding="utf-8")
+
+
+def write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+    with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows(map(_as_text, row) for row in rows)
+
+
+def _as_text(cell: Any) -> Any:
+    """Keep a spreadsheet from running an example's id as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
