@@ -1,0 +1,1 @@
+"""The network, under the state-dict names of the original."""

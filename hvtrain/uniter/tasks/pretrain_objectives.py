@@ -1,0 +1,143 @@
+"""The losses of pre-training. Each names, in the layout, the head that it reads."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hvtrain.errors import InputError
+from hvtrain.uniter.data.batch import Example, Microbatch, Packing, present
+from hvtrain.uniter.data.source import Objective, Target
+from hvtrain.uniter.model.encoder import pad
+from hvtrain.uniter.model.transport import transport_distance
+from hvtrain.uniter.tasks.classification import NO_LABEL, class_labels, measure_classes
+
+
+def _inputs_for(head: str, packing: Packing, picks: np.ndarray) -> dict[str, Any]:
+    inputs = packing.inputs(picks)
+    inputs["layout"]["head"] = head
+    return inputs
+
+
+class WordPrediction(Objective):
+    def collate(self, examples: Sequence[Example]) -> Microbatch:
+        packing = Packing(examples)
+        labels = np.concatenate([example.label for example in examples])
+        picked = labels != NO_LABEL
+        inputs = _inputs_for("words", packing, packing.tokens[picked])
+        return Microbatch(inputs, {"labels": labels[picked]}, int(picked.sum()))
+
+    def loss(self, output: Tensor, target: Target) -> Tensor:
+        # Empty captions give nothing to predict, and the mean of nothing is NaN.
+        total = functional.cross_entropy(output, target["labels"], reduction="sum")
+        return total / max(len(output), 1)
+
+    def measure(self, output: Tensor, target: Target) -> dict[str, Tensor | int]:
+        return measure_classes(output, target["labels"])
+
+
+def _hide_regions(head: str, examples: Sequence[Example]) -> tuple[dict[str, Any], np.ndarray]:
+    """The model's input, and the features that were taken out of it."""
+    packing = Packing(examples)
+    hidden = np.concatenate([example.label for example in examples])
+    inputs = _inputs_for(head, packing, packing.regions[hidden]) | {"img_masks": hidden}
+    features = inputs["img_feat"][hidden]
+    inputs["img_feat"][hidden] = 0
+    return inputs, features
+
+
+class FeatureRegression(Objective):
+    def collate(self, examples: Sequence[Example]) -> Microbatch:
+        inputs, features = _hide_regions("features", examples)
+        return Microbatch(inputs, {"features": features}, len(features))
+
+    def loss(self, output: Tensor, target: Target) -> Tensor:
+        return functional.mse_loss(output, target["features"].float())
+
+    def measure(self, output: Tensor, target: Target) -> dict[str, Tensor | int]:
+        return {"loss": self.loss(output, target) * len(output), "count": len(output)}
+
+
+class RegionClassification(Objective):
+    """Predict the detector's likeliest class other than the background."""
+
+    def __init__(self, classes: int) -> None:
+        self._classes = classes
+
+    def collate(self, examples: Sequence[Example]) -> Microbatch:
+        inputs, _ = _hide_regions("classes", examples)
+        labels = np.concatenate(
+            [np.asarray(e.rows[0].regions.soft_labels)[e.label] for e in examples]
+        )
+        if labels.shape[1] != self._classes:
+            raise InputError(
+                f"The images' soft_labels have {labels.shape[1]} classes, but the model has "
+                f'{self._classes}. Put "img_label_dim": {labels.shape[1]} in the model_config file.'
+            )
+        return Microbatch(inputs, {"soft_labels": labels}, len(labels))
+
+    def loss(self, output: Tensor, target: Target) -> Tensor:
+        return functional.cross_entropy(output, target["soft_labels"][:, 1:].argmax(1) + 1)
+
+    def measure(self, output: Tensor, target: Target) -> dict[str, Tensor | int]:
+        right = output[:, 1:].argmax(1) == target["soft_labels"][:, 1:].argmax(1)
+        count = len(output)
+        return {"loss": self.loss(output, target) * count, "acc": right.sum(), "count": count}
+
+
+class RegionDistribution(RegionClassification):
+    """Predict the detector's whole distribution."""
+
+    def loss(self, output: Tensor, target: Target) -> Tensor:
+        labels = target["soft_labels"].float()
+        return functional.kl_div(output.log_softmax(1), labels, reduction="none").mean()
+
+    def measure(self, output: Tensor, target: Target) -> dict[str, Tensor | int]:
+        # As in the original, validation sums over the classes where training averages.
+        loss = self.loss(output, target) * output.numel()
+        right = output.argmax(1) == target["soft_labels"].argmax(1)
+        return {"loss": loss, "acc": right.sum(), "count": len(output)}
+
+
+class Matching(Objective):
+    """Is this the caption's own image? The head gives its logits and the other picked states."""
+
+    def __init__(self, transport_weight: float) -> None:
+        self._transport_weight = transport_weight
+
+    def collate(self, examples: Sequence[Example]) -> Microbatch:
+        packing = Packing(examples)
+        picks, target = [packing.first_tokens], {"labels": class_labels(examples)}
+        if self._transport_weight:
+            picks += [packing.tokens, packing.regions]
+            for side, counts in (("word", packing.token_counts), ("region", packing.region_counts)):
+                target[f"{side}_mask"] = present(counts)
+                target[f"{side}_slots"] = np.flatnonzero(present(counts))
+        inputs = _inputs_for("match", packing, np.concatenate(picks))
+        return Microbatch(inputs, target, len(examples))
+
+    def distances(self, states: Tensor, target: Target) -> Tensor:
+        word_count = len(target["word_slots"])
+        words = pad(states[:word_count], target["word_mask"], target["word_slots"])
+        regions = pad(states[word_count:], target["region_mask"], target["region_slots"])
+        return transport_distance(words, target["word_mask"], regions, target["region_mask"])
+
+    def loss(self, output: tuple[Tensor, Tensor], target: Target) -> Tensor:
+        (logits, states), labels = output, target["labels"]
+        loss = functional.cross_entropy(logits, labels)
+        if not self._transport_weight:
+            return loss
+        signed = self.distances(states, target) * (2 * labels - 1)
+        return loss + self._transport_weight * signed.mean()
+
+    def measure(self, output: tuple[Tensor, Tensor], target: Target) -> dict[str, Tensor | int]:
+        (logits, states), labels = output, target["labels"]
+        sums = measure_classes(logits, labels)
+        if not self._transport_weight:
+            return sums
+        distances = self.distances(states, target)
+        positive, negative = (torch.where(labels == n, distances, 0).sum() for n in (1, 0))
+        return sums | {"ot_loss": positive - negative, "ot_pos": positive, "ot_neg": negative}
