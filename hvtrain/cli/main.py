@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from hvtrain.cli import uniter
 from hvtrain.cli.install_horovod import install_horovod
 from hvtrain.errors import InputError, TrainingFault
 
@@ -11,6 +12,9 @@ EXIT_TRAINING_FAULT = 1
 EXIT_BAD_INPUT = 2
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (uniter.train, uniter.check, uniter.demo):
+    app.command(context_settings=uniter.TAKES_CONFIG_KEYS, epilog=uniter.PIPELINE_FLAGS)(command)
+app.command(context_settings=uniter.TAKES_CONFIG_KEYS)(uniter.infer)
 app.command("install-horovod")(install_horovod)
 
 

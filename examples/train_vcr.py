@@ -1,0 +1,12 @@
+"""Fine-tune UNITER on visual commonsense reasoning.
+
+horovodrun -np 4 python examples/train_vcr.py --config FILE
+"""
+
+import sys
+
+from hvtrain.cli.main import main
+
+if __name__ == "__main__":
+    sys.argv[1:1] = ["train", "--task", "vcr"]
+    main()

@@ -1,0 +1,1 @@
+"""What `hvtrain train`, `infer`, `check` and `demo` do."""

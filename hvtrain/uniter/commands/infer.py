@@ -1,0 +1,61 @@
+"""The one inference loop, for every task that has result files."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+import torch
+
+import hvtrain
+from hvtrain.errors import InputError
+from hvtrain.uniter.commands import runner
+from hvtrain.uniter.commands.preflight import try_evaluation
+from hvtrain.uniter.commands.ranks import join_job, together
+from hvtrain.uniter.config.inference import Inference
+from hvtrain.uniter.data.corpus import Shard
+from hvtrain.uniter.tasks.registry import make_task
+
+logger = logging.getLogger(__name__)
+
+
+def infer(inference: Inference) -> list[dict[str, float]]:
+    """Write the result files. On rank 0, return each database's scalars, where it has labels."""
+    options = inference.options
+    job = join_job(options)
+    with together(job):
+        task = make_task(options, Shard(job.replica, job.replicas))
+        sources = task.inference_sources(inference)
+        try_evaluation(task, sources)
+        model = task.build_model(for_training=False)
+        if job.rank == 0:
+            _require_writable(inference.output_dir)
+    pipe = runner.build_pipeline(model, options)
+    trainer = hvtrain.Trainer(
+        pipe,
+        torch.optim.SGD(pipe.parameters(), lr=0),
+        sources[0].objective.loss,
+        # The same half-precision model as O2, without master weights that nothing would update.
+        opt_level="O3" if options.precision == "O2" else options.precision,
+        trace=options.trace,
+        timeout=options.timeout,
+    )
+    found = []
+    for source in sources:
+        outcome = runner.evaluate(job, trainer, task, source)
+        with together(job):
+            if job.rank == 0:
+                path = task.write_inference(outcome, inference)
+                found.append(task.scalars(outcome))
+                logger.info("wrote %s; %s", path, task.headline(outcome, found[-1]))
+    return found
+
+
+def _require_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot write results to {folder}: {error.strerror}. Name a writable --output_dir, "
+            "and the run's folder as --train_dir."
+        ) from None

@@ -1,0 +1,53 @@
+"""Keep the ranks in step over set-up, output and results."""
+
+import base64
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+
+import hvtrain
+from hvtrain.errors import InputError
+from hvtrain.uniter.config.options import Runtime
+
+_CHUNK_BYTES = 2**24
+
+
+def join_job(options: Runtime) -> "hvtrain.Job":
+    is_one_rank_a_stage = options.pipeline_executor == "process"
+    return hvtrain.init(stages=options.pipeline_stages if is_one_rank_a_stage else 1)
+
+
+@contextmanager
+def together(job: "hvtrain.Job") -> Iterator[None]:
+    """For work with no collectives in it: bad input that any rank finds is raised on all."""
+    problem = None
+    try:
+        with job.busy():
+            yield
+    except InputError as error:
+        problem = str(error)
+    if problems := [found for found in job.gather(problem) if found is not None]:
+        raise InputError(problems[0])
+
+
+def collect(job: "hvtrain.Job", vectors: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
+    """Bring each replica's vectors to rank 0, a chunk at a time; the others keep nothing."""
+    by_replica: list[dict[str, np.ndarray]] = [{} for _ in range(job.replicas)]
+    chunks = _chunks(vectors)
+    while any(gathered := job.gather(next(chunks, []))):
+        for rank, chunk in enumerate(gathered if job.rank == 0 else []):
+            for key, dtype, data in chunk:
+                by_replica[rank // job.stages][key] = np.frombuffer(base64.b64decode(data), dtype)
+    return by_replica
+
+
+def _chunks(vectors: Mapping[str, np.ndarray]) -> Iterator[list[tuple[str, str, str]]]:
+    chunk, size = [], 0
+    for key, vector in vectors.items():
+        chunk.append((key, vector.dtype.str, base64.b64encode(vector.tobytes()).decode()))
+        size += len(key) + vector.nbytes
+        if size >= _CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    yield chunk

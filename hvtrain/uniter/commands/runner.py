@@ -1,0 +1,82 @@
+"""A task's model in a pipeline, and passes over data that do not train it."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+import hvtrain
+from hvtrain.errors import InputError
+from hvtrain.uniter.commands.ranks import collect, together
+from hvtrain.uniter.config.options import Options
+from hvtrain.uniter.data.batch import Microbatch
+from hvtrain.uniter.data.prefetch import Assembler, Order
+from hvtrain.uniter.data.source import Source, Target
+from hvtrain.uniter.model.network import UniterModel
+from hvtrain.uniter.tasks.base import Outcome, Task
+
+
+def build_pipeline(model: UniterModel, options: Options) -> "hvtrain.Pipeline":
+    is_in_process = options.pipeline_executor == "in-process"
+    return hvtrain.Pipeline(
+        model,
+        stages=options.pipeline_stages if is_in_process else None,
+        split=options.pipeline_split,
+        schedule=options.pipeline_schedule,
+        recompute=options.pipeline_recompute,
+    )
+
+
+def score(job: "hvtrain.Job", pipe: "hvtrain.Pipeline", microbatches: list[Microbatch]) -> Tensor:
+    """The head's output without dropout or gradients, on every rank of this replica."""
+    pipe.eval()
+    try:
+        output = pipe(hvtrain.Microbatches([(m.inputs, None) for m in microbatches]))
+    finally:
+        pipe.train()
+    return job.share(None if output is None else output.float().cpu())
+
+
+def evaluation_orders(source: Source, seed: int) -> list[Order]:
+    """The same at every validation, so that scores differ only by the model."""
+    batches = source.epoch(np.random.default_rng(seed))
+    return [Order(0, keys, [seed, n]) for n, keys in enumerate(batches, start=1)]
+
+
+def evaluate(
+    job: "hvtrain.Job", trainer: "hvtrain.Trainer", task: Task[Any], source: Source
+) -> Outcome:
+    predictions: dict[str, np.ndarray] = {}
+
+    def measure(output: Any, target: Target) -> dict[str, Tensor | int]:
+        if (vectors := source.objective.predict(output, target)) is not None:
+            predictions.update(zip(target["ids"], (v.numpy().copy() for v in vectors), strict=True))
+        return source.objective.measure(output, target) | {"examples": len(target["ids"])}
+
+    problems: list[InputError] = []
+
+    def groups() -> Iterator["hvtrain.Microbatches"]:
+        try:
+            yield from _groups(task, source)
+        except InputError as error:
+            problems.append(error)  # the other replicas will be waiting for this one's totals
+
+    sums = dict(trainer.evaluate(groups(), measure))
+    with together(job):
+        if problems:
+            raise problems[0]
+    examples, count = sums.pop("examples", 0), sums.pop("count", 0)
+    means = {name: total / count for name, total in sums.items()} if count else {}
+    return Outcome(source, int(examples), means, collect(job, predictions))
+
+
+def _groups(task: Task[Any], source: Source) -> Iterator["hvtrain.Microbatches"]:
+    """Whole batches serve as micro-batches, enough at a time to keep the stages busy."""
+    options = task.options
+    group = 2 * options.pipeline_stages
+    assembler = Assembler([source], task.sizes, workers=options.n_workers, pin=options.pin_mem)
+    ready = assembler.batches(evaluation_orders(source, options.seed), ahead=group)
+    while batches := list(islice(ready, group)):
+        yield hvtrain.Microbatches([(m.inputs, m.target) for b in batches for m in b.microbatches])

@@ -1,0 +1,207 @@
+import csv
+import json
+import math
+import pickle
+import re
+import shutil
+from pathlib import Path
+
+import lmdb
+import numpy as np
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from hvtrain import InputError
+from hvtrain.uniter.commands.infer import infer
+from hvtrain.uniter.commands.preflight import open_data
+from hvtrain.uniter.commands.runner import evaluation_orders
+from hvtrain.uniter.commands.train import train
+from hvtrain.uniter.config.inference import load_inference
+from tests.launch import launch
+from tests.uniter.small_data import IMAGES, TEXTS, VARIANTS, dump, options_of, task_of
+
+TRAIN_ALL = Path(__file__).with_name("train_all.py")
+UNCHECKED = {"HVTRAIN_CHECK_STREAMS": "0"}
+ALL_IDS = {str(n) for n in range(TEXTS)}
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def last_validation(run):
+    record = read(run / "log/run.json")
+    assert record["finished"]
+    *_, scalars = record["validations"].values()
+    return {name: value for name, value in scalars.items() if "ex_per_s" not in name}
+
+
+def train_all(data, runs, launcher, ranks, *flags):
+    return launch(launcher, ranks, TRAIN_ALL, data, runs, *flags, env=UNCHECKED)
+
+
+@pytest.fixture(scope="module")
+def runs(data, tmp_path_factory):
+    """Every task, as two replicas of two stages."""
+    folder = tmp_path_factory.mktemp("runs")
+    train_all(data, folder, "mpi", 2, "--pipeline_stages", 2)
+    return folder
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_task_trains_validates_and_saves_under_horovodrun(variant, runs, data):
+    record = read(runs / variant / "log/run.json")
+    assert (record["engine"], record["replicas"], record["stages"]) == ("horovod", 2, 2)
+    scalars = last_validation(runs / variant)
+    assert scalars
+    assert all(map(math.isfinite, scalars.values()))
+    initial = task_of(data, variant).build_model().state_dict()
+    saved = torch.load(min((runs / variant / "ckpt").glob("*.pt")), weights_only=True)
+    assert saved.keys() == initial.keys()
+    assert all(
+        not torch.equal(saved[name], initial[name])
+        for name in saved
+        if "dense.w" in name and "layer" in name
+    )
+
+
+def test_the_files_and_scalars_have_the_originals_names(runs):
+    expected = {
+        "vqa": "ckpt/ans2label.json ckpt/model_step_3.pt results/results_3_rank1.json",
+        "ve": "ckpt/ans2label.pkl results/val_results_3_rank0.json log/model.json",
+        "nlvr2-paired": "results/test_results_3_rank1.csv results.csv",
+        "itm-hard": "ckpt/model_step_3_final.pt scores.json config.json",
+        "re": "ckpt/model_epoch_1.pt ckpt/model_epoch_best.pt ckpt/model_epoch_3_final.pt",
+        "re-rank": "results/results_3_rank0_final.json",
+        "vcr": "results/results_3_final_qa_qar_rank1.json results_val/results_3_all.json",
+    }
+    assert not [
+        (v, n)
+        for v, names in expected.items()
+        for n in names.split()
+        if not (runs / v / n).is_file()
+    ]
+    for variant, tags in {
+        "vqa": "lr loss grad_norm valid/loss valid/acc valid/ex_per_s",
+        "ve": "valid/val_acc valid/test_loss",
+        "itm": "valid/recall_5 eval/val_r_mean",
+        "itm-hard": "valid/img_r1 valid/txt_r_mean",
+        "vcr": "valid/acc_qar valid/vcr_qa_loss",
+        "pretrain": "loss/mlm_toy valid_mrc_toy/mrc_toy_acc valid_itm_toy/itm_toy_valid/ot_pos",
+    }.items():
+        written = EventAccumulator(str(runs / variant / "log")).Reload().Tags()["scalars"]
+        assert set(tags.split()) <= set(written)
+    line = r"\d\d/\d\d/\d{4} [\d:]{8} - INFO - __main__ -   validation finished in \d+ seconds"
+    assert re.search(line, (runs / "vqa/log/log.txt").read_text())
+
+
+def test_inference_covers_every_example_and_agrees_with_validation(runs):
+    validated = read(runs / "vqa/results/results_3_rank0.json")
+    validated |= read(runs / "vqa/results/results_3_rank1.json")
+    inferred = read(runs / "vqa/results_test/results_3_all.json")
+    assert {str(result["question_id"]): result["answer"] for result in inferred} == validated
+    with np.load(runs / "vqa/results_test/logits_3_all.npz") as logits:
+        assert {key: f"answer {logits[key].argmax()}" for key in ALL_IDS} == validated
+
+    scores, texts, images = pickle.loads((runs / "itm/results.bin").read_bytes())
+    assert (scores.shape, set(texts), len(images)) == ((TEXTS, IMAGES), ALL_IDS, IMAGES)
+    recall = read(runs / "itm/scores.json")["r_mean"]
+    assert recall == pytest.approx(last_validation(runs / "itm")["eval/val_r_mean"])
+
+    header, *rows = csv.reader((runs / "vcr/results_val/results_3_all.csv").read_text().split())
+    assert (len(header), header[-1]) == (21, "rationale_conditioned_on_a3_3")
+    right = [np.argmax([*map(float, row[1:5])]) == int(row[0]) % 4 for row in rows]
+    assert np.mean(right) == pytest.approx(last_validation(runs / "vcr")["valid/acc_qa"])
+
+    boxes = read(runs / "re-rank/results_test/results_best_re_on_re_coco_gt_all.json")
+    best = max(v["valid/acc"] for v in read(runs / "re-rank/log/run.json")["validations"].values())
+    assert np.mean([box["pred_box"] == box["tgt_box"] for box in boxes]) == pytest.approx(best)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "ranks"), [("gloo", 2), pytest.param("mpi", 4, marks=pytest.mark.exhaustive)]
+)
+def test_one_rank_per_stage_gives_what_stages_in_one_process_give(launcher, ranks, data, tmp_path):
+    flags = ["--pipeline_stages", 2]
+    train_all(data, tmp_path / "ranks", launcher, ranks, *flags, "--pipeline_executor", "process")
+    train_all(data, tmp_path / "inside", launcher if ranks > 2 else "alone", ranks // 2, *flags)
+    for variant in VARIANTS:
+        inside = last_validation(tmp_path / "inside" / variant)
+        assert last_validation(tmp_path / "ranks" / variant) == pytest.approx(inside, 1e-3, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("variant", "flags"),
+    [
+        ("pretrain", {"fp16": True, "pipeline_recompute": True, "num_train_steps": 6}),
+        ("nlvr2-paired-attn", {"opt_level": "bf16", "pipeline_schedule": "zero-bubble"}),
+        ("itm-hard", {"opt_level": "O1", "pipeline_schedule": "interleaved", "num_train_steps": 2}),
+    ],
+)
+def test_precisions_and_schedules_train_under_the_race_checker(variant, flags, data, tmp_path):
+    flags |= {"pipeline_stages": 2, "pipeline_microbatches": 2, "output_dir": str(tmp_path)}
+    train(options_of(data, variant, **flags))
+    assert all(map(math.isfinite, last_validation(tmp_path).values()))
+
+
+def test_an_output_folder_belongs_to_one_run(data, tmp_path):
+    def files():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    train(options_of(data, "ve", output_dir=str(tmp_path)))
+    before = files()
+    train(options_of(data, "ve", output_dir=str(tmp_path), pipeline_stages=2))
+    with pytest.raises(InputError, match="another run: seed was 42, now 1"):
+        train(options_of(data, "ve", output_dir=str(tmp_path), seed=1))
+    with pytest.raises(InputError, match="is not empty"):
+        train(options_of(data, "ve", output_dir=str(tmp_path / "ckpt")))
+    assert files() == before
+    dump(tmp_path / "log/run.json", {"finished": False})
+    train(options_of(data, "ve", output_dir=str(tmp_path)))
+    assert last_validation(tmp_path)
+
+
+def test_inference_takes_unlabelled_data_and_names_the_saved_steps(runs, data, tmp_path):
+    flags = {"txt_db": str(data / "unlabelled_nlvr2.db"), "img_db": str(data / "images")}
+    flags |= {"train_dir": str(runs / "nlvr2-paired"), "output_dir": str(tmp_path), "fp16": True}
+    with pytest.raises(InputError, match=r"'4' is neither .* \(it has: 3\)"):
+        load_inference(flags | {"ckpt": "4"})
+    assert infer(load_inference(flags | {"ckpt": "3", "n_workers": 1})) == [{}]
+    verdicts = dict(csv.reader((tmp_path / "results.csv").read_text().split()))
+    assert verdicts.keys() == ALL_IDS
+    assert set(verdicts.values()) <= {"True", "False"}
+
+
+def test_bad_input_on_one_rank_ends_all_ranks_before_anything_is_written(data, tmp_path):
+    # Of 61 texts in batches of 31, rank 0's share fills one batch and rank 1's does not.
+    open_data(task_of(data, "itm", replicas=2, train_batch_size=31))
+    flags = ["--config", data / "itm.json", "--train_batch_size", 31, "--output_dir", tmp_path]
+    ended = launch("mpi", 2, "-m", "hvtrain", "train", *flags, check=False)
+    assert ended.returncode == 2
+    assert "replica 1 has 30 examples" in ended.output
+    assert "Traceback" not in ended.output
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("key", ["val_txt_db", "train_txt_db"])
+def test_a_record_that_is_found_damaged_in_mid_run_ends_all_ranks(key, data, tmp_path):
+    copy = shutil.copytree(data / "ve.db", tmp_path / "copy.db")
+    flags = {key: str(copy), "val_batch_size": 88, "train_batch_size": 88, "num_train_steps": 30}
+    run_data = open_data(
+        task_of(data, "ve", replica=1, replicas=2, **flags | {key: str(data / "ve.db")})
+    )
+    # Only the first batch is tried before training starts, so spoil a later one of rank 1's.
+    if key == "val_txt_db":
+        source, order = run_data.validation[0], evaluation_orders(run_data.validation[0], 42)[1]
+    else:
+        source, order = run_data.loader.assembler.sources[0], run_data.loader.epoch(0, 0)[1]
+    text_id = source.examples.parts[0].corpus.ids[order.keys[0]]
+    with lmdb.open(str(copy)) as environment, environment.begin(write=True) as transaction:
+        transaction.put(text_id.encode(), b"not lz4")
+    config = dump(tmp_path / "config.json", read(data / "ve.json") | flags)
+    command = ["-m", "hvtrain", "train", "--config", config, "--output_dir", tmp_path / "run"]
+    ended = launch("mpi", 2, *command, check=False, env=UNCHECKED, timeout=60)
+    assert ended.returncode == 2, ended.output
+    assert "effective batch" in ended.output
+    assert f"Entry '{text_id}' of {copy} is damaged" in ended.output
