@@ -93,7 +93,7 @@ def snapshot(tree: Any, depth: int = 4) -> Any:
             return structure
         twin = copy.copy(structure.value)
         if twin is not structure.value:
-            twin.__dict__ = snapshot(twin.__dict__, depth - 1)
+            vars(twin).update(snapshot(vars(twin), depth - 1))
         return _Constant(twin)
 
     tensors, structure = flatten(tree)

@@ -11,6 +11,7 @@ import tempfile
 import time
 import uuid
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -45,8 +46,8 @@ def launcher_command(launcher, ranks):
     horovodrun = shutil.which("horovodrun", path=Path(sys.executable).parent)
     if horovodrun is None:
         pytest.skip("Horovod is not installed; run `hvtrain install-horovod`")
-    if launcher == "mpi" and shutil.which("mpirun") is None:
-        pytest.skip("Open MPI is not installed")
+    if launcher == "mpi" and not (shutil.which("mpirun") and find_spec("mpi4py")):
+        pytest.skip("Horovod was installed without MPI")
     return [horovodrun, f"--{launcher}", "-np", str(ranks), sys.executable]
 
 
@@ -109,3 +110,10 @@ def launch(launcher, ranks, *arguments, timeout=240, env=None, check=True):
     assert not ended.survivors, f"processes outlived the job:\n{ended.output}"
     assert not check or ended.returncode == 0, ended.output
     return ended
+
+
+def on_ranks(function, *arguments):
+    """The arguments for `launch` that call `function` on each rank, with strings."""
+    module = Path(function.__code__.co_filename).relative_to(ROOT).with_suffix("")
+    call = f"from {'.'.join(module.parts)} import {function.__name__} as f; f(*sys.argv[1:])"
+    return ["-c", f"import sys; {call}", *arguments]

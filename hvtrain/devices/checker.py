@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hvtrain.devices.memory import allocate, allocation_of
-from hvtrain.devices.streams import StreamRaceError, barrier
+from hvtrain.devices.streams import Host, StreamRaceError, barrier
 
 _BLOCKS_THE_HOST = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero"}
 
@@ -54,11 +54,12 @@ class RaceChecker(TorchDispatchMode):
         stream = devices[-1].current_stream()
         if len(devices) > 1:
             barrier(stream, devices[0].current_stream())
-        for home, write in placed:
+        takes_only_a_layout = name.endswith("_like") or name.startswith("new_")
+        for home, write in () if takes_only_a_layout else placed:
             home.access(stream, name, write=write)
         for output in _tensors(result):
             is_new = allocation_of(output) is None and all(output is not t for t, _ in operands)
-            if is_new and output.layout is torch.strided:
+            if is_new and output.layout is torch.strided and not output.is_meta:
                 allocate(output, devices[0], stream, name).access(stream, name, write=True)
         stream.spend(self._cost(name) if self._cost else 0.0)
         if len(devices) > 1:
@@ -84,11 +85,12 @@ def checking(
         yield RaceChecker.active
         return
     RaceChecker.active = checker = RaceChecker(cost, strict)
+    Host.outruns_devices = True
     try:
         with checker:
             yield checker
     finally:
-        RaceChecker.active = None
+        RaceChecker.active, Host.outruns_devices = None, False
 
 
 @cache

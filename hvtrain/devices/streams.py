@@ -15,6 +15,7 @@ class Host:
     """The issuing thread. No work starts before the host has issued it."""
 
     time = 0.0
+    outruns_devices = False  # under the checker, no event completes until the host waits for it
 
 
 class LateCopy:
@@ -50,8 +51,9 @@ class SimulatedEvent:
         return self.clock
 
     def query(self) -> bool:
-        self.synchronize()
-        return True
+        if not Host.outruns_devices:
+            self.synchronize()
+        return all(tick <= stream.seen_by_host for stream, tick in self.recorded_clock().items())
 
     def synchronize(self) -> None:
         for stream, tick in self.recorded_clock().items():

@@ -133,8 +133,6 @@ class Executor(ABC):
             self._HANDLERS[kind](self, stage, microbatch)
         if sink is not None:
             sink.last_backward_ends(stage)
-        if self.plan.observer.serialise:
-            worker.stream.synchronize()
         self.transfers.poll()
 
     def _forward(self, stage: int, microbatch: int) -> None:

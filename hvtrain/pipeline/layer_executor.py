@@ -21,7 +21,7 @@ class LayerExecutor(Executor):
     def forward(self, stage: int, microbatch: int) -> None:
         kept = self.kept[stage, microbatch] if self.plan.training else Activations()
         recomputes = self.plan.training and stage in self.placement.recomputed
-        load = partial(self.upload, "inputs", stage, microbatch)
+        load: Callable[[], Any] = partial(self.upload, "inputs", stage, microbatch)
         if stage > 0:
             load = self._receive(stage, microbatch, kept, keep_unedited=recomputes)
         slots = self.placement.borrowed[stage]

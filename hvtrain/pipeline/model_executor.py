@@ -17,7 +17,8 @@ from hvtrain.pipeline.batches import call
 from hvtrain.pipeline.executor import Executor
 from hvtrain.pipeline.relocation import Relocation
 from hvtrain.pipeline.slots import buffer_slots, copies_of, substituted
-from hvtrain.pipeline.stage_scope import Edits, StageScope
+from hvtrain.pipeline.stage_scope import Edits, StageScope, set_stage, stage_of
+from hvtrain.trace.observer import Crossing
 from hvtrain.tree import flatten, map_tensors, snapshot, unflatten
 
 
@@ -72,6 +73,16 @@ class ModelExecutor(Executor):
                 module.forward = partial(self._checkpointed, module, module.forward)
                 hooks.callback(_restore_forward, module, own)
             yield
+        self._bring_buffers_home()
+
+    def _bring_buffers_home(self) -> None:
+        """A module may have replaced its buffer with a tensor that another stage made."""
+        for serial, (slot, home) in enumerate(self.placement.buffer_homes):
+            made_on = stage_of(slot.tensor)
+            if made_on is not None and made_on != home:
+                crossing = Crossing(made_on, home, None, "forward", -1 - serial)
+                slot.table[slot.key] = self.transfers.move(crossing, slot.tensor, slot.key)
+                set_stage(slot.tensor, home)
 
     def _enter_split_point(self, stage: int, *_: Any) -> None:
         if self._scope is not None and not self._inside_checkpoint:

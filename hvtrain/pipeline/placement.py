@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from hvtrain.devices.worker import Worker
 from hvtrain.pipeline.anatomy import recomputable_blocks
 from hvtrain.pipeline.partition import Partition
-from hvtrain.pipeline.slots import Slot, all_slots, buffer_slots, tensor_names_of
+from hvtrain.pipeline.slots import all_slots, buffer_slots, tensor_names_of
 
 
 class Placement:
@@ -32,11 +32,12 @@ class Placement:
             self.names.setdefault(tensor, "a buffer of pipeline_layers()")
             self._settle(tensor, next((stage for stage in stages if stage in workers), None))
         self.home_by_id = {id(tensor): stage for tensor, stage in self.home.items()}
-        self._buffer_homes = {
-            (slot.module, slot.key): self.home[slot.tensor]
+        # By slot, because a module may replace its buffer with a new tensor.
+        self.buffer_homes = [
+            (slot, self.home[slot.tensor])
             for slot in buffer_slots([model])
             if slot.tensor in self.home
-        }
+        ]
         for module in model.modules():
             if isinstance(module, nn.RNNBase):
                 module.flatten_parameters()
@@ -63,10 +64,6 @@ class Placement:
 
     def distinct_workers(self) -> list[Worker]:
         return list(dict.fromkeys(self.workers.values()))
-
-    def buffer_home(self, slot: Slot) -> int:
-        """By slot, because a module may replace its buffer with a new tensor."""
-        return self._buffer_homes.get((slot.module, slot.key), min(self.workers))
 
     def _settle(self, tensor: Tensor, stage: int | None) -> None:
         tensor.grad = None

@@ -130,6 +130,14 @@ class StageScope:
         )
 
 
+def stage_of(tensor: Tensor | None) -> int | None:
+    return getattr(tensor, _STAGE, None)
+
+
+def set_stage(tensor: Tensor, stage: int) -> None:
+    setattr(tensor, _STAGE, stage)
+
+
 def _dense_base(view: Tensor) -> Tensor | None:
     base = view._base
     if base is None or base.dtype != view.dtype or base.requires_grad != view.requires_grad:

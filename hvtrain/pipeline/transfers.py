@@ -103,9 +103,7 @@ class Transfers:
             receiver.drain()
         for sender in self._senders.values():
             sender.finish()
-        for crossing in list(self._in_flight):
-            # Unclaimed copies still read memory that the caller may soon overwrite.
-            self._link(crossing[:2]).receive(self._in_flight.pop(crossing)[0])
+        self._in_flight.clear()
         self._observer = Observer()
 
     def _post_sends(self, *, block: bool) -> None:

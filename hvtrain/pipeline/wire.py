@@ -26,7 +26,7 @@ _HEADER_BYTES = 2048  # small enough for MPI to send without a handshake
 _FIELDS = struct.Struct("<7q")
 _ROOM = _HEADER_BYTES - _FIELDS.size
 _ALIGNMENT = 16
-# A receive accepts a short message in silence, so each payload ends in zeros that must replace this.
+# A receive accepts a short message in silence, so a payload ends in zeros that must replace this.
 _UNWRITTEN = 0xA5
 
 

@@ -25,7 +25,7 @@ Names = Callable[[], Sequence[str]]  # deferred, because only a report needs the
 class Observer:
     """Sees nothing. Each method is called with the worker's compute stream current."""
 
-    serialise = False  # whether the host must wait for each action and each transfer
+    serialise = False  # whether the host must wait for each transfer
 
     def inside(self, name: str) -> AbstractContextManager[Any]:
         """Around the user's code that belongs to no module."""

@@ -97,7 +97,7 @@ class Attempt:
         with self.module_probes.attached() if trace == "module" else nullcontext():
             self.failure = state.pipe._run(plan) or task.work.failure
         state.pipe._job._progress.at("verdict")
-        self._read(traced=trace != "off")
+        self._read(traced=trace != "off" and self.failure is None)
         row = self._row(Flag.STOP_REQUESTED if stop_requested else Flag(0))
         self.verdict = Verdict(state.pipe._job, row, state.buckets.used, state.parameter_count)
 

@@ -47,7 +47,7 @@ class FaultLog:
     def _save_batches(self, report: Report, batches: list[Any]) -> str | None:
         if self._output_dir is None:
             return None
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for index, batch in enumerate(batches):
             for part, tree in zip(("inputs", "target"), batch[:2], strict=True):
                 leaves, structure = flatten(tree)

@@ -48,7 +48,8 @@ class Losses:
             factor, count, divisor = microbatch.examples, microbatch.examples, self._expected
         else:
             factor, divisor = 1.0, self._expected
-        self.tensors[index], self._terms[index] = loss.detach(), (factor, count)
+        # A clone, because a reduced loss may still own the memory of the unreduced one.
+        self.tensors[index], self._terms[index] = loss.detach().clone(), (factor, count)
         return loss * (factor * self._scale / divisor)
 
     def defer(self, readout: Readout, device: Device) -> None:

@@ -13,7 +13,6 @@ from hvtrain.comm.buckets import Bucket, GradientBuckets, Weight, flat_views
 from hvtrain.comm.engine import Ranks
 from hvtrain.errors import InputError
 from hvtrain.pipeline.pipeline import Pipeline
-from hvtrain.pipeline.slots import buffer_slots
 from hvtrain.trace.weight_checks import Checked, confirm_nonfinite
 from hvtrain.training.verdict import Verdict
 
@@ -130,11 +129,8 @@ class Buffers:
         placement = pipe._placement
         names = {module: name for name, module in pipe.model.named_modules()}
         self._slots, self._items = [], []
-        for number, slot in enumerate(buffer_slots([pipe.model]), first_number):
+        for number, (slot, stage) in enumerate(placement.buffer_homes, first_number):
             name = f"{names[slot.module]}.{slot.key}".lstrip(".")
-            if slot.tensor.is_meta:
-                continue
-            stage = placement.buffer_home(slot)
             device = placement.workers[stage].device
             self._slots.append(slot)
             self._items.append(Checked(number, name, "buffer", slot.tensor, stage, device, ()))

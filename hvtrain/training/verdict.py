@@ -31,7 +31,7 @@ class Row(NamedTuple):
     weighted: int = 0  # whether the caller gave the losses' weights
     drift: int = 0
     loss: float = 0.0
-    count: float = 0.0
+    divisor: float = 0.0
     squared_norm: float = 0.0  # of the reduced gradients of which this is the first rank
 
 
@@ -48,7 +48,7 @@ class Verdict:
         self.flags = Flag(reduce(or_, (row.flags for row in self.rows)))
         self.with_data = [row for row in self.rows if row.microbatches]
         self.loss = sum(row.loss for row in self.rows)
-        self.count = sum(row.count for row in self.rows)
+        self.count = sum(row.divisor for row in self.rows)
         self.squared_norm = sum(row.squared_norm for row in self.rows)
         self.drifted = sum(row.drift for row in self.rows) % PRIME != 0
 
