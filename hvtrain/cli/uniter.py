@@ -15,10 +15,18 @@ if TYPE_CHECKING:
 TAKES_CONFIG_KEYS = {"allow_extra_args": True, "ignore_unknown_options": True}
 PIPELINE_FLAGS = """Pipeline flags, also valid as config keys:
 
---pipeline_stages N, --pipeline_executor in-process|process, --pipeline_microbatches N,
---pipeline_schedule gpipe|1f1b|interleaved|zero-bubble, --pipeline_split MODULE...,
---pipeline_recompute, --keep_effective_batch, --trace off|stage|module, --on_fault raise|skip,
---timeout SECONDS. docs/uniter.md lists every key."""
+--pipeline_stages N
+--pipeline_executor in-process|process
+--pipeline_microbatches N
+--pipeline_schedule gpipe|1f1b|interleaved|zero-bubble
+--pipeline_split MODULE...
+--pipeline_recompute
+--keep_effective_batch
+--trace off|stage|module
+--on_fault raise|skip
+--timeout SECONDS
+
+docs/uniter.md lists every key."""
 
 _UNITER_MODULES = ("pydantic", "lmdb", "lz4", "msgpack", "tensorboard")
 _MODULES_OF_EXTRA = {"uniter": _UNITER_MODULES, "demo": (*_UNITER_MODULES, "sklearn")}
@@ -59,8 +67,10 @@ def infer(context: typer.Context, mount: Mount = None) -> None:
 
     Needs --txt_db DB --img_db DB --output_dir RUN --checkpoint STEP_OR_FILE.
 
-    With --train_dir RUN, results go to --output_dir instead. Also takes --batch_size, --fp16,
-    --compressed_db, --save_logits, --split, --task, --model_config and --pipeline_stages.
+    With --train_dir RUN, results go to --output_dir instead.
+
+    Also takes --batch_size, --fp16, --compressed_db, --save_logits, --split,
+    --task, --model_config and the pipeline flags of `hvtrain train`.
     """
     flags = _start(context, "uniter")
     from hvtrain.uniter.config.flags import parse_mounts

@@ -1,5 +1,6 @@
 """Log lines in the original's format, on the terminal and in log/log.txt."""
 
+import io
 import logging
 import os
 import sys
@@ -19,7 +20,7 @@ class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             print_line(self.format(record))
-        except (OSError, UnicodeError):  # a closed pipe must not end the training
+        except OSError:  # a closed pipe must not end the training
             self.handleError(record)
 
 
@@ -32,6 +33,8 @@ def print_line(line: str) -> None:
 def log_to_terminal() -> None:
     """Rank 0 speaks for all. Configs are read before the job is joined, so ask the launcher."""
     rank = next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for accents under an ASCII locale
     if not any(isinstance(handler, _Terminal) for handler in _logger.handlers):
         handler = _Terminal()
         handler.setFormatter(_FORMAT)

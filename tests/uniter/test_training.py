@@ -173,6 +173,18 @@ def test_inference_takes_unlabelled_data_and_names_the_saved_steps(runs, data, t
     assert set(verdicts.values()) <= {"True", "False"}
 
 
+def test_zero_shot_retrieval_needs_no_run_and_spares_a_users_config(runs, data, tmp_path):
+    flags = {"txt_db": str(data / "captions.db"), "img_db": str(data / "images"), "n_workers": 0}
+    flags |= {"checkpoint": str(runs / "pretrain/ckpt/model_step_12.pt"), "max_bb": 5, "min_bb": 2}
+    flags |= {"model_config": str(data / "model.json"), "output_dir": str(tmp_path)}
+    mine = dump(tmp_path / "config.json", "mine")
+    with pytest.raises(InputError, match="would replace"):
+        infer(load_inference(flags))
+    mine.unlink()
+    infer(load_inference(flags))
+    assert 0.5 < read(tmp_path / "scores.json")["img_r10"] <= 1  # chance is 10 in 12
+
+
 def test_bad_input_on_one_rank_ends_all_ranks_before_anything_is_written(data, tmp_path):
     # Of 61 texts in batches of 31, rank 0's share fills one batch and rank 1's does not.
     open_data(task_of(data, "itm", replicas=2, train_batch_size=31))
@@ -184,7 +196,9 @@ def test_bad_input_on_one_rank_ends_all_ranks_before_anything_is_written(data, t
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("key", ["val_txt_db", "train_txt_db"])
+@pytest.mark.parametrize(
+    "key", ["train_txt_db", pytest.param("val_txt_db", marks=pytest.mark.exhaustive)]
+)
 def test_a_record_that_is_found_damaged_in_mid_run_ends_all_ranks(key, data, tmp_path):
     copy = shutil.copytree(data / "ve.db", tmp_path / "copy.db")
     flags = {key: str(copy), "val_batch_size": 88, "train_batch_size": 88, "num_train_steps": 30}

@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 from torch import Tensor, nn
 
+from hvtrain.errors import InputError
 from hvtrain.uniter.config.inference import Inference
 from hvtrain.uniter.config.options import ItmOptions
 from hvtrain.uniter.data.batch import Example, Microbatch, pooled_inputs
@@ -101,7 +102,12 @@ class Retrieval(Task[RetrievalOptionsT]):
         return ", ".join(f"{name}: {100 * value:.2f}" for name, value in shown.items())
 
     def inference_sources(self, inference: Inference) -> list[Source]:
-        request = inference.request
+        request, folder = inference.request, inference.output_dir
+        if (folder / "config.json").exists() and not (folder / "results.bin").exists():
+            raise InputError(
+                f"The results include a config.json, which would replace the one in {folder}. "
+                "Choose another --output_dir."
+            )
         width = request.batch_size or self.options.inf_minibatch_size
         return [self._gallery("", request.txt_db, request.img_db, width, is_full=True)]
 
