@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from hvtrain.cli import uniter
+from hvtrain.cli import prepare, uniter
 from hvtrain.cli.install_horovod import install_horovod
 from hvtrain.errors import InputError, TrainingFault
 
@@ -15,6 +15,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for command in (uniter.train, uniter.check, uniter.demo):
     app.command(context_settings=uniter.TAKES_CONFIG_KEYS, epilog=uniter.PIPELINE_FLAGS)(command)
 app.command(context_settings=uniter.TAKES_CONFIG_KEYS)(uniter.infer)
+app.add_typer(prepare.app, name="prepare")
 app.command("install-horovod")(install_horovod)
 
 

@@ -1,0 +1,1 @@
+"""Build UNITER's databases from annotation files and folders of region features."""

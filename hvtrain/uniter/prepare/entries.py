@@ -1,0 +1,118 @@
+"""The objects of an annotation file. Each knows its place, so a refusal can point at it."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hvtrain.errors import InputError
+from hvtrain.uniter.files import MAX_INDEX_BYTES, _read_text, _refuse_repeated_keys
+
+MAX_TEXT_CHARACTERS = 10_000
+_BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")  # files joined with `cat` keep their byte-order marks
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_WHOLE_NUMBER = re.compile(r"[0-9]{1,18}")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Entry:
+    place: str
+    fields: dict[str, Any]
+
+    def has(self, key: str) -> bool:
+        """Only an absent key may be left out: one that differs in case or spaces is a slip."""
+        if key not in self.fields:
+            for other in self.fields:
+                if other.strip().lower() == key.lower():
+                    raise InputError(f"{self.place}: rename the key {other!r} to {key!r}.")
+        return self.fields.get(key) is not None
+
+    def text(self, key: str) -> str:
+        value = self._value(key)
+        if not isinstance(value, str) or not value.strip() or _SURROGATE.search(value):
+            raise self.refusal(key, "some text")
+        if len(value) > MAX_TEXT_CHARACTERS:
+            raise self.refusal(key, f"within the limit of {MAX_TEXT_CHARACTERS:,} characters")
+        return value.strip()
+
+    def name(self, key: str) -> str:
+        """An id or an answer, which people save as text or as a number."""
+        value = self._value(key)
+        # Tables turn whole numbers into floats, which are exact only up to 2**53.
+        if type(value) is int or (type(value) is float and value.is_integer() and value < 2**53):
+            return str(int(value))
+        if not isinstance(value, str):
+            raise self.refusal(key, "text or a whole number")
+        return self.text(key)
+
+    def number(self, key: str) -> int:
+        if not _WHOLE_NUMBER.fullmatch(name := self.name(key)):
+            raise self.refusal(key, "a whole number, 0 or more")
+        return int(name)
+
+    def choice(self, key: str, meanings: Mapping[str, T]) -> T:
+        word = str(self._value(key)).strip().lower()
+        if word not in meanings:
+            raise self.refusal(key, f"one of {', '.join(meanings)}")
+        return meanings[word]
+
+    def children(self, key: str) -> Iterator["Entry"]:
+        values = self._value(key)
+        if not isinstance(values, list):
+            raise self.refusal(key, "a list")
+        return (_entry(f"{self.place}, {key}[{n}]", value) for n, value in enumerate(values))
+
+    def refusal(self, key: str, wanted: str) -> InputError:
+        return InputError(f"{self.place}: {key} is {self.fields[key]!r:.60}. It must be {wanted}.")
+
+    def _value(self, key: str) -> Any:
+        if not self.has(key) and key not in self.fields:
+            raise InputError(
+                f"{self.place} has no {key!r}, only {list(self.fields)!r:.200}. "
+                "Is it the right file? docs/prepare.md gives each format."
+            )
+        return self.fields[key]
+
+
+def read_entries(path: Path) -> Iterator[Entry]:
+    """The objects of a JSON Lines file, of a JSON list, or the one of a JSON document."""
+    text = _read_text(path, MAX_INDEX_BYTES)
+    line_end = "\n" if "\n" in text else "\r"
+    decoder = json.JSONDecoder(object_pairs_hook=_refuse_repeated_keys)
+    line, start, end = 1, 0, 0
+    while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
+        line, start = line + text.count(line_end, start, gap.end()), gap.end()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            line += text.count(line_end, start, error.pos)
+            near = text[max(error.pos - 30, 0) : error.pos + 30]
+            raise InputError(
+                f"{path}, line {line}, is not valid JSON: {error.msg}, near {near!r}. Was it cut "
+                "short? JSON has straight double quotes, no comments and no trailing commas."
+            ) from None
+        except RecursionError:
+            raise InputError(f"{path}, line {line}, is nested too deeply. Check it.") from None
+        except ValueError as error:
+            raise InputError(f"{path}, line {line}: {error}") from None
+        if isinstance(value, list):
+            yield from (_entry(f"{path}, item {n}", item) for n, item in enumerate(value, 1))
+        else:
+            yield _entry(f"{path}, line {line}", value)
+
+
+def read_document(path: Path) -> Entry:
+    entries = read_entries(path)
+    document = next(entries, None)
+    if document is None or next(entries, None) is not None:
+        raise InputError(f"{path} must hold one JSON object. docs/prepare.md gives the format.")
+    return Entry(str(path), document.fields)
+
+
+def _entry(place: str, value: Any) -> Entry:
+    if not isinstance(value, dict):
+        raise InputError(f"{place} is {value!r:.60}. It must be a JSON object, {{...}}.")
+    return Entry(place, value)
