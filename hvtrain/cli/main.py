@@ -6,16 +6,19 @@ import typer
 
 from hvtrain.cli import prepare, uniter
 from hvtrain.cli.install_horovod import install_horovod
+from hvtrain.cli.plan import plan
+from hvtrain.cli.report import report
 from hvtrain.errors import InputError, TrainingFault
 
 EXIT_TRAINING_FAULT = 1
 EXIT_BAD_INPUT = 2
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (uniter.train, uniter.check, uniter.demo):
+for command in (uniter.train, uniter.check, plan, uniter.demo):
     app.command(context_settings=uniter.TAKES_CONFIG_KEYS, epilog=uniter.PIPELINE_FLAGS)(command)
 app.command(context_settings=uniter.TAKES_CONFIG_KEYS)(uniter.infer)
 app.add_typer(prepare.app, name="prepare")
+app.command()(report)
 app.command("install-horovod")(install_horovod)
 
 

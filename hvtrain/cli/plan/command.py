@@ -1,0 +1,88 @@
+"""The command, and the words in which it gives a forecast."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from hvtrain.cli.chrome_trace import TRACE_MARK, chrome_trace
+from hvtrain.cli.outputs import write_own_file
+from hvtrain.cli.plan.picture import draw
+from hvtrain.cli.terminal import say
+from hvtrain.cli.uniter import Config, Mount, _load_options
+
+if TYPE_CHECKING:
+    from hvtrain.cli.plan.forecast import Forecast
+
+
+def plan(
+    context: typer.Context,
+    config: Config = None,
+    mount: Mount = None,
+    timeline: Annotated[
+        Path | None, typer.Option(help="Also write the schedule as a Chrome/Perfetto trace.")
+    ] = None,
+) -> None:
+    """Show a config's split, memory per stage, bubble and schedule, without a GPU."""
+    options = _load_options(context, config, mount)
+    from hvtrain.cli.plan.forecast import make_forecast
+
+    forecast = make_forecast(options)
+    say(
+        f"{options.task} in {options.precision}: {len(forecast.stages)} stage(s) on "
+        f"{forecast.timeline.workers} device(s), {forecast.microbatches} micro-batch(es) an "
+        f"update, schedule {options.pipeline_schedule}",
+        "",
+        *_table(forecast),
+        "",
+        *_remarks(forecast),
+        "",
+        *draw(forecast.timeline),
+    )
+    if timeline is not None:
+        trace = chrome_trace(forecast.timeline, options.pipeline_schedule, forecast.assumption)
+        write_own_file(timeline, json.dumps(trace), TRACE_MARK, "--timeline")
+        say(f"wrote {timeline}; open it in Perfetto or chrome://tracing")
+
+
+def _table(forecast: "Forecast") -> Iterator[str]:
+    rows = [["stage", "device", "begins at", "parameters", "work", "state", "activations", "total"]]
+    for number, stage in enumerate(forecast.stages):
+        kept = stage.activation_bytes
+        rows.append(
+            [
+                *(str(number), str(number % forecast.timeline.workers), stage.first_module),
+                *(f"{stage.parameters:,}", f"{stage.share_of_work:.0%}", _size(stage.state_bytes)),
+                *(["?", "?"] if kept is None else [_size(kept), _size(stage.state_bytes + kept)]),
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(map("{:{}{}}".format, row, ">><>>>>>", widths))
+
+
+def _remarks(forecast: "Forecast") -> Iterator[str]:
+    yield "State is weights, gradients and the optimizer's moments."
+    if forecast.without_data:
+        yield f"Activations are left out, as they need the training data: {forecast.without_data}"
+    else:
+        yield "Activations are what each stage keeps for backward passes, at the largest batch."
+    if len(forecast.stages) > (workers := forecast.timeline.workers):
+        sizes = [stage.state_bytes + (stage.activation_bytes or 0) for stage in forecast.stages]
+        totals = (_size(sum(sizes[worker::workers])) for worker in range(workers))
+        yield f"The stages of each device add up to {', '.join(totals)}."
+    yield f"Expected bubble: {forecast.timeline.bubble:.1%} of the devices' time is idle."
+    if better := forecast.better:
+        yield f"It would be {better.bubble:.1%} with --pipeline_split {' '.join(better.split)}"
+    yield f"This is a cost model: {forecast.assumption}, and transfers are free."
+
+
+def _size(size: int) -> str:
+    unit, name = next(
+        (unit, name)
+        for unit, name in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"))
+        if size >= unit or name == "KiB"
+    )
+    return f"{size / unit:,.1f} {name}"

@@ -1,0 +1,115 @@
+"""The geometry of small charts over steps. The template turns it into SVG."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from statistics import median
+from typing import Any
+
+from hvtrain.cli.report.reading import Fault
+
+WIDTH, HEIGHT = 340, 110
+LEFT, RIGHT, TOP, BOTTOM = 58, 330, 10, 90
+_STRETCH_FROM = 100  # times the typical size, past which one outlier would flatten all the rest
+
+Ranges = dict[int, tuple[float, float]]  # by step; a single value is a range of no width
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    outline: str  # an SVG path, broken wherever a value is not finite
+    nonfinite: list[tuple[float, int]]  # x and step, like the next two
+    events: list[tuple[float, int]]
+    steps: list[tuple[float, int]]
+    levels: list[tuple[float, str]]  # y and label
+
+
+@dataclass(frozen=True)
+class Charts:
+    run: list[Chart]
+    stages: dict[int, list[Chart | None]]
+    last_step: int
+
+
+def chart_history(fault: Fault, event_steps: Iterable[int | None]) -> Charts | None:
+    records = [record for steps in fault.by_rank("history") for record in steps]
+    if not records:
+        return None
+    steps = [int(record["step"]) for record in records]
+    first, last = min(steps), max(steps)
+    events = sorted({s for s in event_steps if s is not None and first <= s <= last})
+
+    def chart(title: str, key: str, entries: Sequence[Mapping[str, Any]]) -> Chart | None:
+        ranges = {
+            s: _range(e[key]) for s, e in zip(steps, entries, strict=True) if e.get(key) is not None
+        }
+        return _chart(title, ranges, (first, last), events) if ranges else None
+
+    by_stage = [record.get("stages", {}) for record in records]
+    stages = {}
+    for stage in sorted({int(stage) for own in by_stage for stage in own}):
+        entries = [own.get(str(stage), {}) for own in by_stage]
+        stages[stage] = [
+            chart("Activations sent on", "forward", entries),
+            chart("Gradients sent back, with loss scale", "backward", entries),
+            chart("Norm of the weights' gradients", "norm", entries),
+        ]
+    run = [chart("Loss", "loss", records), chart("Loss scale", "loss_scale", records)]
+    return Charts([own for own in run if own], stages, last)
+
+
+def _range(value: Any) -> tuple[float, float]:
+    low, high = value if isinstance(value, list) else (value, value)
+    return float(low), float(high)
+
+
+def _chart(title: str, ranges: Ranges, span: tuple[int, int], events: list[int]) -> Chart:
+    def x(step: int) -> float:
+        return round(LEFT + (RIGHT - LEFT) * _fraction(step, *span), 1)
+
+    def is_finite(step: int) -> bool:
+        return all(map(math.isfinite, ranges[step]))
+
+    values = [value for step in ranges if is_finite(step) for value in ranges[step]]
+    stretch = _stretch(values)
+    low, high = min(values, default=0.0), max(values, default=0.0)
+    scale = stretch or float
+
+    def y(value: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * _fraction(*map(scale, (value, low, high))), 1)
+
+    outlines = []
+    for finite, group in groupby(sorted(ranges), is_finite):
+        if finite:
+            run = list(group)
+            edge = [(s, ranges[s][1]) for s in run] + [(s, ranges[s][0]) for s in reversed(run)]
+            outlines.append("M" + "L".join(f"{x(s):g} {y(value):g}" for s, value in edge) + "Z")
+    levels = [low, high] if values else []
+    if low < 0 < high and TOP + 12 < y(0) < BOTTOM - 12:
+        levels.append(0.0)
+    return Chart(
+        title + " (log-like axis)" * bool(stretch),
+        "".join(outlines),
+        [(x(step), step) for step in sorted(ranges) if not is_finite(step)],
+        [(x(step), step) for step in events],
+        [(x(step), step) for step in sorted(set(span))],
+        [(y(value), _label(value)) for value in sorted(set(levels))],
+    )
+
+
+def _stretch(values: list[float]) -> Callable[[float], float] | None:
+    sizes = [abs(value) for value in values if value]
+    if not sizes or max(sizes) < _STRETCH_FROM * (typical := median(sizes)):
+        return None
+    # Like a logarithm for large values, but it takes zero and negative ones too.
+    return lambda value: math.copysign(math.log(abs(value) + typical) - math.log(typical), value)
+
+
+def _fraction(value: float, low: float, high: float) -> float:
+    return (value / 2 - low / 2) / (high / 2 - low / 2) if high / 2 > low / 2 else 0.5
+
+
+def _label(value: float) -> str:
+    return f"{value:.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"

@@ -1,0 +1,74 @@
+"""The command: the verdict on the terminal, and the page and timeline on disk."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hvtrain.cli.chrome_trace import MAX_ACTIONS, TRACE_MARK, chrome_trace
+from hvtrain.cli.outputs import write_own_file
+from hvtrain.cli.report.page import PAGE_MARK, from_evidence, render_page
+from hvtrain.cli.report.reading import Fault, read_faults
+from hvtrain.cli.report.spread import step_shape
+from hvtrain.cli.terminal import say
+from hvtrain.errors import InputError
+from hvtrain.pipeline.schedules import SCHEDULES, build_schedule
+from hvtrain.pipeline.timeline import simulate
+
+
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's output_dir.")],
+    output: Annotated[
+        Path | None, typer.Option(help="The page to write.", show_default="DIR/report.html")
+    ] = None,
+) -> None:
+    """Print a run's verdict, and write its evidence as one HTML page."""
+    faults, problems = read_faults(folder)
+    if faults:
+        say(*_summary(faults))
+        _write(output or folder / "report.html", folder, faults, problems)
+    elif not problems:
+        say(f"{folder} holds no fault reports. A run writes them to its output_dir, in faults/.")
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+def _summary(faults: list[Fault]) -> Iterator[str]:
+    verdict, *others = faults
+    if not verdict.fatal:
+        yield "No fault stopped the run. The latest event that it survived:"
+    yield f"{verdict.kind}: {verdict.message}"
+    if verdict.advice:
+        yield f"  What to do: {verdict.advice}"
+    for heading, fatal in (("Other fatal faults", True), ("Other events, survived", False)):
+        if kinds := Counter(fault.kind for fault in others if fault.fatal == fatal):
+            yield f"{heading}: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}"
+
+
+def _write(page: Path, folder: Path, faults: list[Fault], problems: list[str]) -> None:
+    traces = (from_evidence(fault, _timeline, problems) for fault in faults)
+    trace = next(filter(None, traces), None)
+    timeline = page.parent / f"{page.stem}.timeline.json"
+    html = render_page(folder.resolve().name, faults, problems, timeline.name if trace else None)
+    write_own_file(page, html, PAGE_MARK, "--output")
+    say(f"wrote {page}")
+    if trace:
+        write_own_file(timeline, trace, TRACE_MARK, "--output")
+        say(f"wrote {timeline}, the cost model's schedule, for Perfetto or chrome://tracing")
+
+
+def _timeline(fault: Fault) -> str | None:
+    if (shape := step_shape(fault)) is None:
+        return None
+    name, stages, microbatches = shape
+    if name is None or name not in SCHEDULES or stages * microbatches > MAX_ACTIONS:
+        return None
+    # Only the interleaved schedule has fewer devices than stages.
+    workers = fault.by_rank("context")[0].get("workers", None if name == "interleaved" else stages)
+    if workers not in range(1, stages + 1):
+        return None
+    timeline = simulate(build_schedule(name, workers, stages, microbatches))
+    return json.dumps(chrome_trace(timeline, name, "all stages take equal time"))

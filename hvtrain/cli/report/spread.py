@@ -1,0 +1,75 @@
+"""Where a fault began and where it went, by stage and micro-batch."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from hvtrain.cli.report.reading import Fault
+
+MAX_CELLS = 8192
+PASSES = ("forward", "backward")
+
+
+class Place(NamedTuple):
+    phase: str
+    stage: int
+    microbatch: int | None  # None for the stage as a whole
+
+
+@dataclass(frozen=True)
+class Spread:
+    stages: int
+    microbatches: int
+    origin: Place | None
+    reached: dict[Place, list[str]]  # with what was seen there
+
+    def state(self, phase: str, stage: int, microbatch: int | None) -> str:
+        place = Place(phase, stage, microbatch)
+        return "origin" if place == self.origin else "reached" if place in self.reached else "clear"
+
+    def sightings(self, phase: str, stage: int, microbatch: int) -> str:
+        return "; ".join(self.reached.get(Place(phase, stage, microbatch), []))
+
+
+def step_shape(fault: Fault) -> tuple[str | None, int, int] | None:
+    """The schedule, stages and micro-batches of the step, if the report has them."""
+    if not (contexts := fault.by_rank("context")):
+        return None
+    stages, microbatches = (
+        max(int(c[key]) for c in contexts) for key in ("stages", "microbatches")
+    )
+    return (
+        (contexts[0].get("schedule"), stages, microbatches)
+        if min(stages, microbatches) > 0
+        else None
+    )
+
+
+def find_spread(fault: Fault) -> Spread | None:
+    shape = step_shape(fault)
+    if shape is None or shape[1] * shape[2] > MAX_CELLS:
+        return None
+    _, stages, microbatches = shape
+    reached: dict[Place, list[str]] = {}
+    for context in fault.by_rank("context"):
+        for place, seen in _sightings(context, stages - 1):
+            reached.setdefault(place, []).append(seen)
+    phase = "forward" if fault.phase == "input" else fault.phase
+    origin = None
+    if phase is not None and phase in PASSES and fault.stage is not None:
+        origin = Place(phase, fault.stage, fault.microbatch)
+    return Spread(stages, microbatches, origin, reached) if origin or reached else None
+
+
+def _sightings(context: dict[str, Any], last_stage: int) -> Iterator[tuple[Place, str]]:
+    for transfer in context.get("nonfinite_transfers", []):
+        phase, microbatch = transfer["phase"], transfer["microbatch"]
+        low, high = float(transfer["min"]), float(transfer["max"])
+        is_mask = phase == "forward" and high < math.inf
+        if microbatch is not None and not is_mask:
+            what = f"{transfer['tensor']}, in [{low:.4g}, {high:.4g}]"
+            yield Place(phase, transfer["source"], microbatch), f"sent {what}"
+            yield Place(phase, transfer["target"], microbatch), f"received {what}"
+    for microbatch in context.get("nonfinite_losses", []):
+        yield Place("forward", last_stage, microbatch), "the loss was not finite"
