@@ -5,6 +5,7 @@ import sys
 import typer
 
 from hvtrain.cli import prepare, uniter
+from hvtrain.cli.doctor import doctor
 from hvtrain.cli.install_horovod import install_horovod
 from hvtrain.cli.plan import plan
 from hvtrain.cli.report import report
@@ -19,6 +20,7 @@ for command in (uniter.train, uniter.check, plan, uniter.demo):
 app.command(context_settings=uniter.TAKES_CONFIG_KEYS)(uniter.infer)
 app.add_typer(prepare.app, name="prepare")
 app.command()(report)
+app.command()(doctor)
 app.command("install-horovod")(install_horovod)
 
 

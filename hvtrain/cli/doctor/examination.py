@@ -1,0 +1,76 @@
+"""The order of the checks: first what one process can learn alone, then what needs the job."""
+
+import os
+import socket
+from importlib.util import find_spec
+
+import torch
+
+from hvtrain.cli.doctor import ranks, software
+from hvtrain.cli.doctor.copies import check_copies
+from hvtrain.cli.doctor.findings import Finding
+from hvtrain.cli.doctor.gpus import Gpu, count_driver_gpus, judge_absence, judge_gpus, query_gpus
+from hvtrain.cli.doctor.horovod import judge_horovod, probe_horovod
+from hvtrain.cli.doctor.notebook import Notebook
+from hvtrain.comm.job import Job, find_launcher, init
+from hvtrain.devices.choose import share_of_gpus
+
+
+def examine(notes: Notebook) -> Job | None:
+    """Returns the job, unless it cannot be joined."""
+    engine, notes.size = find_launcher(os.environ)
+    versions = software.versions()
+    notes.add(software.judge_versions(versions))
+    with notes.attempt("apex", "looking for apex"):
+        notes.add(software.judge_apex())
+    gpus = _examine_gpus(notes)
+    notes.begin("loading Horovod")
+    build = probe_horovod()
+    needs = {"is_needed": engine == "horovod", "has_mpi4py": find_spec("mpi4py") is not None}
+    notes.add(*judge_horovod(build, versions["torch"], gpus=len(gpus), **needs))
+
+    job = None
+    if engine != "horovod" or (build and not build.failure):
+        with notes.attempt("job", "joining the other ranks"):
+            job = init()
+    if job is None or job.local_rank == 0:  # once for each host
+        _examine_copies(notes, gpus)
+    if job is not None and job.size > 1:
+        _examine_job(notes, job, versions, gpus)
+    else:
+        reason = "this is a lone process" if job else "the job could not be joined"
+        remedy = "Run `horovodrun -np 2 hvtrain doctor`" + ", once the errors are fixed" * (not job)
+        notes.add(Finding("allreduce", "skipped", reason, f"{remedy}."))
+    return job
+
+
+def _examine_gpus(notes: Notebook) -> list[Gpu]:
+    with notes.attempt("gpus", "querying the GPUs"):
+        if gpus := query_gpus():
+            notes.add(*judge_gpus(gpus, torch.cuda.get_arch_list()))
+            return gpus
+        notes.add(judge_absence(count_driver_gpus(), torch.version.cuda))
+    return []
+
+
+def _examine_copies(notes: Notebook, gpus: list[Gpu]) -> None:
+    devices = [f"cuda:{gpu.number}" for gpu in gpus] or ["cpu"]
+    with notes.attempt("copies", "opening the devices"):
+        # With one device, two stages share it.
+        for finding in check_copies(devices * 2 if len(devices) == 1 else devices, notes.begin):
+            notes.add(finding)
+
+
+def _examine_job(notes: Notebook, job: Job, versions: dict[str, str], gpus: list[Gpu]) -> None:
+    notes.begin("comparing the ranks")
+    notes.add(*ranks.judge_agreement(job.gather(versions | ranks.settings())))
+    share = [gpus[n] for n in share_of_gpus(len(gpus), job.local_rank, job._engine.local_size)]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    host = socket.gethostname() + f" (CUDA_VISIBLE_DEVICES={visible})" * bool(visible)
+    placement = list(ranks.judge_placement(job.gather(host), job.gather(share)))
+    notes.add(*placement)
+    # All ranks have judged the same facts, so all make the same calls.
+    is_on_gpus = placement and all(finding.status != "error" for finding in placement)
+    for device in ["cpu", f"cuda:{share[0].number}"] if is_on_gpus else ["cpu"]:
+        with notes.attempt("allreduce", f"an allreduce on {device}"):
+            notes.add(ranks.check_allreduce(job, device))
