@@ -1,8 +1,10 @@
-"""The two exceptions that hvtrain raises on purpose."""
+"""The two exceptions that hvtrain raises on purpose, and the common checks of arguments."""
 
 from collections.abc import Collection
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, TypeVar
+
+_Error = TypeVar("_Error", bound=BaseException)
 
 
 class InputError(ValueError):
@@ -21,6 +23,16 @@ class TrainingFault(RuntimeError):
             [f"{self.report['kind']}: {self.report['message']}"]
             + [f"  What to do: {self.report['advice']}"] * bool(self.report["advice"])
         )
+
+
+def shared(error: _Error) -> _Error:
+    """Mark an error that all ranks raise together, so that none takes it for a peer's failure."""
+    vars(error)["_on_every_rank"] = True
+    return error
+
+
+def is_shared(error: BaseException) -> bool:
+    return isinstance(error, TrainingFault) or "_on_every_rank" in vars(error)
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:

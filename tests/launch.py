@@ -26,6 +26,7 @@ class Ended:
     returncode: int
     output: str
     seconds: float
+    ended_at: float  # on the monotonic clock, which all processes share
     survivors: list[int]  # processes that outlived the launcher; they have been killed since
 
 
@@ -91,6 +92,14 @@ class RunningJob:
                     found.append(int(environ.parent.name))
         return found
 
+    def wait_until(self, condition, timeout=120, pause=0.01):
+        deadline = time.monotonic() + timeout
+        while not (result := condition()):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                pytest.fail(f"the job never got that far:\n{self.output()}")
+            time.sleep(pause)
+        return result
+
     def wait(self, timeout, grace=10):
         try:
             self.process.wait(timeout)
@@ -100,7 +109,9 @@ class RunningJob:
         deadline = time.monotonic() + grace
         while self.pids() and time.monotonic() < deadline:
             time.sleep(0.05)
-        return Ended(self.process.returncode, self.output(), seconds, self.pids())
+        return Ended(
+            self.process.returncode, self.output(), seconds, self._started + seconds, self.pids()
+        )
 
 
 def launch(launcher, ranks, *arguments, timeout=240, env=None, check=True):

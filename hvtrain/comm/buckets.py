@@ -121,11 +121,13 @@ class GradientBuckets:
                 bucket.unfinished = 0  # the rest went unused in this pass
         self._start_complete_buckets()
 
-    def finish(self) -> None:
-        """Reduce whatever remains, complete or not, and wait for every sum."""
+    def start_remaining(self) -> None:
+        """Complete or not, because the peers have started theirs."""
         self._open = False
         while self._started < len(self.buckets):
             self._start_next()
+
+    def finish(self) -> None:
         for bucket in self.buckets:
             if bucket.wait is not None:
                 with self._job._progress.collective("allreduce", bucket.ranks):

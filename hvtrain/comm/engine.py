@@ -10,6 +10,14 @@ Ranks = tuple[int, ...]
 Wait = Callable[[], object]
 
 
+class ProtocolError(Exception):
+    """Two ranks disagree on what comes next, so their link cannot be used again."""
+
+    def __init__(self, message: str, peer: int) -> None:
+        super().__init__(message)
+        self.peer = peer
+
+
 class Sending(Protocol):
     def done(self) -> bool: ...
 

@@ -16,7 +16,7 @@ from hvtrain.comm.horovod_engine import HorovodEngine
 from hvtrain.comm.progress import Progress
 from hvtrain.comm.torch_engine import TorchEngine
 from hvtrain.devices.choose import share_of_gpus
-from hvtrain.errors import InputError, require_count
+from hvtrain.errors import InputError, require_count, shared
 
 _MPI_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
@@ -57,13 +57,13 @@ class Job:
         offer = [[str(value.dtype), list(value.shape)], None] if is_tensor else [None, value]
         offers = self.gather(offer if self.stage == self.stages - 1 else None)
         for last in range(self.stages - 1, self.size, self.stages):
-            layout, shared = offers[last]
+            layout, offered = offers[last]
             if layout is not None:
                 dtype = getattr(torch, layout[0].removeprefix("torch."))
-                shared = value if last == self.rank else torch.empty(layout[1], dtype=dtype)
-                self._broadcast([shared], last, tuple(range(self.size)))
+                offered = value if last == self.rank else torch.empty(layout[1], dtype=dtype)
+                self._broadcast([offered], last, tuple(range(self.size)))
             if last // self.stages == self.replica:
-                result = shared
+                result = offered
         return result
 
     def busy(self) -> AbstractContextManager[None]:
@@ -102,7 +102,7 @@ class Job:
                 problem = str(error)
         value, problem = self.gather([value, problem])[0]
         if problem is not None:
-            raise InputError(problem)
+            raise shared(InputError(problem))
         return value
 
     def _require_agreement(self, settings: dict[str, Any]) -> None:
@@ -110,14 +110,17 @@ class Job:
         if len(set(self.gather(digest))) == 1:
             return
         first, *others = self.gather(settings)
-        for rank, other in enumerate(others, 1):
-            for key in first | other:
-                if first.get(key) != other.get(key):
-                    raise InputError(
-                        f"The ranks disagree on {key}: rank 0 has {first.get(key)}, and rank "
-                        f"{rank} has {other.get(key)}. All must build the same model and options."
-                    )
-        raise InputError("The ranks define their parameters in different orders.")
+        difference = next(
+            (
+                f"{key}: rank 0 has {first.get(key)}, and rank {rank} has {other.get(key)}"
+                for rank, other in enumerate(others, 1)
+                for key in first | other
+                if first.get(key) != other.get(key)
+            ),
+            "the order of their parameters",
+        )
+        message = f"The ranks disagree on {difference}. All must build the same model and options."
+        raise shared(InputError(message))
 
     def __repr__(self) -> str:
         return (

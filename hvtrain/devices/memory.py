@@ -35,8 +35,12 @@ class Allocation:
         self._write: Access | None = None
         self._reads: dict[SimulatedStream, Access] = {}
 
-    def access(self, stream: SimulatedStream, operation: str, *, write: bool) -> None:
-        now = Access(stream, stream.clock[stream], "writes" if write else "reads", operation)
+    def access(
+        self, stream: SimulatedStream, operation: str, *, write: bool, tick: int | None = None
+    ) -> None:
+        """`tick` dates an access that is declared late, after events have been recorded."""
+        tick = tick or stream.clock[stream]
+        now = Access(stream, tick, "writes" if write else "reads", operation)
         for earlier in self._accesses(with_reads=write):
             if not stream.follows(earlier.stream, earlier.tick):
                 wait = f"'{stream.name}' must wait for an event of '{earlier.stream.name}'"

@@ -16,14 +16,17 @@ import torch
 from torch import Tensor
 
 from hvtrain.comm.job import Job
+from hvtrain.comm.progress import Position
+from hvtrain.errors import is_shared
 from hvtrain.pipeline.loans import Loans
 from hvtrain.pipeline.placement import Placement
-from hvtrain.pipeline.plan import Failure, Plan, ProtocolError
+from hvtrain.pipeline.plan import Failure, Plan
 from hvtrain.pipeline.randomness import preserved_randomness, seed_device
 from hvtrain.pipeline.schedules import FORWARD_ONLY, Action, Kind
 from hvtrain.pipeline.split_backward import backward_inputs
 from hvtrain.pipeline.timeline import issue_order
 from hvtrain.pipeline.transfers import Label, Transfers
+from hvtrain.trace.error_faults import ends_the_job
 from hvtrain.trace.observer import Crossing
 from hvtrain.tree import flatten, tensor_names, unflatten
 
@@ -84,14 +87,20 @@ class Executor(ABC):
                 for action in self._actions():
                     self._perform(action)
                 self.loans.repay()
-        except ProtocolError:
-            raise
         except Exception as error:
+            cut_off = self.progress.waiting_in is not None
+            if cut_off or is_shared(error) or ends_the_job(error, self.progress.position):
+                raise
             failure = Failure(error, self.progress.position)
             if isinstance(error, torch.OutOfMemoryError):
                 traceback.clear_frames(error.__traceback__)  # they hold the activations
         self.kept.clear()
         self.transfers.end()
+        if plan.gradients is not None:
+            plan.gradients.start_remaining()
+        self.progress.at("device")
+        self.progress.follow_devices(block=True)
+        self.progress.at("allreduce")
         if plan.gradients is not None:
             plan.gradients.finish()
         for worker in workers:
@@ -133,6 +142,8 @@ class Executor(ABC):
             self._HANDLERS[kind](self, stage, microbatch)
         if sink is not None:
             sink.last_backward_ends(stage)
+        self.progress.position = Position(PHASES[kind], stage, microbatch)
+        self.progress.issued(worker.stream.record_event())
         self.transfers.poll()
 
     def _forward(self, stage: int, microbatch: int) -> None:

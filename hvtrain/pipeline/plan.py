@@ -36,6 +36,8 @@ class GradientSink(Protocol):
 
     def last_backward_ends(self, stage: int) -> None: ...
 
+    def start_remaining(self) -> None: ...
+
     def finish(self) -> None: ...
 
 
@@ -64,11 +66,3 @@ class Failure(NamedTuple):
 
 class PeerAbortedError(Exception):
     """Another rank of this replica gave the pass up, and will say why."""
-
-
-class ProtocolError(Exception):
-    """Two ranks disagree on what comes next, so their link cannot be used again."""
-
-    def __init__(self, message: str, peer: int) -> None:
-        super().__init__(message)
-        self.peer = peer

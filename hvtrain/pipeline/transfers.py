@@ -54,7 +54,7 @@ class Transfers:
         self._job._progress.passes += 1
         for (source, target), end in (*self._senders.items(), *self._receivers.items()):
             used = training or source < target
-            end.begin(self._job._progress.passes, step, microbatches if used else 0)
+            end.begin(self._job._progress.passes, step, microbatches, used=used)
 
     def send(self, crossing: Crossing, tensors: Sequence[Tensor], label: Label) -> None:
         """Call with the source's worker active."""

@@ -15,12 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hvtrain.comm.engine import Messenger, Sending
+from hvtrain.comm.engine import Messenger, ProtocolError, Sending
 from hvtrain.comm.exchange import as_bytes
 from hvtrain.comm.progress import Progress
 from hvtrain.devices.base import Event
 from hvtrain.devices.worker import Worker
-from hvtrain.pipeline.plan import PeerAbortedError, ProtocolError
+from hvtrain.pipeline.plan import PeerAbortedError
 
 _HEADER_BYTES = 2048  # small enough for MPI to send without a handshake
 _FIELDS = struct.Struct("<7q")
@@ -52,13 +52,15 @@ class _End:
     ) -> None:
         self._messenger, self._peer, self._tag = messenger, peer, tag
         self._worker, self._device, self._progress = worker, worker.device, progress
-        self._next = _Header(0, 0, 0, 0, 0, 0, 0)
+        self.begin(0, 0, 0, used=False)
 
-    def begin(self, serial: int, step: int, microbatches: int) -> None:
+    def begin(self, serial: int, step: int, microbatches: int, *, used: bool = True) -> None:
         self._next = _Header(serial, step, 0, microbatches, 0, 0, 0)
+        # One even with no data, or a peer that has some would wait for ever.
+        self._messages = max(microbatches, 1) if used else 0
 
     def _remaining(self) -> int:
-        return self._next.microbatches - self._next.microbatch
+        return self._messages - self._next.microbatch
 
     def _advance(self) -> None:
         self._next = self._next._replace(microbatch=self._next.microbatch + 1)
@@ -166,17 +168,19 @@ class Receiver(_End):
     def _read_header(self) -> bytes | None:
         data = self._read_bytes(_HEADER_BYTES)
         header = _Header(*_FIELDS.unpack_from(data))
-        if header[:4] != self._next[:4]:
+        if header[:3] != self._next[:3]:
             raise ProtocolError(
                 f"expected {self._next.place()}, but rank {self._peer} sent {header.place()}",
                 self._peer,
             )
         self._advance()
-        self._unread_bytes = header.payload_bytes
+        self._unread_bytes, self._messages = header.payload_bytes, max(header.microbatches, 1)
         description = data[_FIELDS.size :][: header.description_bytes]
         if header.description_bytes > _ROOM:
             description += self._read_bytes(header.description_bytes - _ROOM)
-        return None if header.aborted else description
+        # If the counts differ, the pass is given up, and the verdict says why.
+        usable = not header.aborted and header.microbatches == self._next.microbatches
+        return description if usable else None
 
     def _read_payload(self, *, on_device: bool) -> Tensor:
         if on_device:

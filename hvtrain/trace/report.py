@@ -73,8 +73,8 @@ def strict_json(value: Any) -> Any:
     return value
 
 
-def write_report(report: Report, output_dir: Path | None) -> Path | None:
-    """Never overwrites a report, and never lets a full disk hide the fault itself."""
+def write_report(report: Report, output_dir: Path | None, *, replace: bool = False) -> Path | None:
+    """Overwrites a report only if told to, and never lets a full disk hide the fault itself."""
     if output_dir is None:
         return None
     folder = output_dir / "faults"
@@ -82,7 +82,7 @@ def write_report(report: Report, output_dir: Path | None) -> Path | None:
     names = (folder / f"{stem}{f'-{n}' if n > 1 else ''}.json" for n in count(1))
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        path = next(name for name in names if not name.exists())
+        path = next(name for name in names if replace or not name.exists())
         partial = path.with_suffix(f".{os.getpid()}.partial")
         partial.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
         partial.replace(path)

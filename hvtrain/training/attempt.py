@@ -6,21 +6,26 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
 from hvtrain.comm.progress import Position
 from hvtrain.errors import InputError
 from hvtrain.pipeline.batches import Microbatch, Microbatches, cut
 from hvtrain.pipeline.plan import Failure, PeerAbortedError, Plan
 from hvtrain.trace.boundaries import BoundaryProbes
-from hvtrain.trace.error_faults import describe_failure, is_out_of_memory
+from hvtrain.trace.error_faults import is_out_of_memory
+from hvtrain.trace.fingerprint import Fingerprinter
 from hvtrain.trace.module_probes import ModuleProbes
 from hvtrain.trace.observer import Observer
-from hvtrain.trace.readout import Readout
-from hvtrain.trace.weight_checks import Checked, WeightCheck
+from hvtrain.trace.readout import Readings, Readout
+from hvtrain.trace.weight_checks import PRIME, Checked, WeightCheck
 from hvtrain.training.losses import Losses, LossFunction
 from hvtrain.training.model_state import ModelState
 from hvtrain.training.verdict import Flag, Row, Verdict
+from hvtrain.tree import flatten
 
 Batch = tuple[Any, Any]
+_TARGET_SAMPLE = 4096  # elements
 
 
 class Work(NamedTuple):
@@ -101,9 +106,11 @@ class Attempt:
         row = self._row(Flag.STOP_REQUESTED if stop_requested else Flag(0))
         self.verdict = Verdict(state.pipe._job, row, state.buckets.used, state.parameter_count)
 
-    def describe_failure(self) -> dict[str, Any] | None:
-        blameless = self.failure is None or isinstance(self.failure.error, PeerAbortedError)
-        return None if blameless or self.failure is None else describe_failure(*self.failure)
+    @property
+    def own_error(self) -> Exception | None:
+        """None too if this rank only stopped because another did."""
+        error = self.failure.error if self.failure else None
+        return None if isinstance(error, PeerAbortedError) else error
 
     def _make_module_probes(self) -> ModuleProbes:
         pipe = self._state.pipe
@@ -122,6 +129,7 @@ class Attempt:
         norms = [readout.add(bucket.worker.device, [bucket.norm()]) for bucket in buckets]
         checked = state.checked + state.buffers.now() if traced else []
         self.weights = WeightCheck(checked, readout, thorough=False)
+        self._targets = self._fingerprint_targets() if traced else Readings([])
         readout.fetch()
         self._squares = [
             (b, n.values[0] * n.values[0]) for b, n in zip(buckets, norms, strict=True)
@@ -132,6 +140,17 @@ class Attempt:
             [item for item in suspects if item.role == "buffer"]
         )
 
+    def _fingerprint_targets(self) -> Readings:
+        """The first stage's inputs must belong to the last stage's targets."""
+        pipe, parts = self._state.pipe, self.task.work.microbatches
+        device = pipe._placement.distinct_workers()[0].device
+        targets = flatten(parts[0].target)[0] if parts and pipe._job.stages > 1 else []
+        samples = [
+            t.detach().flatten()[:_TARGET_SAMPLE] for t in targets if t.layout is torch.strided
+        ]
+        fingerprint = Fingerprinter()
+        return self._readout.add(device, [fingerprint(device.upload(s)) for s in samples])
+
     def stage_norms(self) -> dict[int, float]:
         """Of the reduced gradients, still scaled."""
         squares: dict[int, float] = defaultdict(float)
@@ -141,8 +160,8 @@ class Attempt:
 
     def _row(self, flags: Flag) -> Row:
         rank, work = self._state.pipe._job.rank, self.task.work
-        if self.failure and not isinstance(self.failure.error, PeerAbortedError):
-            flags |= Flag.OUT_OF_MEMORY if is_out_of_memory(self.failure.error) else Flag.ERROR
+        if error := self.own_error:
+            flags |= Flag.OUT_OF_MEMORY if is_out_of_memory(error) else Flag.ERROR
         symptoms = {
             Flag.TRANSFER_CHANGED: self.probes.mismatches(),
             Flag.NONFINITE_LOSS: self.losses.nonfinite(),
@@ -156,6 +175,7 @@ class Attempt:
             len(work.microbatches),
             work.loss_id,
             work.weighted,
+            sum(self._targets.values) % PRIME,
             self.weights.drift(rank),
             *self.losses.totals(),
             sum(square for bucket, square in self._squares if bucket.ranks[0] == rank),

@@ -1,13 +1,12 @@
 """From a bad verdict to a report. All ranks run each function here together, and agree."""
 
-import logging
 import math
 from dataclasses import replace
 from typing import Any
 
 from hvtrain.comm.job import Job
 from hvtrain.trace.boundaries import BoundaryProbes
-from hvtrain.trace.error_faults import error_report
+from hvtrain.trace.error_faults import describe_failure, error_report, raise_bad_input
 from hvtrain.trace.numeric_faults import origin_report, oversized_report, trace_back
 from hvtrain.trace.origins import OriginTracker
 from hvtrain.trace.readout import Readout
@@ -24,8 +23,11 @@ from hvtrain.training.attempt import Attempt, Task
 from hvtrain.training.model_state import ModelState
 from hvtrain.training.verdict import Flag, Verdict
 
-log = logging.getLogger("hvtrain")
-
+_ORDER_ADVICE = "Every rank must call step, evaluate, save and load in the same order."
+_DATA_ADVICE = (
+    "The ranks of one replica must read the same batches. Shard and seed the data by "
+    "job.replica, not by job.rank."
+)
 _DRIFT_ADVICE = (
     "Something changed it on some ranks only: code under `if rank == 0`, a load or an edit outside "
     "the optimizer, or optimizer settings that differ by rank. If there is none, suspect that "
@@ -34,30 +36,47 @@ _DRIFT_ADVICE = (
 
 
 def diagnose_failure(job: Job, attempt: Attempt) -> Report:
-    return error_report(attempt.task.step, job.gather(attempt.describe_failure()))
+    own = describe_failure(*attempt.failure) if attempt.failure and attempt.own_error else None
+    failures = job.gather(own)
+    raise_bad_input(failures, attempt.own_error)
+    return error_report(attempt.task.step, failures)
 
 
-def diagnose_disagreement(verdict: Verdict) -> Report | None:
-    """Ranks whose collectives were paired, although they belong to different steps or losses."""
-    rows = dict(enumerate(verdict.rows))
-    places = {rank: f"step {row.step}" for rank, row in rows.items()}
-    if len(set(places.values())) == 1:
-        places = {
-            rank: f"loss_id {row.loss_id} "
-            + ("with weights" if row.weighted else "without weights")
-            for rank, row in rows.items()
-            if row.microbatches
-        }
+def diagnose_disagreement(job: Job, verdict: Verdict) -> Report | None:
+    """Ranks whose collectives were paired, although they belong to different work."""
+    rows, step = dict(enumerate(verdict.rows)), min(row.step for row in verdict.rows)
+    losses = {
+        rank: f"loss_id {row.loss_id} {'with' if row.weighted else 'without'} weights"
+        for rank, row in rows.items()
+        if row.microbatches
+    }
+    batches = [
+        f"{row.microbatches} micro-batches, targets {row.targets:x}" for row in rows.values()
+    ]
+    return (
+        mismatch_report(step, {r: f"step {row.step}" for r, row in rows.items()}, _ORDER_ADVICE)
+        or mismatch_report(step, losses, "All replicas must draw the same task for each step.")
+        or diagnose_unequal_batches(job, step, batches)
+    )
+
+
+def diagnose_unequal_batches(job: Job, step: int, batches: list[str]) -> Report | None:
+    replicas = map(job._ranks_of_replica, range(job.replicas))
+    found = (
+        mismatch_report(step, {r: batches[r] for r in ranks}, _DATA_ADVICE) for ranks in replicas
+    )
+    return next((report for report in found if report), None)
+
+
+def mismatch_report(step: int, places: dict[int, str], advice: str) -> Report | None:
     if len(set(places.values())) <= 1:
         return None
-    step = min(row.step for row in verdict.rows)
     return make_report(
         "collective-mismatch",
-        f"{locate(step, places)}: one reduction joined different work: "
-        + "; ".join(f"rank {rank} is at {place}" for rank, place in places.items())
+        f"{locate(step, places)}: the ranks are not doing the same work: "
+        + "; ".join(f"rank {rank} has {place}" for rank, place in places.items())
         + ".",
-        "Every rank must call step, evaluate, save and load in the same order, and draw the same "
-        "task for each step.",
+        advice,
         step=step,
         ranks=places,
         phase="verdict",

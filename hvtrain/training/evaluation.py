@@ -11,9 +11,10 @@ from hvtrain.errors import InputError, TrainingFault
 from hvtrain.pipeline.batches import as_pair, cut
 from hvtrain.pipeline.pipeline import Pipeline
 from hvtrain.pipeline.plan import Failure, PeerAbortedError, Plan
-from hvtrain.trace.error_faults import describe_failure, error_report
-from hvtrain.trace.readout import Readout
+from hvtrain.trace.error_faults import describe_failure, error_report, raise_bad_input
+from hvtrain.trace.readout import Readings, Readout
 from hvtrain.trace.transfer_faults import transfer_report
+from hvtrain.training.diagnosis import diagnose_unequal_batches
 from hvtrain.training.fault_log import FaultLog
 
 MetricsFunction = Callable[[Any, Any], Mapping[str, Any]]
@@ -24,6 +25,8 @@ class Evaluation:
         self._pipe, self._metrics_fn, self._step, self._seed = pipe, metrics_fn, step, seed
         self._totals: dict[str, float] = defaultdict(float)
         self._on_device: list[tuple[str, Tensor]] = []
+        self._microbatches = 0
+        self._readings: list[tuple[str, Readings]] = []
         self._failure: Failure | None = None
         self._mismatches: list[dict[str, Any]] = []
 
@@ -45,6 +48,7 @@ class Evaluation:
     def _evaluate_batch(self, inputs: Any, target: Any) -> None:
         pipe = self._pipe
         plan = Plan([cut(inputs, target, pipe.microbatches)], self._measure)
+        self._microbatches += len(plan.rounds[0])
         plan.step, plan.seed = self._step, self._seed
         if self._failure is not None:
             # Earlier stages do not know, and go on sending; this rank goes on declining.
@@ -81,11 +85,14 @@ class Evaluation:
         if self._failure and not isinstance(error, PeerAbortedError):
             own = describe_failure(self._failure.error, _in_evaluation(self._failure.position))
         rows = self._pipe._job.gather([self._totals, own, self._mismatches[:1]])
+        counts = [f"{n} micro-batches" for n in self._pipe._job.gather(self._microbatches)]
         if any(failure for _, failure, _ in rows):
-            report = faults.file(error_report(self._step, [row[1] for row in rows]), [])
-            if isinstance(error, InputError):
-                raise error
+            failures = [failure for _, failure, _ in rows]
+            raise_bad_input(failures, error)
+            report = faults.file(error_report(self._step, failures), [])
             raise TrainingFault(report) from (error if own else None)
+        if unequal := diagnose_unequal_batches(self._pipe._job, self._step, counts):
+            raise TrainingFault(faults.file(unequal, []))
         totals: dict[str, float] = defaultdict(float)
         for rank, (sums, _, mismatches) in enumerate(rows):
             if mismatches:

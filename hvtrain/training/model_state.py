@@ -18,27 +18,36 @@ from hvtrain.training.verdict import Verdict
 
 
 class ModelState:
-    def __init__(self, pipe: Pipeline, optimizer: torch.optim.Optimizer, level: OptLevel) -> None:
-        self.pipe, self.optimizer, self._job = pipe, optimizer, pipe._job
+    def __init__(
+        self, pipe: Pipeline, optimizer: torch.optim.Optimizer | None, level: OptLevel
+    ) -> None:
+        self.pipe, self._optimizer, self._job = pipe, optimizer, pipe._job
         self.parameter_count = len(list(pipe.model.parameters()))
         self._parameters = list(pipe.parameters())
         self._require_own_parameters(set(pipe.model.parameters()))
         self._broadcast()
-        self.masters = MasterWeights(level, pipe.model, [optimizer])
+        self.masters = MasterWeights(level, pipe.model, [optimizer] if optimizer else [])
         pipe._precision, pipe._master_of = level, self.masters.of
         self._built_for: Any = None
-        self.refresh()
+
+    def require_optimizer(self) -> torch.optim.Optimizer:
+        if self._optimizer is None:
+            raise InputError("This Trainer has optimizer=None, so it can only evaluate.")
+        return self._optimizer
+
+    def forget_placement(self) -> None:
+        self._built_for = None
 
     def refresh(self) -> None:
         """Follow the parameters when they move, are frozen or thawed, or join the optimizer."""
         signature = (
             self.pipe._placement,
             [parameter.requires_grad for parameter in self._parameters],
-            [len(group["params"]) for group in self.optimizer.param_groups],
+            [len(group["params"]) for group in self.require_optimizer().param_groups],
         )
         if signature == self._built_for:
             return
-        self.masters.adopt(self.optimizer)
+        self.masters.adopt(self.require_optimizer())
         self.weights = list(self._list_weights())
         for weight in self.weights:
             self._rehome(weight)
@@ -86,7 +95,7 @@ class ModelState:
         weight.tensor.grad = updated.grad = None
         for tensor in (weight.tensor, updated):
             tensor.data = place(tensor.data)
-        state = self.optimizer.state.get(updated, {})
+        state = self.require_optimizer().state.get(updated, {})
         for key, value in state.items():
             on_host = isinstance(value, Tensor) and value.is_cpu and key == "step"
             if isinstance(value, Tensor) and not on_host:
@@ -113,7 +122,7 @@ class ModelState:
             job._broadcast(by_ranks[ranks], ranks[0], ranks)
 
     def _require_own_parameters(self, own: set[Any]) -> None:
-        for group in self.optimizer.param_groups:
+        for group in self._optimizer.param_groups if self._optimizer else ():
             if strangers := [tensor for tensor in group["params"] if tensor not in own]:
                 raise InputError(
                     f"The optimizer holds a tensor of shape {list(strangers[0].shape)} that is not "

@@ -1,8 +1,10 @@
-"""The training loop."""
+"""The public face of training: steps, the loop, evaluation and checkpoints."""
 
+import logging
+import math
 import warnings
 from collections.abc import Callable, Iterable
-from itertools import islice
+from contextlib import AbstractContextManager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,25 +12,38 @@ from typing import Any
 import torch
 
 from hvtrain.amp.levels import find_level
-from hvtrain.errors import InputError, require_choice
-from hvtrain.pipeline.batches import as_pair
+from hvtrain.amp.scaler import LossScaler
+from hvtrain.errors import InputError, require_choice, require_count, shared
+from hvtrain.pipeline.batches import Microbatches
 from hvtrain.pipeline.pipeline import Pipeline
 from hvtrain.pipeline.plan import Failure
+from hvtrain.trace.error_faults import is_device_error
+from hvtrain.trace.watchdog import guard
 from hvtrain.training.attempt import Batch
+from hvtrain.training.checkpoint import Checkpointer
+from hvtrain.training.checkpoint_files import MANIFEST, replaced_copy, together
+from hvtrain.training.data_position import DataPosition
 from hvtrain.training.evaluation import Evaluation, MetricsFunction
 from hvtrain.training.fault_log import FaultLog
 from hvtrain.training.losses import LossFunction
 from hvtrain.training.model_state import ModelState
+from hvtrain.training.run_folder import RunFolder, list_checkpoints
 from hvtrain.training.update import Options, StepResult, Updater
+from hvtrain.tree import map_tensors
+
+log = logging.getLogger("hvtrain")
 
 
 class Trainer:
-    """Trains a pipeline on every replica. docs/training.md explains the arguments."""
+    """Trains a pipeline. Every rank makes one, and calls its methods in the same order.
+
+    docs/training.md explains the arguments.
+    """
 
     def __init__(
         self,
         pipe: Pipeline,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | None,
         loss_fn: LossFunction,
         opt_level: str = "O0",
         grad_norm: float | None = None,
@@ -43,33 +58,60 @@ class Trainer:
         *,
         loss_scale: float | str | None = None,
         max_skips: int = 10,
+        keep_checkpoints: int = 3,
     ) -> None:
+        _check_parts(pipe, optimizer, loss_fn, scheduler)
+        _check_numbers(grad_norm, timeout, save_every, output_dir)
         level = find_level(opt_level)
         require_choice("trace", trace, ("off", "stage", "module"))
         require_choice("on_fault", on_fault, ("raise", "skip"))
-        loss_scale = level.loss_scale if loss_scale is None else loss_scale
-        self.pipe, self.optimizer, self.scheduler = pipe, optimizer, scheduler
-        self._job = pipe._job
-        self._accumulate, self._seed = accumulate, seed
-        self._job._require_agreement(pipe._description())
-        self._state = ModelState(pipe, optimizer, level)
-        self._faults = FaultLog(self._job, None if output_dir is None else Path(output_dir))
+        require_count("accumulate", accumulate)
+        require_count("seed", seed, minimum=0)
+        require_count("max_skips", max_skips)
+        require_count("keep_checkpoints", keep_checkpoints)
+        scaler = LossScaler(level.loss_scale if loss_scale is None else loss_scale)
         skips = max_skips if on_fault == "skip" else 0
-        options = Options(loss_fn, level, loss_scale, grad_norm, seed, trace, skips)
-        self._updater = Updater(self._state, options, self._faults)
+        scale = "dynamic" if scaler.dynamic else scaler.scale
+        options = Options(loss_fn, level, scale, grad_norm, seed, trace, skips)
+
+        self.pipe, self.optimizer, self.scheduler = pipe, optimizer, scheduler
+        self._job = job = pipe._job
+        self._accumulate, self._seed, self._save_every = accumulate, seed, save_every
+        self._timeout, self._output_dir = timeout, Path(output_dir) if output_dir else None
         self._pending: list[Batch] = []
+        self._saved_step: int | None = None
+        shared_options = (opt_level, scale, grad_norm, accumulate, save_every, trace, skips)
+        with self._guarded("set-up"):
+            job._require_agreement(pipe._description() | {"Trainer's options": str(shared_options)})
+            folder = self._output_dir
+            self._folder = None if folder is None else RunFolder(job, folder, keep_checkpoints)
+            self._state = ModelState(pipe, optimizer, level)
+        self._faults = FaultLog(job, self._output_dir)
+        self._updater = Updater(self._state, options, self._faults)
+        self._data = DataPosition()
+        self._checkpointer = Checkpointer(self._state, self._updater, scheduler, self._data)
+        if self._folder is not None and optimizer is not None and save_every:
+            self._checkpointer.require_encodable()
+        if level.uses_float16 and pipe.devices[0].type == "cpu" and job.rank == 0:
+            log.warning("float16 is slow on a CPU; opt_level 'bf16' or 'O0' is faster there")
 
     @property
     def steps_done(self) -> int:
+        """Skipped steps count too."""
         return self._updater.steps_done
 
     def step(self, inputs: Any, target: Any = None) -> StepResult:
-        self._pending.append((inputs, target))
-        if len(self._pending) < self._accumulate:
-            return StepResult(self.steps_done, None, None, 1.0, False)
-        batches, self._pending = self._pending, []
-        result = self._update(batches, None)
-        assert result
+        """Train on this replica's batch. With `accumulate=N`, every Nth call does the work."""
+        self._state.require_optimizer()
+        if len(self._pending) + 1 < self._accumulate:
+            self._pending.append(_private_copy(inputs, target))
+            return StepResult(self.steps_done, None, None, self._updater.scalers[0].scale, False)
+        batches, self._pending = [*self._pending, (inputs, target)], []
+        with self._guarded("input"):
+            result = self._update(batches, None)
+            if result is None:
+                raise shared(InputError("The batch is empty on every rank."))
+            self._after_step()
         return result
 
     def fit(
@@ -78,31 +120,162 @@ class Trainer:
         steps: int,
         on_step: Callable[[StepResult], None] | None = None,
     ) -> None:
-        epoch = 0
-        while self.steps_done < steps:
-            if hasattr(loader, "set_epoch"):
-                loader.set_epoch(epoch)
-            items, began = iter(loader), self.steps_done
+        """Train until `steps` steps are done in all, from the newest checkpoint if there is one."""
+        require_count("steps", steps, minimum=0)
+        self._state.require_optimizer()
+        if self.steps_done == 0:
+            self.resume()
+        with self._guarded("loading"):
+            empty_epochs = 0
             while self.steps_done < steps:
-                result = self._update([as_pair(i) for i in islice(items, self._accumulate)], None)
-                if result is None:
-                    break
-                if on_step:
-                    on_step(result)
-            if began == self.steps_done:
-                raise InputError("The loader yielded no batch on any rank.")
-            epoch += 1
-        self._updater.verify()
+                result = self._update(*self._load(loader))
+                if result is not None:
+                    empty_epochs = 0
+                    if on_step is not None:
+                        self._job._progress.at("on_step")
+                        on_step(result)
+                    self._after_step()
+                    continue
+                self._data.next_epoch()
+                if (empty_epochs := empty_epochs + 1) > 1:
+                    raise shared(InputError(_NO_DATA.format(epoch=self._data.epoch - 1)))
+            if self._save_every:
+                self._save_to_folder(must_succeed=True)
+            else:
+                self._verify()
 
     def evaluate(self, loader: Iterable[Any], metrics_fn: MetricsFunction) -> dict[str, float]:
-        evaluation = Evaluation(self.pipe, metrics_fn, self.steps_done, self._seed)
-        return evaluation.run(loader, self._faults)
+        """The sums of `metrics_fn(output, target)` over all batches and replicas."""
+        with self._guarded("evaluation"):
+            evaluation = Evaluation(self.pipe, metrics_fn, self.steps_done, self._seed)
+            return evaluation.run(loader, self._faults)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write a checkpoint to the folder `path`, replacing one that is there."""
+        with self._guarded("saving"):
+            self._verify()
+            self._checkpointer.save(Path(path).absolute())
+
+    def load(self, path: str | PathLike[str]) -> None:
+        """Go on from a checkpoint, or from the newest in an output folder, under any split."""
+        with self._guarded("loading a checkpoint"):
+            found = together(self._job, lambda: _find_checkpoint(Path(path).absolute()))[0]
+            self._checkpointer.load(Path(found))
+        self._pending, self._saved_step = [], None
+
+    def resume(self) -> bool:
+        """Go on from the newest intact checkpoint in `output_dir`; say whether there was one."""
+        with self._guarded("loading a checkpoint"):
+            resumed = self._folder is not None and self._folder.resume(self._checkpointer)
+        self._saved_step = self.steps_done if resumed else self._saved_step
+        return resumed
+
+    def _guarded(self, phase: str) -> AbstractContextManager[None]:
+        self._job._progress.at(phase)
+        return guard(self._job, self._timeout, self._output_dir)
+
+    def _load(self, loader: Iterable[Any]) -> tuple[list[Batch], Failure | None]:
+        progress = self._job._progress
+        progress.step = self.steps_done + 1
+        progress.at("loading")
+        try:
+            return self._data.take(loader, self._accumulate), None
+        except Exception as error:
+            if progress.waiting_in is not None or is_device_error(error):
+                raise
+            return [], Failure(error, progress.position)
 
     def _update(self, batches: list[Batch], failure: Failure | None) -> StepResult | None:
+        progress = self._job._progress
+        progress.step = self.steps_done + 1
+        wants_stop = self._folder is not None and self._folder.wants_stop()
         with self.pipe._checked():
-            result = self._updater.update(batches, failure, False)
+            result = self._updater.update(batches, failure, wants_stop)
         if result is not None and self.scheduler is not None:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings():  # the first step may have been skipped
                 warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
                 self.scheduler.step()
+        progress.at("between steps")
         return result
+
+    def _after_step(self) -> None:
+        if self._updater.stop_requested and self._folder is not None:
+            self._save_to_folder(must_succeed=True)
+            self._folder.clear_stop()
+            if self._job.rank == 0:
+                log.warning("stopped on request after step %d, and saved", self.steps_done)
+            raise SystemExit(0)
+        if self._save_every and self.steps_done % self._save_every == 0:
+            self._save_to_folder(must_succeed=False)
+
+    def _save_to_folder(self, *, must_succeed: bool) -> None:
+        if self._folder is None or self._saved_step == self.steps_done:
+            return
+        self._job._progress.at("saving")
+        self._verify()
+        try:
+            self._folder.save(self._checkpointer, self.steps_done)
+            self._saved_step = self.steps_done
+        except OSError as error:
+            if must_succeed:
+                raise
+            if self._job.rank == 0:
+                log.warning(
+                    "could not save step %d; older checkpoints stay: %s", self.steps_done, error
+                )
+
+    def _verify(self) -> None:
+        with self.pipe._checked():
+            self._updater.verify()
+
+
+_NO_DATA = (
+    "The loader yielded no batch on any rank in epoch {epoch}. Check the data set's size against "
+    "the batch size; a generator serves one epoch only, so pass an iterable that starts again."
+)
+
+
+def _private_copy(inputs: Any, target: Any) -> Batch:
+    """The caller may refill its tensors before the update that uses them."""
+    if isinstance(inputs, Microbatches):
+        pairs = map_tensors(torch.clone, inputs.pairs)
+        return Microbatches(pairs, inputs.weights, inputs.loss_id), target
+    return map_tensors(torch.clone, (inputs, target))
+
+
+def _find_checkpoint(path: Path) -> str:
+    for folder in (path, replaced_copy(path), *reversed(list_checkpoints(path))):
+        if (folder / MANIFEST).is_file():
+            return str(folder)
+    raise InputError(
+        f"{path} holds no checkpoint. Name a folder that Trainer.save wrote, or an output_dir; "
+        "for bare weights, use pipe.load_state_dict."
+    )
+
+
+def _check_parts(pipe: Any, optimizer: Any, loss_fn: Any, scheduler: Any) -> None:
+    if not isinstance(pipe, Pipeline):
+        raise InputError("Trainer needs a Pipeline first. Wrap the model: hvtrain.Pipeline(model).")
+    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
+        raise InputError(f"optimizer must be a torch optimizer, not a {type(optimizer).__name__}.")
+    wrapped = isinstance(pipe.model, torch.nn.parallel.DistributedDataParallel)
+    if wrapped or hasattr(optimizer, "skip_synchronize"):
+        raise InputError(
+            "Trainer reduces the gradients itself. Drop hvd.DistributedOptimizer and "
+            "DistributedDataParallel, or keep your own loop and use hvtrain.watch."
+        )
+    if not callable(loss_fn):
+        raise InputError("loss_fn must be a function of (output, target).")
+    if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        raise InputError("ReduceLROnPlateau needs a metric. Step it yourself, in fit's on_step.")
+
+
+def _check_numbers(grad_norm: Any, timeout: Any, save_every: Any, output_dir: Any) -> None:
+    if grad_norm is not None and not (isinstance(grad_norm, int | float) and grad_norm > 0):
+        raise InputError(f"grad_norm={grad_norm!r} must be above 0, or None for no clipping.")
+    if not (isinstance(timeout, int | float) and 1 <= timeout <= math.inf):
+        raise InputError(f"timeout={timeout!r} must be a number of seconds, 1 or more.")
+    if save_every is not None:
+        require_count("save_every", save_every)
+        if not output_dir:
+            raise InputError("save_every needs an output_dir to save to.")

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from hvtrain.amp.levels import OptLevel
 from hvtrain.amp.scaler import LossScaler
-from hvtrain.errors import InputError, TrainingFault
+from hvtrain.errors import TrainingFault
 from hvtrain.pipeline.plan import Failure
 from hvtrain.trace.readout import Readout
 from hvtrain.trace.report import Report, locate
@@ -30,7 +30,8 @@ _SKIPPABLE = ("bad-input", "nonfinite-forward", "nonfinite-backward")
 
 @dataclass(frozen=True)
 class StepResult:
-    """The same on every rank. `loss` and `grad_norm` are None while batches are accumulating."""
+    """The same on every rank. `loss` and `grad_norm` are None if the batch was not run whole:
+    while batches accumulate, and when one is skipped for want of memory."""
 
     step: int  # counts skipped steps too
     loss: float | None
@@ -82,7 +83,8 @@ class Updater:
             shortage["evidence"]["shrink"] = shrink
             del attempt  # its exception holds on to memory
             state.buffers.restore()
-            attempt = self._try(prepare_work(batches, pieces, shrink), wants_stop)
+            smaller = work if work.failure else prepare_work(batches, pieces, shrink)
+            attempt = self._try(smaller, wants_stop)
         self.stop_requested = Flag.STOP_REQUESTED in attempt.verdict.flags
         if attempt.verdict.flags & (Flag.ERROR | Flag.OUT_OF_MEMORY):
             return self._give_up(attempt)
@@ -98,6 +100,7 @@ class Updater:
         """The checks that would otherwise ride the next verdict."""
         if self._options.trace == "off":
             return
+        self._state.refresh()
         readout = Readout()
         check = WeightCheck(self._state.checked, readout, thorough=True)
         readout.fetch()
@@ -148,7 +151,7 @@ class Updater:
 
     def _decide(self, attempt: Attempt) -> StepResult:
         state, verdict = self._state, attempt.verdict
-        if report := diagnosis.diagnose_disagreement(verdict):
+        if report := diagnosis.diagnose_disagreement(self._job, verdict):
             self._raise(report, attempt)
         # A rank without data learns from the others which loss this was.
         shared = Work([], verdict.with_data[0].loss_id)
@@ -209,9 +212,9 @@ class Updater:
         return 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))  # as clip_grad_norm_
 
     def _apply(self, factor: float, verdict: Verdict) -> None:
-        self._job._progress.at("update")
+        self._job._progress.at("optimizer")
         self._state.set_gradients(factor, verdict)
-        self._state.optimizer.step()
+        self._state.require_optimizer().step()
         self._state.masters.copy_to_model()
         self.steps_done += 1
 
@@ -243,6 +246,7 @@ class Updater:
         return self._skip(result)
 
     def _give_up(self, attempt: Attempt) -> StepResult:
+        self._state.buffers.restore()
         report = diagnosis.diagnose_failure(self._job, attempt)
         if Flag.ERROR in attempt.verdict.flags:
             self._raise(report, attempt)
@@ -254,8 +258,7 @@ class Updater:
         report["message"] += ", so all ranks skipped the batch."
         report["fatal"] = False
         self._file(report, attempt)
-        scale = self.scalers[attempt.verdict.with_data[0].loss_id].scale
-        return self._skip(StepResult(attempt.task.step, math.nan, math.nan, scale, True))
+        return self._skip(StepResult(attempt.task.step, None, None, attempt.task.scale, True))
 
     def _note_retry(self, report: Report, attempt: Attempt) -> None:
         shrink = report["evidence"]["shrink"]
@@ -281,8 +284,4 @@ class Updater:
     def _raise(self, report: Report, attempt: Attempt) -> NoReturn:
         self._state.buffers.restore()
         self._state.clear_gradients()
-        fault = TrainingFault(self._file(report, attempt))
-        cause = attempt.failure.error if attempt.failure and attempt.describe_failure() else None
-        if isinstance(cause, InputError):
-            raise cause
-        raise fault from cause
+        raise TrainingFault(self._file(report, attempt)) from attempt.own_error

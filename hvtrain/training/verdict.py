@@ -29,13 +29,14 @@ class Row(NamedTuple):
     microbatches: int = 0
     loss_id: int = 0
     weighted: int = 0  # whether the caller gave the losses' weights
+    targets: int = 0  # a fingerprint, which the ranks of one replica must share
     drift: int = 0
     loss: float = 0.0
     divisor: float = 0.0
     squared_norm: float = 0.0  # of the reduced gradients of which this is the first rank
 
 
-_ROW = struct.Struct("<6q3d")
+_ROW = struct.Struct("<7q3d")
 
 
 class Verdict:

@@ -86,6 +86,7 @@ def buckets():
         worker.enter()
         with worker.active():
             tensor.sum().backward()
+        gradients.start_remaining()
         gradients.finish()
         worker.leave()
         assert tensor.grad.sum().item() == 6

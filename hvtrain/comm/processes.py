@@ -1,0 +1,71 @@
+"""The processes around this one: its launcher, its children, and its peers on this host."""
+
+import contextlib
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+Identity = list[Any]  # JSON that no other process shares, on this host or another
+
+
+def identify(pid: int) -> Identity | None:
+    """None if the process has ended, or this system has no /proc."""
+    try:
+        state, *_, started = _stat(pid)[:20]
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        namespace = str(Path("/proc/self/ns/pid").readlink())
+    except OSError:
+        return None
+    return None if state in "ZX" else [pid, started, boot, namespace]
+
+
+def is_running_here(identity: Identity | None) -> bool:
+    return identity is not None and identify(identity[0]) == identity
+
+
+def launchers() -> list[Identity]:
+    """The ancestors whose death must end this rank, as far as the launcher and no further.
+
+    `horovodrun --mpi` becomes a shell that runs mpirun, which carries on when that shell is killed.
+    """
+    chain, pid = [], os.getppid()
+    with contextlib.suppress(OSError):
+        while pid > 1:
+            chain.append(pid)
+            pid = int(_stat(pid)[1])
+    marks = (b"mpirun --allow-run-as-root --tag-output", b"horovodrun", b"torchrun")
+    for depth, pid in enumerate(chain):
+        with contextlib.suppress(OSError):
+            words = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")[:3]
+            if any(mark in word for word in words for mark in (*marks, b"torch.distributed.run")):
+                chain = chain[: depth + 1]
+                break
+    else:
+        chain = chain[:1]
+    return [identity for pid in chain if (identity := identify(pid))]
+
+
+def kill_if_here(identity: Identity | None) -> None:
+    """A stopped rank ignores its launcher's SIGTERM, and would keep its GPU."""
+    if identity is not None and is_running_here(identity):
+        with contextlib.suppress(OSError):
+            os.kill(identity[0], signal.SIGKILL)
+
+
+def exit_now(code: int) -> NoReturn:
+    """Skips the exit hooks, because Horovod's waits for the very peers that have failed."""
+    try:
+        for child in multiprocessing.active_children():
+            child.kill()
+        for handler in (*logging.getLogger("hvtrain").handlers, sys.stdout, sys.stderr):
+            handler.flush()
+    finally:
+        os._exit(code)
+
+
+def _stat(pid: int) -> list[str]:
+    return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()

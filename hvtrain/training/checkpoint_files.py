@@ -1,0 +1,154 @@
+"""A checkpoint on disk: written by all ranks, whole or not at all, and checked before use."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from hvtrain.comm.job import Job
+from hvtrain.errors import InputError, shared
+
+CHECKPOINT_VERSION = 1
+MANIFEST = "manifest.json"
+
+Files = dict[str, Any]  # relative path -> tensors by name for .safetensors, else a JSON value
+
+
+class DamagedCheckpointError(InputError):
+    pass
+
+
+def write_checkpoint(job: Job, folder: Path, files: Files, summary: dict[str, Any]) -> None:
+    """If any rank cannot write, all raise OSError, and what was there before is intact."""
+    partial = folder.with_name(f"{folder.name}.partial")
+    try:
+        together(job, lambda: _begin(folder, partial), only_first=True)
+        written = together(job, lambda: {n: _write(partial / n, c) for n, c in files.items()})
+        listing = {name: entry for own in written for name, entry in own.items()}
+        contents = summary | {"files": listing}
+        together(job, lambda: _commit(partial, folder, contents), only_first=True)
+    except OSError:
+        if job.rank == 0:
+            shutil.rmtree(partial, ignore_errors=True)
+        raise
+
+
+def read_manifest(job: Job, folder: Path) -> dict[str, Any]:
+    """Every file is checked, each by one rank."""
+    contents = together(job, lambda: _parse_manifest(folder))[0]
+    share = list(contents["files"].items())[job.rank :: job.size]
+    together(job, lambda: _verify(folder, share))
+    return contents
+
+
+def together(job: Job, work: Callable[[], Any], *, only_first: bool = False) -> list[Any]:
+    """Every rank's result. An input or file error on any rank is raised on all."""
+    kinds = (DamagedCheckpointError, InputError, OSError)
+    result = problem = None
+    try:
+        with job.busy():
+            result = None if only_first and job.rank else work()
+    except kinds as error:
+        problem = [next(i for i, kind in enumerate(kinds) if isinstance(error, kind)), str(error)]
+    rows = job.gather([result, problem])
+    for _, problem in rows:
+        if problem is not None:
+            raise shared(kinds[problem[0]](problem[1]))
+    return [result for result, _ in rows]
+
+
+def replaced_copy(folder: Path) -> Path:
+    """Where the checkpoint that is being replaced stands for a moment."""
+    return folder.with_name(f"{folder.name}.replaced")
+
+
+def _begin(folder: Path, partial: Path) -> None:
+    occupied = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+    if occupied and not (folder / MANIFEST).is_file():
+        raise InputError(f"{folder} exists and is not a checkpoint. Save to another path.")
+    shutil.rmtree(partial, ignore_errors=True)
+    (partial / "model").mkdir(parents=True)
+
+
+def _write(path: Path, contents: Any) -> dict[str, Any]:
+    if not path.parent.is_dir():
+        raise InputError(
+            f"{path.parent}, which rank 0 has just made, is not on this host. Checkpoints need a "
+            "file system that all hosts share."
+        )
+    if path.suffix == ".safetensors":
+        _save_tensors(contents, path)
+    else:
+        path.write_text(json.dumps(contents), encoding="utf-8")
+    _sync(path)
+    return _measure(path)
+
+
+def _save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    from safetensors import SafetensorError  # not on a bare PyTorch image
+    from safetensors.torch import save_file
+
+    try:
+        save_file(tensors, path)
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from error
+
+
+def _commit(partial: Path, folder: Path, contents: dict[str, Any]) -> None:
+    manifest = {"version": CHECKPOINT_VERSION, "sha256": _digest(contents), "contents": contents}
+    _write(partial / MANIFEST, manifest)
+    _sync(partial / "model")
+    _sync(partial)
+    if folder.exists():
+        shutil.rmtree(replaced_copy(folder), ignore_errors=True)
+        folder.rename(replaced_copy(folder))
+    partial.rename(folder)
+    _sync(folder.parent)
+    shutil.rmtree(replaced_copy(folder), ignore_errors=True)
+
+
+def _parse_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+        version = manifest["version"]
+        newer = version > CHECKPOINT_VERSION
+        intact = newer or manifest["sha256"] == _digest(manifest["contents"])
+    except (FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
+        intact = False
+    if not intact:
+        raise DamagedCheckpointError(f"{path} is missing or damaged")
+    if newer:
+        raise InputError(
+            f"{folder} has format version {version}, and this hvtrain reads up to "
+            f"{CHECKPOINT_VERSION}. Upgrade hvtrain."
+        )
+    return manifest["contents"]
+
+
+def _verify(folder: Path, entries: list[tuple[str, Any]]) -> None:
+    for name, entry in entries:
+        if not (folder / name).is_file() or _measure(folder / name) != entry:
+            raise DamagedCheckpointError(f"{folder / name} is missing, or fails its checksum")
+
+
+def _measure(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        return {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "bytes": file.tell()}
+
+
+def _digest(contents: Any) -> str:
+    return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,63 @@
+"""Python values as JSON and tensors, so that a checkpoint needs no pickle."""
+
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hvtrain.errors import InputError
+
+_SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set}
+_MAPPINGS: dict[str, Any] = {"Counter": Counter, "OrderedDict": OrderedDict, "dict": dict}
+
+
+def encode(value: Any, tensors: dict[str, Tensor], path: str) -> Any:
+    """Adds the tensors within `value` to `tensors`. Each JSON object has one key, its type."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Tensor) and value.layout is torch.strided:
+        key = path if path not in tensors else f"{path}#{len(tensors)}"
+        tensors[key] = value.detach().to("cpu", copy=True).contiguous()
+        return {"tensor": key}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return {"array": [value.dtype.name, value.shape, encode(value.ravel().tolist(), {}, path)]}
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
+    if isinstance(value, list | tuple | set):
+        items = [encode(item, tensors, f"{path}/{index}") for index, item in enumerate(value)]
+        kind = next((name for name, kind in _SEQUENCES.items() if isinstance(value, kind)), None)
+        return items if kind is None else {kind: items}
+    if isinstance(value, Mapping):
+        kind = next((name for name, kind in _MAPPINGS.items() if isinstance(value, kind)), "dict")
+        pairs = value.items()
+        return {kind: [[encode(k, {}, path), encode(v, tensors, f"{path}/{k}")] for k, v in pairs]}
+    raise InputError(
+        f"{path} is a {type(value).__name__}, which a checkpoint cannot hold. Its state_dict() "
+        "may give only numbers, strings, dense tensors, arrays and containers of them."
+    )
+
+
+def decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+    if isinstance(value, list):
+        return [decode(item, tensors) for item in value]
+    if not isinstance(value, dict):
+        return value
+    ((kind, content),) = value.items()
+    if kind in _SEQUENCES:
+        return _SEQUENCES[kind](decode(content, tensors))
+    if kind in _MAPPINGS:
+        return _MAPPINGS[kind](dict(decode(content, tensors)))
+    if kind == "array":
+        dtype, shape, items = content
+        return np.array(decode(items, tensors), dtype).reshape(shape)
+    if kind == "tensor":
+        return tensors[content].clone()  # not a view of a file that pruning will delete
+    return float(content) if kind == "float" else bytes.fromhex(content)
