@@ -1,8 +1,9 @@
 BIN := .venv/bin
 # A new folder for each run, because training resumes from a folder that it has used before.
 DIR := runs/demo-$(shell date +%Y%m%d-%H%M%S)
+COMPOSE := docker compose
 
-.PHONY: setup test test-all demo lint
+.PHONY: setup test test-all accidents demo bench lint image lint-docker
 
 # Always run: the script itself knows what is missing, and returns at once when nothing is.
 setup:
@@ -14,11 +15,27 @@ test: setup
 test-all: setup
 	$(BIN)/python -m pytest --exhaustive
 
+accidents: setup
+	$(BIN)/python -m pytest --exhaustive tests/training/test_accidents.py
+
 demo: setup
 	$(BIN)/horovodrun -np 2 $(BIN)/python -m hvtrain demo --output_dir "$(DIR)"
+
+bench: setup
+	$(BIN)/python -m benchmarks
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Needs root, buildah and debootstrap, and no Docker engine.
+image:
+	bash scripts/check_image.sh $(BUILD_FLAGS)
+
+lint-docker:
+	hadolint docker/Dockerfile.cpu docker/Dockerfile.cuda
+	shellcheck docker/*.sh scripts/*.sh
+	TXT_DB=. IMG_DB=. OUTPUT=. PRETRAIN=. SSH_KEY=key \
+		$(COMPOSE) --file docker/compose.yaml config --quiet
