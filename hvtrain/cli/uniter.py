@@ -1,11 +1,11 @@
 """The UNITER commands. Each reads its settings before it imports torch, so refusals are quick."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from hvtrain.cli.extras import require_extra
 from hvtrain.errors import InputError
 
 if TYPE_CHECKING:
@@ -96,11 +96,7 @@ def demo(
 
 
 def _start(context: typer.Context, extra: str) -> dict[str, Any]:
-    if missing := [module for module in _MODULES_OF_EXTRA[extra] if find_spec(module) is None]:
-        raise InputError(
-            f"This command needs {', '.join(missing)}. In hvtrain's source folder, run: "
-            f"pip install '.[{extra}]'"
-        )
+    require_extra(extra, *_MODULES_OF_EXTRA[extra])
     from hvtrain.uniter.config.flags import parse_flags
     from hvtrain.uniter.logs import log_to_terminal
 

@@ -11,7 +11,7 @@ from hvtrain.errors import InputError
 _RANK_VARIABLES = ("HOROVOD_RANK", "RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _HANG_REMEDY = (
     "For a step among ranks, check that all started and can reach each other, and set "
-    "NCCL_DEBUG=INFO. For a copy, suspect the IOMMU or PCIe ACS. On a slow machine, raise --timeout."
+    "NCCL_DEBUG=INFO. For a copy, suspect the IOMMU or PCIe ACS. If merely slow, raise --timeout."
 )
 
 

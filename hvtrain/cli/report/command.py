@@ -43,6 +43,8 @@ def _summary(faults: list[Fault]) -> Iterator[str]:
     yield f"{verdict.kind}: {verdict.message}"
     if verdict.advice:
         yield f"  What to do: {verdict.advice}"
+    if isinstance(where := verdict.evidence.get("stack") or verdict.evidence.get("traceback"), str):
+        yield where.rstrip()
     for heading, fatal in (("Other fatal faults", True), ("Other events, survived", False)):
         if kinds := Counter(fault.kind for fault in others if fault.fatal == fatal):
             yield f"{heading}: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}"
