@@ -40,7 +40,7 @@ def read_nlvr2(path: Path) -> Iterator[Text]:
             "img_fname": [f"nlvr2_{pair}-img{side}.npz" for side in (0, 1)],
             "target": entry.choice("label", _TRUTH) if entry.has("label") else None,
         }
-        yield Text(entry.place, identifier, entry.text("sentence"), fields)
+        yield Text(entry.place, identifier, entry.sentence("sentence"), fields)
 
 
 def read_snli_ve(path: Path, image_name: str) -> Iterator[Text]:
@@ -53,7 +53,7 @@ def read_snli_ve(path: Path, image_name: str) -> Iterator[Text]:
             label = entry.choice("gold_label", _ENTAILMENT)
             labels = [] if label is None else [label]
             fields["target"] = {"labels": labels, "scores": [1.0] * len(labels)}
-        yield Text(entry.place, entry.name("pairID"), entry.text("sentence2"), fields)
+        yield Text(entry.place, entry.name("pairID"), entry.sentence("sentence2"), fields)
 
 
 def read_captions(path: Path) -> Iterator[Text]:
@@ -63,7 +63,7 @@ def read_captions(path: Path) -> Iterator[Text]:
         else:
             text_id = entry.name("id") if entry.has("id") else str(number)
             image = _features_file(entry.name("image"))
-            yield Text(entry.place, text_id, entry.text("caption"), {"img_fname": image})
+            yield Text(entry.place, text_id, entry.sentence("caption"), {"img_fname": image})
 
 
 def _coco_captions(document: Entry) -> Iterator[Text]:
@@ -76,7 +76,7 @@ def _coco_captions(document: Entry) -> Iterator[Text]:
         if (image_id := entry.name("image_id")) not in files:
             raise entry.refusal("image_id", "the id of one of the file's images")
         fields = {"img_fname": files[image_id]}
-        yield Text(entry.place, entry.name("id"), entry.text("caption"), fields)
+        yield Text(entry.place, entry.name("id"), entry.sentence("caption"), fields)
 
 
 def _features_file(image: str) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +38,9 @@ class Entry:
         if len(value) > MAX_TEXT_CHARACTERS:
             raise self.refusal(key, f"within the limit of {MAX_TEXT_CHARACTERS:,} characters")
         return value.strip()
+
+    def sentence(self, key: str) -> str:
+        return tidy(self.text(key))
 
     def name(self, key: str) -> str:
         """An id or an answer, which people save as text or as a number."""
@@ -75,6 +79,11 @@ class Entry:
                 "Is it the right file? docs/prepare.md gives each format."
             )
         return self.fields[key]
+
+
+def tidy(words: str) -> str:
+    """One spelling for what looks alike: macOS, for one, saves an accent apart from its letter."""
+    return " ".join(unicodedata.normalize("NFC", words).split())
 
 
 def read_entries(path: Path) -> Iterator[Entry]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from hvtrain.errors import InputError
 from hvtrain.uniter.prepare.annotations import Text, name_image
-from hvtrain.uniter.prepare.entries import Entry, read_document
+from hvtrain.uniter.prepare.entries import Entry, read_document, tidy
 
 Votes = dict[str, Counter[str]]  # by question id: how many people gave each answer
 _PANEL = 10
@@ -52,7 +52,7 @@ def read_questions(
             if question not in votes:
                 raise entry.refusal("question_id", "in --annotations, which must be of this split")
             fields["target"] = _target(votes[question], labels)
-        yield Text(entry.place, question, entry.text("question"), fields)
+        yield Text(entry.place, question, entry.sentence("question"), fields)
 
 
 def _coco_pattern(document: Entry) -> str:
@@ -72,4 +72,4 @@ def _target(votes: Counter[str], labels: Mapping[str, int]) -> dict[str, list[An
 
 
 def _plain(answer: str) -> str:
-    return " ".join(answer.lower().split())
+    return tidy(answer).lower()
