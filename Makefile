@@ -37,5 +37,4 @@ image:
 lint-docker:
 	hadolint docker/Dockerfile.cpu docker/Dockerfile.cuda
 	shellcheck docker/*.sh scripts/*.sh
-	TXT_DB=. IMG_DB=. OUTPUT=. PRETRAIN=. SSH_KEY=key \
-		$(COMPOSE) --file docker/compose.yaml config --quiet
+	OUTPUT=. SSH_KEY=key $(COMPOSE) --file docker/compose.yaml config --quiet

@@ -1,0 +1,37 @@
+# Two containers that stand for two hosts, with a rank on each. See docs/launching.md.
+name: hvtrain
+
+x-host: &host
+  image: ${HVTRAIN_IMAGE:-hvtrain:cpu}
+  init: true
+  shm_size: 2gb
+  secrets: [ssh_key]
+  volumes:
+    - {type: bind, source: "${TXT_DB:-.}", target: /txt, read_only: true}
+    - {type: bind, source: "${IMG_DB:-.}", target: /img, read_only: true}
+    - {type: bind, source: "${PRETRAIN:-.}", target: /pretrain, read_only: true}
+    # Both hosts write their part of each checkpoint here.
+    - {type: bind, source: "${OUTPUT:?name a folder for the results}", target: /storage}
+    - {type: bind, source: .., target: /src}
+
+services:
+  second:
+    <<: *host
+    hostname: second
+    command: [with-ssh]
+    healthcheck:
+      test: [CMD, ssh, localhost, "true"]
+      interval: 2s
+      retries: 15
+
+  first:
+    <<: *host
+    hostname: first
+    depends_on:
+      second: {condition: service_healthy}
+    entrypoint: [with-ssh, horovodrun, -np, "2", -H, "first:1,second:1"]
+    command: [hvtrain, demo, --output_dir, /storage/demo]
+
+secrets:
+  ssh_key:
+    file: ${SSH_KEY:?name a private key made for this job}
