@@ -1,0 +1,45 @@
+import re
+import runpy
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from hvtrain import InputError
+from tests.launch import ROOT, launch
+
+SCRIPT = ROOT / "examples/finetune_gpt2.py"
+
+
+@pytest.fixture
+def pretrained():
+    pytest.importorskip("transformers")
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"cannot download distilgpt2: {error}")
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
+def test_it_learns_the_text_and_saves_a_model_of_the_same_shape(ranks, pretrained, tmp_path):
+    text = tmp_path / "l'été.txt"
+    text.write_text("Purple gradients nibble seven pipelines.\r\n" * 20, "utf-16")
+    sizes = ["--steps", 2, "--batch_size", 2, "--length", 8]
+    flags = [text, "--output_dir", tmp_path / "run", *sizes]
+    ended = launch("gloo", ranks, SCRIPT, *flags, env={"HVTRAIN_CHECK_STREAMS": "0"})
+    before, after = map(float, re.findall(r"perplexity .*: ([\d.]+)", ended.output))
+    assert after < before
+    assert f"{ranks} replica(s) of Pipeline(GPT2LMHeadModel" in ended.output
+    original, tuned = load_file(pretrained), load_file(tmp_path / "run/model/model.safetensors")
+    for name in ("transformer.wte.weight", "transformer.h.5.mlp.c_proj.weight"):
+        assert not torch.equal(original[name], tuned[name])
+        torch.testing.assert_close(original[name], tuned[name], atol=1e-3, rtol=0)
+
+
+def test_a_file_that_is_not_text_is_refused(tmp_path):
+    pytest.importorskip("transformers")
+    (tmp_path / "book.txt").write_bytes("café au lait".encode("cp1252"))
+    with pytest.raises(InputError, match=r"book\.txt.*Name a UTF-8 file"):
+        runpy.run_path(str(SCRIPT))["read_text"](tmp_path / "book.txt")
