@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 from hvtrain.errors import InputError, TrainingFault
 
 if TYPE_CHECKING:
+    from hvtrain import amp
     from hvtrain.comm.job import Job, init
     from hvtrain.pipeline.batches import Microbatches
     from hvtrain.pipeline.pipeline import Pipeline
     from hvtrain.training.trainer import Trainer
     from hvtrain.training.update import StepResult
+    from hvtrain.training.watch import watch
 
 __all__ = [
     "InputError",
@@ -20,7 +22,9 @@ __all__ = [
     "StepResult",
     "Trainer",
     "TrainingFault",
+    "amp",
     "init",
+    "watch",
 ]
 
 # Imported on first use, so that the command line starts without torch.
@@ -31,10 +35,13 @@ _HOMES = {
     "Pipeline": "hvtrain.pipeline.pipeline",
     "Trainer": "hvtrain.training.trainer",
     "StepResult": "hvtrain.training.update",
+    "watch": "hvtrain.training.watch",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "amp":
+        return import_module("hvtrain.amp")
     if name not in _HOMES:
         raise AttributeError(f"module 'hvtrain' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,102 @@
+"""Give a model its level's casts, and keep it in step with its master weights."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial, update_wrapper
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from hvtrain.amp.casts import autocast
+from hvtrain.amp.levels import OptLevel, widen
+from hvtrain.amp.masters import MasterWeights
+from hvtrain.comm.job import Job
+from hvtrain.tree import map_tensors
+
+
+class CastModels:
+    """Its methods are the models' hooks, so a deep copy of a model gets a copy of its own."""
+
+    def __init__(
+        self,
+        level: OptLevel,
+        models: list[nn.Module],
+        optimizers: list[torch.optim.Optimizer],
+        output_dtype: torch.dtype | None,
+    ) -> None:
+        self._level, self._output_dtype = level, output_dtype
+        together = nn.ModuleList(models)
+        self.masters = MasterWeights(level, together, optimizers)
+        self.reduction_deferred = False  # whether the latest forward pass ran under no_sync()
+        self._as_cast = {weight: weight.detach().clone() for weight, _ in self.masters.pairs()}
+        self._settled = not self._as_cast
+        for model in dict.fromkeys(models):
+            forward = model.forward
+            model.forward = update_wrapper(partial(self._forward, forward), forward)
+        for module in (
+            together.modules() if level.model_dtype in (torch.half, torch.bfloat16) else ()
+        ):
+            if module._parameters or module._buffers:
+                module.register_state_dict_post_hook(partial(self._save))
+                module.register_load_state_dict_pre_hook(self._load)
+
+    @torch.no_grad()
+    def settle(self, job: Job) -> None:
+        """Before the first update, follow edits to the model, such as DDP's broadcast.
+
+        The root of a broadcast sees no edit, and must drop its extra bits as the others do.
+        """
+        if self._settled:
+            return
+        self._settled, pairs = True, self.masters.pairs()
+        self._follow_masters()
+        own = [index for index, pair in enumerate(pairs) if not _agree(*pair)]
+        for index in {index for edited in job.gather(own) for index in edited}:
+            weight, master = pairs[index]
+            master.copy_(weight)
+
+    def _follow_masters(self) -> None:
+        """A broadcast of `state_dict()` writes to the masters."""
+        while self._as_cast:
+            weight, as_cast = self._as_cast.popitem()
+            if torch.equal(weight, as_cast.to(weight.device)):
+                weight.data.copy_(self.masters.of(weight).detach())
+
+    def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        level, dtype = self._level, self._output_dtype
+        self._follow_masters()
+        if torch.is_grad_enabled() and (ddp := DistributedDataParallel._active_ddp_module):
+            self.reduction_deferred = not ddp.require_backward_grad_sync
+        args, kwargs = level.cast_inputs((args, kwargs))
+        with autocast(level.autocast_dtype) if level.autocast_dtype else nullcontext():
+            output = forward(*args, **kwargs)
+        if dtype is None:
+            return level.cast_outputs(output)
+        return map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, output)
+
+    def _save(self, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+        for name, tensor in _own_tensors(module):
+            if prefix + name in state:
+                master = self.masters.of(tensor)
+                is_current = master is not tensor and _agree(tensor, master)
+                state[prefix + name] = (
+                    master.detach() if is_current else widen(state[prefix + name])
+                )
+
+    @torch.no_grad()
+    def _load(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        for name, tensor in _own_tensors(module):
+            saved, master = state.get(prefix + name), self.masters.of(tensor)
+            if master is not tensor and isinstance(saved, Tensor) and saved.shape == master.shape:
+                master.copy_(saved)
+
+
+def _own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+    tensors = module._parameters | module._buffers
+    return [(name, tensor) for name, tensor in tensors.items() if tensor is not None]
+
+
+def _agree(weight: Tensor, master: Tensor) -> bool:
+    return torch.equal(weight, master.detach().to(weight))

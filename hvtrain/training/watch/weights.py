@@ -1,0 +1,61 @@
+"""The tensors that a watched step checks: weights, master weights, buffers and gradients."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from hvtrain.amp.optimizers import scaling_of
+from hvtrain.comm.engine import Ranks
+from hvtrain.trace.weight_checks import Checked, confirm_nonfinite
+from hvtrain.training.watch.probes import Stages, home, unobserved
+
+
+class Weights:
+    """`ranks` are those whose weights must be equal."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, stages: Stages, ranks: Ranks
+    ) -> None:
+        self._model, self._optimizer, self._stages, self._ranks = model, optimizer, stages, ranks
+        self._known: set[str] = set()
+        self._masks: set[str] = set()
+        self.buffers()
+
+    def updated(self) -> list[Tensor]:
+        return [tensor for group in self._optimizer.param_groups for tensor in group["params"]]
+
+    def parameters(self) -> list[Checked]:
+        return [self._checked(*item, self._ranks) for item in self._named()]
+
+    def gradients(self) -> list[Checked]:
+        return [
+            self._checked(number, name, role, tensor, self._ranks)._replace(tensor=tensor.grad)
+            for number, name, role, tensor in self._named()
+            if tensor.grad is not None and not tensor.grad.is_sparse
+        ]
+
+    def buffers(self) -> list[Checked]:
+        """Leaves out those that were not finite when first seen, such as masks."""
+        items = [
+            self._checked(number, name, "buffer", buffer, ())
+            for number, (name, buffer) in enumerate(self._model.named_buffers())
+            if not is_lazy(buffer) and buffer.layout is torch.strided
+        ]
+        if new := [item for item in items if item.name not in self._known]:
+            self._known |= {item.name for item in new}
+            with unobserved():
+                self._masks |= {found["name"] for found in confirm_nonfinite(new)}
+        return [item for item in items if item.name not in self._masks]
+
+    def _named(self) -> Iterator[tuple[int, str, str, Tensor]]:
+        scaling = scaling_of(self._optimizer)
+        for number, (name, parameter) in enumerate(self._model.named_parameters()):
+            if scaling and (master := scaling.masters.of(parameter)) is not parameter:
+                yield 2 * number, name, "master weight", master
+            yield 2 * number + 1, name, "parameter", parameter
+
+    def _checked(self, number: int, name: str, role: str, tensor: Tensor, ranks: Ranks) -> Checked:
+        device = home(tensor)
+        return Checked(number, name, role, tensor, self._stages.of_device(device), device, ranks)

@@ -1,0 +1,71 @@
+"""`watch` and `amp` on real devices and streams."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+
+import hvtrain
+from hvtrain import amp
+
+pytestmark = pytest.mark.gpu
+
+
+class Split(nn.Module):
+    def __init__(self, between=lambda hidden: hidden):
+        super().__init__()
+        torch.manual_seed(0)
+        self.last = f"cuda:{min(1, torch.cuda.device_count() - 1)}"
+        self.first, self.second = nn.Linear(64, 64).to("cuda:0"), nn.Linear(64, 1).to(self.last)
+        self.between = between
+
+    def forward(self, x):
+        return self.second(self.between(self.first(x)).to(self.last))
+
+
+def train(model, watched=True, opt_level="O0", **options):
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    amp.initialize(model, optimizer, opt_level=opt_level)
+    with hvtrain.watch(model, optimizer, **options) if watched else nullcontext():
+        for _ in range(8):
+            optimizer.zero_grad()
+            loss = model(torch.randn(16, 64, device="cuda:0")).square().mean()
+            with amp.scale_loss(loss, optimizer) as scaled:
+                scaled.backward()
+            optimizer.step()
+    return list(model.parameters())
+
+
+def on_a_side_stream(waits):
+    side = torch.cuda.Stream("cuda:0")
+
+    def between(hidden):
+        main = torch.cuda.current_stream("cuda:0")
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            result = hidden.tanh()
+        hidden.record_stream(side)
+        result.record_stream(main)
+        if waits:
+            main.wait_stream(side)
+        return result
+
+    return between
+
+
+@pytest.mark.parametrize("opt_level", ["O0", "O1", "O2"])
+def test_no_bit_changes(opt_level):
+    assert all(map(torch.equal, train(Split(), True, opt_level), train(Split(), False, opt_level)))
+
+
+def test_a_nan_is_traced_to_its_operation():
+    with pytest.raises(hvtrain.TrainingFault, match=r"nonfinite-forward.* in log"):
+        train(Split(torch.log))
+
+
+@pytest.mark.parametrize("check_streams", [None, True])
+def test_a_missing_wait_is_named_and_a_present_one_is_not(check_streams):
+    train(Split(on_a_side_stream(waits=True)), check_streams=check_streams)
+    with pytest.raises(hvtrain.TrainingFault, match=r"stream-race.*tanh writes"):
+        train(Split(on_a_side_stream(waits=False)), check_streams=check_streams)
