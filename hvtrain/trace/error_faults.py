@@ -118,7 +118,7 @@ def error_report(step: int, failures: Sequence[dict[str, Any] | None]) -> Report
     return make_report(
         "out-of-memory" if first["out_of_memory"] else "rank-error",
         f"{locate(step, worst, first['stage'], first['microbatch'])}, during {first['phase']}: "
-        f"{first['error']}",
+        f"{first['error'].rstrip('.')}.",
         advice,
         step=step,
         ranks=worst,

@@ -7,6 +7,7 @@ from typing import Any
 from hvtrain.trace.report import Report, locate, make_report, name_ranks
 
 SETTLE_SECONDS = 1.5  # several heartbeats, so that a wait which has just ended is not held to last
+BUSY_PATIENCE = 10  # timeouts of silence; long work in C may keep the GIL from the heartbeat
 
 _LOST_ADVICE = (
     "Look in that host's system log (`dmesg`) for the out-of-memory killer, and for a crash or a "
@@ -45,11 +46,14 @@ class Peer:
 def judge(peers: dict[int, Peer], now: float, timeout: float, *, whole: bool) -> Report | None:
     """`whole` says that `peers` is the whole job, and not just one rank and rank 0."""
     live = {rank: peer for rank, peer in peers.items() if peer.state in ("running", "cut off")}
+    stuck = all(now - p.moved_at > timeout and not p.status["busy"] for p in live.values())
     for rank, peer in live.items():
         if peer.closed:
             return _lost(peers, rank, "died without a word, as after SIGKILL or a crash")
-        if now - peer.heard_at > timeout and not peer.status["busy"]:
-            return _lost(peers, rank, f"has sent no heartbeat for {timeout:g} s, as if stopped")
+        # A stopped rank last moved before it last spoke, so it would pass for a hung one first.
+        patience = timeout / 2 if stuck else timeout * (BUSY_PATIENCE if peer.status["busy"] else 1)
+        if (silence := now - peer.heard_at) > patience:
+            return _lost(peers, rank, f"has sent no heartbeat for {silence:.0f} s, as if stopped")
     if failed := [rank for rank, peer in peers.items() if peer.state == "failed"]:
         first = peers[min(failed, key=lambda rank: peers[rank].moved_at)]
         if whole or first.closed:  # else rank 0 is there to announce it
@@ -59,7 +63,6 @@ def judge(peers: dict[int, Peer], now: float, timeout: float, *, whole: bool) ->
             return _left_early(peers, rank)
         if live and peer.state == "terminated" and now - peer.moved_at > SETTLE_SECONDS / 2:
             return _lost(peers, rank, "was ended by a signal that the others did not get")
-    stuck = live and all(now - p.moved_at > timeout and not p.status["busy"] for p in live.values())
     if whole and stuck and any(peer.status["waiting_in"] for peer in live.values()):
         return _stuck(peers, live, timeout)
     return None

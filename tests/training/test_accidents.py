@@ -48,11 +48,19 @@ ACCIDENTS = {
     "module sleeps": ("module", sleep_for_ever, "hang"),
     "loader sleeps": ("loader", sleep_for_ever, "hang"),
     "extra collective": ("on_step", lambda: current_job().barrier(), "collective-mismatch"),
-    "device error": ("module", raising(torch.AcceleratorError("CUDA error: timed out")), "device-error"),
-    "optimizer out of memory": ("optimizer", raising(torch.OutOfMemoryError("full")), "out-of-memory"),
+    "device error": (
+        "module",
+        raising(torch.AcceleratorError("CUDA error: timed out")),
+        "device-error",
+    ),
+    "optimizer out of memory": (
+        "optimizer",
+        raising(torch.OutOfMemoryError("full")),
+        "out-of-memory",
+    ),
     "dropped message": ("link", None, "hang"),
     "short message": ("link", None, "collective-mismatch"),
-}  # fmt: skip
+}
 
 
 def train(stages, folder, accident="", victim="-1"):

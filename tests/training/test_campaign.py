@@ -176,10 +176,10 @@ def survives_running_out_of_memory(job, folder):
     ]
     for index, (replica, stage, phase) in enumerate(cases):
         model, rank = mlp(), rank_of(job, replica, stage)
+        oracle = Oracle(model)
         # The last micro-batch of step 2, when buckets and sends are in flight.
         failing = iter([False] * 7 + [job.rank == rank])
         run_out_of_memory(model[2 * stage][0], phase, lambda _, calls=failing: next(calls, False))
-        oracle = Oracle(model)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("hvtrain.comm.buckets.BUCKET_BYTES", 1)
             trainer = make_trainer(model, output_dir=folder / str(index))

@@ -276,6 +276,5 @@ def test_the_tracers_memory_does_not_grow(steps):
                 sizes.append(tracemalloc.get_traced_memory()[0])
         finally:
             tracemalloc.stop()
-    print(sizes)
     assert tensors[0] == tensors[1]
     assert sizes[1] - sizes[0] < 8192
