@@ -97,6 +97,7 @@ def _save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
         save_file(tensors, path)
     except SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
 
 
 def _commit(partial: Path, folder: Path, contents: dict[str, Any]) -> None:

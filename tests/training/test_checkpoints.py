@@ -128,6 +128,7 @@ def test_a_checkpoint_holds_the_float32_masters_under_the_models_names(tmp_path)
     assert_identical(dict(sorted(trainer.pipe.state_dict().items())), dict(sorted(weights.items())))
     assert not torch.equal(weights["0.weight"], weights["0.weight"].half().float())
     assert {path.suffix for path in tmp_path.rglob("*.*")} == {".json", ".safetensors"}
+    assert len({path.stat().st_mode for path in tmp_path.rglob("*.*")}) == 1
 
 
 def damage(checkpoint, how):

@@ -1,0 +1,54 @@
+"""What earlier releases stored still opens. The samples beside this file are never rewritten."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import hvtrain
+from hvtrain.uniter.data.image_db import ImageDb, RegionRule
+from hvtrain.uniter.data.text_db import TextDb
+from tests.launch import launch
+
+SAMPLES = Path(__file__).parent
+BATCH = torch.arange(8.0).view(4, 2) / 8, torch.arange(8.0).view(4, 2).flip(0) / 4
+
+
+def make_trainer(folder, seed):
+    torch.manual_seed(seed)
+    pipe = hvtrain.Pipeline(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), ["cpu", "cpu"])
+    optimizer = torch.optim.AdamW(pipe.parameters(), 0.1)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    loss_fn = nn.functional.mse_loss
+    return hvtrain.Trainer(pipe, optimizer, loss_fn, scheduler=scheduler, output_dir=folder)
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Two steps from seed 0 and a checkpoint, then a batch with a NaN."""
+    return shutil.copytree(SAMPLES / "run-v1", tmp_path / "run")
+
+
+def test_a_version_1_checkpoint_goes_on_like_the_run_that_saved_it(run):
+    unbroken, resumed = make_trainer(None, seed=0), make_trainer(run, seed=1)
+    unbroken.fit([BATCH], 4)
+    assert resumed.resume()
+    assert resumed.steps_done == 2
+    resumed.fit([BATCH], 4)
+    torch.testing.assert_close(resumed.pipe.state_dict(), unbroken.pipe.state_dict())
+
+
+def test_a_version_1_report_is_shown_and_its_batch_opens(run):
+    output = launch("alone", 1, "-m", "hvtrain", "report", run).output
+    assert "bad-input: step 3, rank 0, stage 0, micro-batch 1" in output
+    (path,) = run.glob("faults/*.batch.pt")
+    assert torch.load(path, weights_only=True)["tensors"]["microbatch 1: inputs"].isnan().any()
+
+
+def test_version_1_databases_open(tmp_path):
+    folder = shutil.copytree(SAMPLES / "databases-v1", tmp_path / "databases")
+    assert TextDb(folder / "text.db").record("1")["input_ids"] == [5, 6]
+    regions = ImageDb(folder / "images", RegionRule(min_bb=1)).regions("cat.npz")
+    assert regions.features.tolist() == [[1, 2, 3]]
