@@ -3,10 +3,9 @@
 horovodrun -np 4 python examples/train_re.py --config FILE
 """
 
+import runpy
 import sys
-
-from hvtrain.cli.main import main
 
 if __name__ == "__main__":
     sys.argv[1:1] = ["train", "--task", "re"]
-    main()
+    runpy.run_module("hvtrain", run_name="__main__")

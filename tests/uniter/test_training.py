@@ -14,11 +14,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from hvtrain import InputError
 from hvtrain.uniter.commands.infer import infer
+from hvtrain.uniter.commands.monitor import Monitor
 from hvtrain.uniter.commands.preflight import open_data
 from hvtrain.uniter.commands.runner import evaluation_orders
 from hvtrain.uniter.commands.train import train
 from hvtrain.uniter.config.inference import load_inference
 from tests.launch import launch
+from tests.toys import assert_identical
 from tests.uniter.small_data import IMAGES, TEXTS, VARIANTS, dump, options_of, task_of
 
 TRAIN_ALL = Path(__file__).with_name("train_all.py")
@@ -219,3 +221,26 @@ def test_a_record_that_is_found_damaged_in_mid_run_ends_all_ranks(key, data, tmp
     assert ended.returncode == 2, ended.output
     assert "effective batch" in ended.output
     assert f"Entry '{text_id}' of {copy} is damaged" in ended.output
+
+
+def test_a_stopped_run_resumes_to_the_bits_of_an_unbroken_one(data, tmp_path):
+    def final_weights(folder):
+        return torch.load(folder / "ckpt/model_step_12.pt", weights_only=True)
+
+    flags = {"pipeline_stages": 2, "dropout": 0.3, "valid_steps": 6}
+    unbroken, stopped = tmp_path / "unbroken", tmp_path / "stopped"
+    train(options_of(data, "pretrain", output_dir=str(unbroken), **flags))
+    step = Monitor.step
+
+    def ask_to_stop(monitor, result, *rest):
+        if result.step == 4:
+            (stopped / "STOP").touch()
+        step(monitor, result, *rest)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Monitor, "step", ask_to_stop)
+        train(options_of(data, "pretrain", output_dir=str(stopped), **flags))
+    assert [path.name for path in (stopped / "checkpoints").iterdir()] == ["step-00000005"]
+    train(options_of(data, "pretrain", output_dir=str(stopped), **flags))
+    assert "resumed from" in (stopped / "log/log.txt").read_text()
+    assert_identical(final_weights(stopped), final_weights(unbroken))

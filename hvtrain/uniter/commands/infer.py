@@ -4,8 +4,6 @@ import logging
 import tempfile
 from pathlib import Path
 
-import torch
-
 import hvtrain
 from hvtrain.errors import InputError
 from hvtrain.uniter.commands import runner
@@ -32,7 +30,7 @@ def infer(inference: Inference) -> list[dict[str, float]]:
     pipe = runner.build_pipeline(model, options)
     trainer = hvtrain.Trainer(
         pipe,
-        torch.optim.SGD(pipe.parameters(), lr=0),
+        None,
         sources[0].objective.loss,
         # The same half-precision model as O2, without master weights that nothing would update.
         opt_level="O3" if options.precision == "O2" else options.precision,

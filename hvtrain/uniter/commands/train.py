@@ -100,9 +100,6 @@ class _Run:
 
     def fit(self) -> None:
         self._trainer.fit(self._data.loader, steps=self._last_step, on_step=self._after_step)
-        if self._trainer.steps_done < self._last_step:
-            logger.info("stopped early; run the same command to resume")
-            return
         if self._validated_step != self._last_step:  # also after a resume at the last step
             self._validate_and_save(self._last_step)
         self._evaluate(self._data.final, self._last_step)

@@ -24,7 +24,7 @@ _FIRST_MAP_BYTES = 2**28
 
 
 def write_text_db(
-    folder: Path,
+    folder: str | Path,
     records: Iterable[tuple[str, Mapping[str, Any]]],
     vocabulary: Vocabulary,
     tokenizer: str,
@@ -42,7 +42,7 @@ def write_text_db(
                 texts_of.setdefault(image, []).append(text_id)
             yield text_id, lz4.frame.compress(msgpack.packb(record))
 
-    with _new_folder(folder) as scratch:
+    with _new_folder(Path(folder)) as scratch:
         _write_lmdb(scratch, entries())
         write_json(scratch / "id2len.json", lengths)
         write_json(scratch / "txt2img.json", images_of)
@@ -53,7 +53,7 @@ def write_text_db(
 
 
 def write_image_db(
-    folder: Path, images: Iterable[tuple[str, Mapping[str, np.ndarray]]], rule: RegionRule
+    folder: str | Path, images: Iterable[tuple[str, Mapping[str, np.ndarray]]], rule: RegionRule
 ) -> None:
     """Each image has `features` and `norm_bb`, and may have `conf` and `soft_labels`.
 
@@ -70,7 +70,7 @@ def write_image_db(
             yield key, (_to_npz if rule.compressed_db else _to_msgpack)(kept)
         yield "__keys__", json.dumps(list(counts)).encode()
 
-    with _new_folder(folder) as scratch:
+    with _new_folder(Path(folder)) as scratch:
         _write_lmdb(scratch / rule.subfolder(), entries())
         write_json(scratch / "meta.json", {"hvtrain_format": FORMAT_VERSION})
         if not rule.is_fixed:
