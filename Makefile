@@ -1,6 +1,8 @@
 BIN := .venv/bin
 # A new folder for each run, because training resumes from a folder that it has used before.
 DIR := runs/demo-$(shell date +%Y%m%d-%H%M%S)
+# Whole files at a time, because many tests of a file share one job's results.
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 COMPOSE := docker compose
 
 .PHONY: setup test test-all accidents demo bench lint image lint-docker
@@ -10,10 +12,10 @@ setup:
 	@bash scripts/setup.sh
 
 test: setup
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 test-all: setup
-	$(BIN)/python -m pytest --exhaustive
+	$(PYTEST) --exhaustive
 
 accidents: setup
 	$(BIN)/python -m pytest --exhaustive tests/training/test_accidents.py
