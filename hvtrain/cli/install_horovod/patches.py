@@ -1,4 +1,4 @@
-"""The edits that let Horovod 0.28.1 build with today's PyTorch, compilers and CMake."""
+"""The edits that let Horovod 0.28.1 build and run with today's PyTorch, compilers and CMake."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,6 +67,13 @@ _ALWAYS = [
         _TORCH_CMAKE,
         'PROPERTIES PREFIX ""',
         'PROPERTIES PREFIX "" BUILD_RPATH "$ORIGIN/../../torch/lib;$ORIGIN/../../nvidia/nccl/lib"',
+    ),
+    # Under Gloo, a process set ignores the chosen interface and listens wherever the host's name
+    # resolves: on Debian that is loopback, which no other host can reach.
+    Patch(
+        "horovod/common/gloo/gloo_context.cc",
+        "assert(global_context.IsEnabled());",
+        "assert(global_context.IsEnabled());\n  gloo_iface_ = global_context.gloo_iface_;",
     ),
 ]
 
