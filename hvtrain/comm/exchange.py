@@ -31,11 +31,26 @@ def gather_json(engine: Engine, value: Any) -> list[Any]:
     return [json.loads(row) for row in gather_bytes(engine, padded)]
 
 
+def as_flat(tensor: Tensor) -> Tensor:
+    """The elements in logical order, side by side in memory."""
+    # The tests are cheaper than the operations that they save, and this runs for every transfer.
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    flat = (tensor.detach() if tensor.requires_grad else tensor).reshape(-1)
+    return flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
+
+
 def as_bytes(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
-    if flat.stride(0) != 1:
-        flat = flat.clone(memory_format=torch.contiguous_format)
-    return flat.view(torch.uint8)
+    return as_flat(tensor).view(torch.uint8)
+
+
+def as_words(tensor: Tensor, word: torch.dtype) -> Tensor:
+    """Its bits as integers of that type, or as bytes if its size does not divide into them."""
+    if not tensor.nbytes or tensor.nbytes % word.itemsize:
+        return as_bytes(tensor)
+    flat = as_flat(tensor)
+    misaligned = flat.storage_offset() * flat.itemsize % word.itemsize
+    return (flat.clone() if misaligned else flat).view(word)
 
 
 @torch.no_grad()

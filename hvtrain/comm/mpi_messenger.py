@@ -40,6 +40,8 @@ class MpiMessenger:
 
     def _parts(self, buffer: Tensor) -> list[Any]:
         start, size = buffer.data_ptr(), buffer.numel()
+        if size <= _LARGEST_MESSAGE:
+            return [self._mpi.buffer.fromaddress(start, size)]
         return [
             self._mpi.buffer.fromaddress(start + offset, min(_LARGEST_MESSAGE, size - offset))
             for offset in range(0, size, _LARGEST_MESSAGE)
@@ -52,10 +54,13 @@ class _Requests:
         self._buffer = buffer  # MPI holds only its address
 
     def done(self) -> bool:
-        return all(request.Test() for request in self._requests)
+        while self._requests and self._requests[-1].Test():
+            self._requests.pop()
+        return not self._requests
 
     def result(self) -> None:
-        poll_until(self.done)
+        if not self.done():
+            poll_until(self.done)
 
 
 def _is_cuda_aware(mpi4py_extension: str) -> bool:

@@ -53,15 +53,8 @@ class Progress:
             self.finished, self.unfinished = self._issued.popleft()[0], None
             self.moves += 1
 
-    @contextmanager
-    def waiting(self, call: str, ranks: Ranks | None) -> Iterator[None]:
-        raise_if_ended()
-        self.waiting_in, self.waiting_for = call, ranks
-        self.moves += 1
-        yield
-        # Not reached on an error, so that a rank which lost its peer still shows as waiting.
-        self.waiting_in = None
-        self.moves += 1
+    def waiting(self, call: str, ranks: Ranks | None) -> AbstractContextManager[None]:
+        return _Waiting(self, call, ranks)
 
     def collective(self, call: str, ranks: Ranks | None = None) -> AbstractContextManager[None]:
         return self.waiting(call, ranks)
@@ -74,3 +67,20 @@ class Progress:
         finally:
             self.busy_depth -= 1
             self.moves += 1
+
+
+class _Waiting:
+    """A class, because it is entered for every message, and a generator is slower."""
+
+    def __init__(self, progress: Progress, call: str, ranks: Ranks | None) -> None:
+        self._progress, self._what = progress, (call, ranks)
+
+    def __enter__(self) -> None:
+        raise_if_ended()
+        self._progress.waiting_in, self._progress.waiting_for = self._what
+        self._progress.moves += 1
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error is None:  # a rank that has lost its peer must still show as waiting
+            self._progress.waiting_in = None
+            self._progress.moves += 1

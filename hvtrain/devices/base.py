@@ -77,6 +77,10 @@ class Device(ABC):
         Horovod and NCCL wait for the current stream; MPI waits for nothing.
         """
 
+    def is_the_host(self) -> bool:
+        """Whether its tensors can be read on the host as they are, with no copy and no wait."""
+        return False
+
     def checked(self) -> AbstractContextManager[Any]:
         """The race checker, where the back end has one and it is switched on."""
         return nullcontext()

@@ -1,8 +1,7 @@
 """The simulated back end: logical devices on the CPU, on which a missing wait fails."""
 
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -29,15 +28,8 @@ class SimulatedDevice(Device):
     def current_stream(self) -> SimulatedStream:
         return self._current
 
-    @contextmanager
-    def use(self, stream: SimulatedStream) -> Iterator[None]:
-        previous, self._current = self._current, stream
-        RaceChecker.current_devices.append(self)
-        try:
-            yield
-        finally:
-            RaceChecker.current_devices.pop()
-            self._current = previous
+    def use(self, stream: SimulatedStream) -> AbstractContextManager[None]:
+        return _Use(self, stream)
 
     def record_stream(self, tensor: Tensor, stream: SimulatedStream) -> None:
         stream.retain(tensor)
@@ -51,8 +43,10 @@ class SimulatedDevice(Device):
         return tensor
 
     def upload(self, tensor: Tensor) -> Tensor:
+        if RaceChecker.active is None:
+            return tensor.clone() if tensor.is_cpu else tensor.cpu()
         copy = torch.empty_like(tensor, device="cpu")
-        if RaceChecker.active and tensor.layout is torch.strided:
+        if tensor.layout is torch.strided:
             self.place(copy)
         return copy.copy_(tensor)
 
@@ -93,6 +87,9 @@ class SimulatedDevice(Device):
             if not knows_streams:
                 stream.synchronize()
 
+    def is_the_host(self) -> bool:
+        return RaceChecker.active is None
+
     def checked(self) -> AbstractContextManager[Any]:
         return checking() if os.environ.get("HVTRAIN_CHECK_STREAMS") == "1" else nullcontext()
 
@@ -101,6 +98,21 @@ class SimulatedDevice(Device):
         if RaceChecker.active and (allocation := allocation_of(tensor)):
             allocation.access(stream, "copy", write=False)
         stream.enqueue(LateCopy(tensor, target))
+
+
+class _Use:
+    """A class, because it is entered for every action, and a generator is slower."""
+
+    def __init__(self, device: SimulatedDevice, stream: SimulatedStream) -> None:
+        self._device, self._stream = device, stream
+
+    def __enter__(self) -> None:
+        self._previous, self._device._current = self._device._current, self._stream
+        RaceChecker.current_devices.append(self._device)
+
+    def __exit__(self, *_: object) -> None:
+        RaceChecker.current_devices.pop()
+        self._device._current = self._previous
 
 
 def _poisoned_like(tensor: Tensor) -> Tensor:

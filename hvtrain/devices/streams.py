@@ -53,11 +53,13 @@ class SimulatedEvent:
     def query(self) -> bool:
         if not Host.outruns_devices:
             self.synchronize()
+            return True
         return all(tick <= stream.seen_by_host for stream, tick in self.recorded_clock().items())
 
     def synchronize(self) -> None:
         for stream, tick in self.recorded_clock().items():
-            stream.seen_by_host = max(stream.seen_by_host, tick)
+            if tick > stream.seen_by_host:
+                stream.seen_by_host = tick
         Host.time = max(Host.time, self.time)
         for copy in self.copies:
             copy.run()
@@ -77,8 +79,10 @@ class SimulatedStream:
 
     def record_event(self) -> SimulatedEvent:
         event = SimulatedEvent()
-        self._copies = [copy for copy in self._copies if copy.target is not None]
-        event.clock, event.time, event.copies = dict(self.clock), self.time, list(self._copies)
+        event.clock, event.time = self.clock.copy(), self.time
+        if self._copies:
+            self._copies = [copy for copy in self._copies if copy.target is not None]
+            event.copies = list(self._copies)
         self.clock[self] += 1
         return event
 

@@ -202,4 +202,6 @@ def editable(leaf: Tensor) -> Tensor:
 
 
 def _reverse(crossing: Crossing) -> Crossing:
-    return crossing._replace(source=crossing.target, target=crossing.source, phase="backward")
+    return Crossing(
+        crossing.target, crossing.source, crossing.microbatch, "backward", crossing.serial
+    )

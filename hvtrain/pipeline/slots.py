@@ -1,7 +1,7 @@
 """Put other tensors, for a while, where modules keep their parameters and buffers."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -39,8 +39,12 @@ def copies_of(slots: Sequence[Slot]) -> list[Tensor]:
     return [clones[slot.tensor] for slot in slots]
 
 
+def substituted(slots: Sequence[Slot], tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
+    return _substituted(slots, tensors) if slots else nullcontext()
+
+
 @contextmanager
-def substituted(slots: Sequence[Slot], tensors: Sequence[Tensor]) -> Iterator[None]:
+def _substituted(slots: Sequence[Slot], tensors: Sequence[Tensor]) -> Iterator[None]:
     originals = [slot.tensor for slot in slots]
     try:
         for slot, tensor in zip(slots, tensors, strict=True):

@@ -135,4 +135,5 @@ def _plain(tensor: Tensor, label: Label, index: int) -> Tensor:
             f"{label.names()[index]} is sparse or nested, and cannot pass between stages. "
             "Make it dense, or split the model elsewhere."
         )
-    return tensor.detach().resolve_conj().resolve_neg()
+    lazy = tensor.is_conj() or tensor.is_neg()
+    return tensor.detach().resolve_conj().resolve_neg() if lazy else tensor.detach()

@@ -5,13 +5,13 @@ tensors packed into one buffer. Only the job's own ranks are on the other end, a
 is unpickled only after its header has been checked.
 """
 
+import math
 import pickle
 import struct
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,7 +27,8 @@ _FIELDS = struct.Struct("<7q")
 _ROOM = _HEADER_BYTES - _FIELDS.size
 _ALIGNMENT = 16
 # A receive accepts a short message in silence, so a payload ends in zeros that must replace this.
-_UNWRITTEN = 0xA5
+_UNWRITTEN = b"\xa5" * _ALIGNMENT
+_DTYPE_NAMES = {dtype: name for name, dtype in vars(torch).items() if type(dtype) is torch.dtype}
 
 
 class _Header(NamedTuple):
@@ -55,15 +56,15 @@ class _End:
         self.begin(0, 0, 0, used=False)
 
     def begin(self, serial: int, step: int, microbatches: int, *, used: bool = True) -> None:
-        self._next = _Header(serial, step, 0, microbatches, 0, 0, 0)
+        self._serial, self._step, self._microbatches, self._next = serial, step, microbatches, 0
         # One even with no data, or a peer that has some would wait for ever.
         self._messages = max(microbatches, 1) if used else 0
 
     def _remaining(self) -> int:
-        return self._messages - self._next.microbatch
+        return self._messages - self._next
 
-    def _advance(self) -> None:
-        self._next = self._next._replace(microbatch=self._next.microbatch + 1)
+    def _next_place(self) -> tuple[int, int, int, int]:
+        return self._serial, self._step, self._next, self._microbatches
 
 
 class Sender(_End):
@@ -72,11 +73,12 @@ class Sender(_End):
         self._stream = self._device.new_stream(for_copies=True)
         self._outbox: deque[tuple[Event | None, list[Tensor]]] = deque()
         self._posted: deque[Sending] = deque()
-        self._zeros = self._device.place(torch.zeros(_ALIGNMENT, dtype=torch.uint8))
+        zeros = self._device.place(torch.zeros(_ALIGNMENT, dtype=torch.uint8))
+        self._zeros = [zeros[:count] for count in range(_ALIGNMENT + 1)]
 
     def send(self, tensors: Sequence[Tensor], note: Any) -> None:
         """Call with the worker active. Returns at once."""
-        description = pickle.dumps((note, [(t.dtype, tuple(t.shape)) for t in tensors]))
+        description = pickle.dumps((note, [(_DTYPE_NAMES[t.dtype], *t.shape) for t in tensors]))
         payload, ready = self._stage(self._pack(tensors))
         self._queue(ready, description, payload)
 
@@ -109,11 +111,11 @@ class Sender(_End):
         for tensor in tensors:
             parts.append(as_bytes(tensor))
             if padding := -tensor.nbytes % _ALIGNMENT:
-                parts.append(self._zeros[:padding])
-        return torch.cat([*parts, self._zeros])
+                parts.append(self._zeros[padding])
+        return torch.cat([*parts, self._zeros[_ALIGNMENT]])
 
     def _stage(self, packed: Tensor) -> tuple[Tensor, Event]:
-        if self._messenger.takes_device_memory:
+        if self._messenger.takes_device_memory or self._device.is_the_host():
             return packed, self._worker.stream.record_event()
         # The copy must not start before the tensors have been computed and packed.
         self._stream.wait_event(self._worker.stream.record_event())
@@ -124,15 +126,12 @@ class Sender(_End):
         return staged, self._stream.record_event()
 
     def _queue(self, ready: Event | None, description: bytes, payload: Tensor | None) -> None:
-        header = self._next._replace(
-            aborted=payload is None,
-            description_bytes=len(description),
-            payload_bytes=0 if payload is None else len(payload),
-        )
-        head = _FIELDS.pack(*header) + description[:_ROOM].ljust(_ROOM, b"\0")
-        buffers = [_from_bytes(part) for part in (head, description[_ROOM:]) if part]
+        sizes = len(description), 0 if payload is None else payload.numel()
+        fields = _FIELDS.pack(*self._next_place(), payload is None, *sizes)
+        head = fields + description[:_ROOM].ljust(_ROOM, b"\0")
+        buffers = [_as_tensor(bytearray(part)) for part in (head, description[_ROOM:]) if part]
         self._outbox.append((ready, buffers if payload is None else [*buffers, payload]))
-        self._advance()
+        self._next += 1
         self.post(block=False)
 
 
@@ -140,6 +139,8 @@ class Receiver(_End):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._unread_bytes = 0
+        self._head = bytearray(_HEADER_BYTES)
+        self._head_buffer = _as_tensor(self._head)
 
     def receive(self) -> tuple[list[Tensor], Any]:
         """Call with the worker active."""
@@ -149,8 +150,9 @@ class Receiver(_End):
         payload = self._read_payload(on_device=self._messenger.takes_device_memory)
         note, layouts = pickle.loads(description)
         tensors, offset = [], 0
-        for dtype, shape in layouts:
-            size = dtype.itemsize * int(np.prod(shape))
+        for name, *shape in layouts:
+            dtype = getattr(torch, name)
+            size = dtype.itemsize * math.prod(shape)
             part = payload[offset : offset + size].view(dtype).view(shape)
             # A copy each, so that editing one in place leaves the others' versions alone.
             tensors.append(self._device.upload(part))
@@ -165,21 +167,23 @@ class Receiver(_End):
             else:
                 self._read_header()
 
-    def _read_header(self) -> bytes | None:
-        data = self._read_bytes(_HEADER_BYTES)
-        header = _Header(*_FIELDS.unpack_from(data))
-        if header[:3] != self._next[:3]:
+    def _read_header(self) -> bytearray | None:
+        self._read_into(self._head_buffer)
+        header = _Header._make(_FIELDS.unpack_from(self._head))
+        if header[:3] != self._next_place()[:3]:
+            expected = _Header(*self._next_place(), 0, 0, 0).place()
             raise ProtocolError(
-                f"expected {self._next.place()}, but rank {self._peer} sent {header.place()}",
-                self._peer,
+                f"expected {expected}, but rank {self._peer} sent {header.place()}", self._peer
             )
-        self._advance()
+        self._next += 1
         self._unread_bytes, self._messages = header.payload_bytes, max(header.microbatches, 1)
-        description = data[_FIELDS.size :][: header.description_bytes]
+        description = self._head[_FIELDS.size : _FIELDS.size + header.description_bytes]
         if header.description_bytes > _ROOM:
-            description += self._read_bytes(header.description_bytes - _ROOM)
+            rest = bytearray(header.description_bytes - _ROOM)
+            self._read_into(_as_tensor(rest))
+            description += rest
         # If the counts differ, the pass is given up, and the verdict says why.
-        usable = not header.aborted and header.microbatches == self._next.microbatches
+        usable = not header.aborted and header.microbatches == self._microbatches
         return description if usable else None
 
     def _read_payload(self, *, on_device: bool) -> Tensor:
@@ -191,26 +195,22 @@ class Receiver(_End):
             self._device.hand_over(buffer, knows_streams=False)
         else:
             buffer = self._device.host_buffer(self._unread_bytes)
-            buffer.numpy()[-_ALIGNMENT:] = _UNWRITTEN
+            tail = buffer.numpy().data[-_ALIGNMENT:]
+            tail[:] = _UNWRITTEN
         self._read_into(buffer)
         self._unread_bytes = 0
-        if not on_device and (buffer.numpy()[-_ALIGNMENT:] == _UNWRITTEN).all():
+        if not on_device and tail == _UNWRITTEN:
             raise ProtocolError(
                 f"got a message from rank {self._peer} that is shorter than the {len(buffer)} "
-                f"bytes announced for step {self._next.step}",
+                f"bytes announced for step {self._step}",
                 self._peer,
             )
         return buffer
-
-    def _read_bytes(self, size: int) -> bytes:
-        buffer = _from_bytes(bytes(size))
-        self._read_into(buffer)
-        return buffer.numpy().tobytes()
 
     def _read_into(self, buffer: Tensor) -> None:
         with self._progress.waiting("receive", (self._peer,)):
             self._messenger.receive(buffer, self._peer, self._tag)()
 
 
-def _from_bytes(data: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+def _as_tensor(data: bytearray) -> Tensor:
+    return torch.frombuffer(data, dtype=torch.uint8)

@@ -8,7 +8,7 @@ plain sum would miss. Integer sums are exact, so every device gives the same ans
 import torch
 from torch import Tensor
 
-from hvtrain.comm.exchange import as_bytes
+from hvtrain.comm.exchange import as_words
 
 _CHUNK_WORDS = 2**21  # bounds the weights and the temporary at 16 MiB each
 _MIX = (-7046029254386353131, -4658895280553007687)  # odd constants with well-spread bits
@@ -18,28 +18,26 @@ class Fingerprinter:
     """It caches its weights on the stream that first needs them, so keep one for each stream."""
 
     def __init__(self) -> None:
-        self._weights: Tensor | None = None
+        self._weights = self._latest = torch.empty(0)
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        words = as_words(tensor)
-        total = self._weighted_sum(words[:_CHUNK_WORDS] if len(words) > _CHUNK_WORDS else words)
-        for start in range(_CHUNK_WORDS, len(words), _CHUNK_WORDS):
-            total = total * _MIX[0] + self._weighted_sum(words[start : start + _CHUNK_WORDS])
+        words = as_words(tensor, torch.int32)
+        if words.numel() <= _CHUNK_WORDS:
+            return self._weighted_sum(words)
+        total, *rest = map(self._weighted_sum, words.split(_CHUNK_WORDS))
+        for part in rest:
+            total = total * _MIX[0] + part
         return total
 
     def _weighted_sum(self, words: Tensor) -> Tensor:
-        count = len(words)
-        if self._weights is None or len(self._weights) < count:
-            self._weights = _position_weights(min(2 * count, _CHUNK_WORDS), words.device)
-        return words.long().mul_(self._weights[:count]).sum()
-
-
-def as_words(tensor: Tensor) -> Tensor:
-    """The elements in logical order. The word size depends on dtype and length alone."""
-    data = as_bytes(tensor)
-    if not len(data) or len(data) % 4:
-        return data
-    return (data.clone() if data.storage_offset() % 4 else data).view(torch.int32)
+        if not (count := words.numel()):
+            return words.sum()
+        if self._latest.numel() != count:
+            if self._weights.numel() < count:
+                self._weights = _position_weights(min(2 * count, _CHUNK_WORDS), words.device)
+            self._latest = self._weights[:count]
+        # CUDA has no dot product of integers, and widens the words as it multiplies them.
+        return words.long().dot(self._latest) if words.is_cpu else (words * self._latest).sum()
 
 
 def _position_weights(count: int, device: torch.device) -> Tensor:

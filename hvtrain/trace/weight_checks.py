@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hvtrain.comm.engine import Ranks
-from hvtrain.comm.exchange import as_bytes
+from hvtrain.comm.exchange import as_words
 from hvtrain.devices.base import Device
 from hvtrain.trace.boundaries import has_range
 from hvtrain.trace.fingerprint import Fingerprinter
@@ -161,10 +161,7 @@ def _largest(tensor: Tensor) -> Tensor:
 
 
 def _sum_of_bits(tensor: Tensor) -> Tensor:
-    data = as_bytes(tensor)
-    if len(data) % 8 or not len(data):
-        return data.sum()
-    return (data.clone() if data.storage_offset() % 8 else data).view(torch.int64).sum()
+    return as_words(tensor, torch.int64).sum()
 
 
 def _coefficient(key: int) -> int:
