@@ -1,4 +1,4 @@
-"""NVIDIA apex's fused optimizers and layer norm, where they are installed."""
+"""NVIDIA apex's fused Adam and layer norm, where they are installed."""
 
 from importlib import import_module
 from importlib.machinery import PathFinder
@@ -9,8 +9,6 @@ from hvtrain.errors import InputError, require_choice
 
 _HOMES = {
     "FusedAdam": ("apex.optimizers", "amp_C"),
-    "FusedLAMB": ("apex.optimizers", "amp_C"),
-    "FusedSGD": ("apex.optimizers", "amp_C"),
     "FusedLayerNorm": ("apex.normalization", "fused_layer_norm_cuda"),
 }
 INSTALL_APEX = (
@@ -30,7 +28,7 @@ def which_apex() -> Literal["nvidia", "unrelated", "absent"]:
 
 
 def fused_class(name: str) -> Any:
-    """apex's FusedAdam, FusedLAMB, FusedSGD or FusedLayerNorm."""
+    """apex's FusedAdam or FusedLayerNorm."""
     require_choice("name", name, _HOMES)
     found = which_apex()
     if found == "absent":

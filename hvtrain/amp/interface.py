@@ -28,7 +28,7 @@ _Item = TypeVar("_Item")
 @dataclass
 class _State:
     scalers: list[LossScaler]
-    models: CastModels | None  # None with enabled=False
+    enabled: bool
     verbosity: int
 
 
@@ -58,7 +58,7 @@ def initialize(
     global _state
     given = models if optimizers is None else (models, optimizers)
     if not enabled:
-        _state, Casting.dtype = _State([], None, verbosity), None
+        _state, Casting.dtype = _State([], False, verbosity), None
         return given
     level = choose_level(
         opt_level,
@@ -79,8 +79,8 @@ def initialize(
     _require_fresh(modules, updaters)
     cast = CastModels(level, modules, updaters, output_dtype)
     for optimizer in updaters:
-        Scaling(optimizer, cast.masters)
-    _state, Casting.dtype = _State(scalers, cast, verbosity), level.autocast_dtype
+        Scaling(optimizer, cast)
+    _state, Casting.dtype = _State(scalers, True, verbosity), level.autocast_dtype
     if verbosity and level.uses_float16 and any(p.is_cpu for m in modules for p in m.parameters()):
         log.warning(
             "%s computes in float16, which is slow on a CPU; try opt_level='bf16'.", opt_level
@@ -102,7 +102,7 @@ def scale_loss(
     All ranks agree there on an overflow, so each must make the same undelayed calls.
     """
     state = _initialized("scale_loss")
-    if state.models is None:
+    if not state.enabled:
         yield loss
         return
     if loss_id not in range(len(state.scalers)):
@@ -113,10 +113,11 @@ def scale_loss(
         scaling.before_backward(scaler)
     yield loss.float() * scaler.scale
     # Under no_sync(), DDP has yet to reduce the model's gradients, so they must stay with it.
-    if delay_unscale or state.models.reduction_deferred:
+    if delay_unscale or any(scaling.models.reduction_deferred for scaling in scalings):
         return
     gradients = [gradient for scaling in scalings for gradient in scaling.unscale()]
-    state.models.settle(current_job())
+    for scaling in scalings:
+        scaling.models.settle(current_job())
     if delay_overflow_check:
         return
     if scaler.update(overflow=scaler.dynamic and _on_any_rank(overflowed(gradients))):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial, update_wrapper
+from types import MethodType
 from typing import Any
 
 import torch
@@ -33,14 +34,14 @@ class CastModels:
         self._as_cast = {weight: weight.detach().clone() for weight, _ in self.masters.pairs()}
         self._settled = not self._as_cast
         for model in dict.fromkeys(models):
-            forward = model.forward
-            model.forward = update_wrapper(partial(self._forward, forward), forward)
+            self._cast_calls(model, model.forward)
+            vars(model)["_replicate_for_data_parallel"] = partial(self._replicate, model)
         for module in (
             together.modules() if level.model_dtype in (torch.half, torch.bfloat16) else ()
         ):
-            if module._parameters or module._buffers:
-                module.register_state_dict_post_hook(partial(self._save))
-                module.register_load_state_dict_pre_hook(self._load)
+            if _own_tensors(module):  # through the base class, which TorchScript does not block
+                nn.Module.register_state_dict_post_hook(module, partial(self._save))
+                nn.Module._register_load_state_dict_pre_hook(module, self._load, with_module=True)
 
     @torch.no_grad()
     def settle(self, job: Job) -> None:
@@ -56,6 +57,16 @@ class CastModels:
         for index in {index for edited in job.gather(own) for index in edited}:
             weight, master = pairs[index]
             master.copy_(weight)
+
+    def _cast_calls(self, model: nn.Module, forward: Callable[..., Any]) -> None:
+        vars(model)["forward"] = update_wrapper(partial(self._forward, forward), forward)
+
+    def _replicate(self, model: nn.Module) -> nn.Module:
+        """nn.DataParallel's replicas would otherwise all call the original, on its device."""
+        self._follow_masters()  # before the replicas' threads could
+        replica = type(model)._replicate_for_data_parallel(model)
+        self._cast_calls(replica, MethodType(type(model).forward, replica))
+        return replica
 
     def _follow_masters(self) -> None:
         """A broadcast of `state_dict()` writes to the masters."""
@@ -94,8 +105,8 @@ class CastModels:
 
 
 def _own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
-    tensors = module._parameters | module._buffers
-    return [(name, tensor) for name, tensor in tensors.items() if tensor is not None]
+    tensors = [*module._parameters.items(), *module._buffers.items()]
+    return [(name, tensor) for name, tensor in tensors if tensor is not None]
 
 
 def _agree(weight: Tensor, master: Tensor) -> bool:

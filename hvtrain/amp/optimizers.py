@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hvtrain.amp.masters import MasterWeights
+from hvtrain.amp.models import CastModels
 from hvtrain.amp.scaler import LossScaler
 from hvtrain.devices.memory import allocation_of
 from hvtrain.errors import InputError
@@ -28,9 +28,9 @@ class Scaling:
     """Gradients that are already there are scaled up for each backward pass, not set aside, so
     that Horovod and DDP reduce the whole sum."""
 
-    def __init__(self, optimizer: Optimizer, masters: MasterWeights) -> None:
+    def __init__(self, optimizer: Optimizer, models: CastModels) -> None:
         self._optimizer: Any = optimizer
-        self.masters = masters
+        self.models, self.masters = models, models.masters
         self.latest_scale, self.dynamic = 1.0, False
         self.must_skip = False
         self.on_skip: list[Callable[[], None]] = []

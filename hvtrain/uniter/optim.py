@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
+from hvtrain.amp.fused import fused_class
 from hvtrain.uniter.config.options import Options
 
 _EXEMPT_FROM_DECAY = ("bias", "LayerNorm.weight")
 _RATE_FLOOR = 1e-8
+_EPSILON = {"adam": 1e-8, "adamw": 1e-6}
 
 
 class AdamW(Optimizer):
@@ -23,7 +25,7 @@ class AdamW(Optimizer):
     """
 
     def __init__(
-        self, params: Any, lr: float, betas: tuple[float, float], eps: float = 1e-6
+        self, params: Any, lr: float, betas: tuple[float, float], eps: float = _EPSILON["adamw"]
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0})
 
@@ -99,10 +101,19 @@ def build_optimizer(
     for name, parameter in named_parameters:
         decays = not any(part in name for part in _EXEMPT_FROM_DECAY)
         groups[not name.startswith("uniter."), decays]["params"].append(parameter)
-    if options.optim == "adamw":
+    if options.fused_optimizer:
+        optimizer = fused_class("FusedAdam")(
+            list(groups.values()),
+            lr=options.learning_rate,
+            betas=options.betas,
+            eps=_EPSILON[options.optim],
+            adam_w_mode=options.optim == "adamw",
+        )
+    elif options.optim == "adamw":
         return AdamW(list(groups.values()), options.learning_rate, options.betas)
-    kind = torch.optim.Adam if options.optim == "adam" else torch.optim.Adamax
-    optimizer = kind(list(groups.values()), options.learning_rate, options.betas)
+    else:
+        kind = torch.optim.Adam if options.optim == "adam" else torch.optim.Adamax
+        optimizer = kind(list(groups.values()), options.learning_rate, options.betas)
     _treat_absent_gradients_as_zero(optimizer)
     return optimizer
 

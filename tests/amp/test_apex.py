@@ -176,6 +176,15 @@ def test_a_deep_copy_of_the_model_computes_with_its_own_weights():
     assert not twin.state_dict()["3.0.weight"].any()
 
 
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_a_replica_for_data_parallel_computes_with_its_own_weights(level):
+    model, _ = prepare(nn.Linear(WIDTH, 2), opt_level=level)
+    replica = model._replicate_for_data_parallel()  # the rest of `replicate` needs CUDA
+    replica.weight, replica.bias = model.weight * 2, model.bias * 2
+    inputs = vector_batch(0)[0]
+    assert torch.equal(replica(inputs), model(inputs) * 2)
+
+
 def test_a_group_added_later_gets_masters():
     model = mlp()
     _, optimizer = amp.initialize(model, sgd(model[0].parameters()), opt_level="O2")

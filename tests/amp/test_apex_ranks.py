@@ -44,6 +44,7 @@ def horovod_recipe(hvd, level, style):
         optimizer = hvd.DistributedOptimizer(optimizer, named, backward_passes_per_step=2)
     model, optimizer = amp.initialize(model, optimizer, opt_level=level, verbosity=0)
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+    hvd.broadcast_optimizer_state(optimizer, root_rank=0)
 
     def take_step(step):
         for part in (0, 1):
@@ -80,6 +81,7 @@ def with_horovod():
 def ddp_recipe(rank, level):
     model = mlp(seed=rank)
     model, optimizer = amp.initialize(model, sgd(model.parameters()), opt_level=level, verbosity=0)
+    amp.initialize(mlp(), opt_level=level, verbosity=0)  # such as a teacher
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
 
     def take_step(step):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import UninitializedParameter
@@ -15,7 +16,7 @@ def unwrap(model: nn.Module) -> tuple[nn.Module, nn.Module]:
     """The module to hook, which is never inside compiled code, and the user's own."""
     if isinstance(model, DistributedDataParallel):
         return unwrap(model.module)
-    if isinstance(inner := model._modules.get("_orig_mod"), nn.Module):
+    if isinstance(inner := getattr(model, "_orig_mod", None), nn.Module):
         return model, unwrap(inner)[1]
     return model, model
 
@@ -26,6 +27,8 @@ def require_watchable(model: Any, optimizer: Any, timeout: Any) -> None:
             f"watch needs a torch.nn.Module first, not a {type(model).__name__}. A Pipeline needs "
             "no watch: Trainer makes the same checks."
         )
+    if isinstance(unwrap(model)[1], torch.jit.ScriptModule):
+        raise InputError("watch cannot hook into TorchScript. Train the module before scripting.")
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"watch needs the model's optimizer, not a {type(optimizer).__name__}.")
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:

@@ -65,7 +65,7 @@ class Evidence:
             Flag.NONFINITE_LOSS: self.bad_losses,
             Flag.NONFINITE_GRADIENT: scale.overflowed
             or not math.isfinite(sum(self.norms.values())),
-            Flag.SUSPECT_WEIGHT: self.weights.suspects(),
+            Flag.SUSPECT_WEIGHT: self.suspect_weights,
             Flag.SUSPECT_BUFFER: self.buffers.suspects(),
         }
         flags = sum(flag for flag, present in symptoms.items() if present)
@@ -101,6 +101,7 @@ class Evidence:
         watched.copies.read(readout)
         readout.fetch()
         self.scale: float = scales.values[0]
+        self.suspect_weights = weights.without_masks(self.weights.suspects())
         self.mismatches = watched.copies.mismatches()
         self.gradient_checksums = gradients.checksums()
         self.norms: dict[int, float] = defaultdict(float)

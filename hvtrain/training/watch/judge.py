@@ -34,11 +34,7 @@ class Judge:
         flags, step = evidence.flags, evidence.step
         report = reports.mismatch_report(evidence.rows)
         if report is None and Flag.SUSPECT_WEIGHT in flags:
-            report = diagnose_weights(self._job, step - 1, evidence.weights.suspects())
-            if report is not None:  # the loop is free to save what it likes
-                report["advice"] = report["advice"].removesuffix(
-                    " No checkpoint holds these values."
-                )
+            report = diagnose_weights(self._job, step - 1, evidence.suspect_weights)
         if report is None and evidence.drifted:
             report = self._divergence(evidence)
         if report is None and Flag.TRANSFER_CHANGED in flags:
@@ -48,7 +44,7 @@ class Judge:
             last_step = step - evidence.rows[0].leaving
             report = diagnose_weights(self._job, last_step, evidence.buffers.suspects())
         self._last_gradients = evidence.gradient_checksums
-        return report
+        return report and reports.for_own_loop(report)
 
     def _divergence(self, evidence: Evidence) -> Report:
         step, checksums = evidence.step - 1, self._job.gather(evidence.weights.checksums())

@@ -25,9 +25,12 @@ from hvtrain.training.watch.arguments import require_watchable, unwrap
 from hvtrain.training.watch.backwards import Backwards
 from hvtrain.training.watch.copies import Copies
 from hvtrain.training.watch.evidence import Evidence, Scale, Watched
+from hvtrain.training.watch.hooks import Hook
 from hvtrain.training.watch.judge import Judge
+from hvtrain.training.watch.milestones import Milestones
 from hvtrain.training.watch.passes import Passes
 from hvtrain.training.watch.probes import Stages, unobserved
+from hvtrain.training.watch.reports import for_own_loop
 from hvtrain.training.watch.streams import StreamChecks
 from hvtrain.training.watch.waits import Waits
 from hvtrain.training.watch.weights import Weights
@@ -83,6 +86,7 @@ class _Loop:
         )
         self._judge, self._faults = Judge(self._watched), FaultLog(job, folder)
         self._waits, self._streams = Waits(self._progress), StreamChecks(check_streams)
+        self._milestones = Milestones(self._progress, stages, self._streams)
         self._step = 1
         self._judging = False  # a replay calls the model and `backward` too
         self._judged = False  # whether the gradients in hand have been
@@ -97,9 +101,10 @@ class _Loop:
         model, optimizer = self._hooked, self._optimizer
         with ExitStack() as stack:
             attach = stack.enter_context
-            attach(model.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True))
-            attach(model.register_forward_hook(self._leave, always_call=True))
-            attach(self._watched.model.register_state_dict_pre_hook(self._before_saving))
+            enter, leave, save = map(Hook, (self._enter, self._leave, self._before_saving))
+            attach(model.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
+            attach(model.register_forward_hook(leave, always_call=True))
+            attach(self._watched.model.register_state_dict_pre_hook(save))
             attach(optimizer.register_step_pre_hook(self._before_step))
             attach(optimizer.register_step_post_hook(self._after_step))
             attach(intercepted(torch.autograd, "backward", self._backward))
@@ -109,6 +114,7 @@ class _Loop:
                 stack.callback(scaling.on_skip.remove, self._amp_skip)
             attach(self._watched.copies.attached())
             attach(self._waits.marked())
+            attach(self._milestones.followed())
             if any(device.torch_device.type == "cuda" for device in self._watched.stages.devices):
                 attach(self._streams.attached())
             stack.callback(self._passes.clear)
@@ -118,8 +124,9 @@ class _Loop:
     def judge(self, scale: Scale | None) -> None:
         """The step's verdict; with no `scale`, the last one. Every rank calls this."""
         watched, self._judging = self._watched, True
-        self._progress.at("verdict")
         try:
+            self._milestones.await_all()
+            self._progress.at("verdict")
             evidence = Evidence(watched, self._step, scale)
             if scale is not None:
                 self._faults.history.record(
@@ -136,6 +143,7 @@ class _Loop:
 
     def raise_alone(self, report: Report, cause: Exception | None) -> NoReturn:
         """For a fault that this rank met between verdicts. The watchdog tells the others."""
+        report = for_own_loop(report)
         if watchdog._watchdog is None:
             watchdog.announce(report, self._folder)
         else:
@@ -170,6 +178,8 @@ class _Loop:
     def _leave(self, _module: nn.Module, _args: Any, output: Any) -> None:
         if not self._judging:
             self._passes.end(output)
+            if output is not None and not _inside_backward():  # None follows an exception
+                self._milestones.pass_issued()
 
     def _backward(
         self,
@@ -188,6 +198,7 @@ class _Loop:
         def run_marked() -> None:
             with self._waits.in_backward(losses):
                 run()
+            self._milestones.pass_issued()
 
         self._progress.at("backward", None, max(0, self._passes.count - 1))
         scale = float(self._scale().value) if self._judge.doubts_overflow else None
@@ -245,7 +256,8 @@ class _Loop:
         if self._step == 1:
             return
         with unobserved():
-            found = confirm_nonfinite(self._watched.weights.parameters())
+            weights = self._watched.weights
+            found = confirm_nonfinite(weights.without_masks(weights.parameters()))
         if report := nonfinite_report(self._step - 1, [[]] * self._job.rank + [found]):
             self.raise_alone(report, None)
 

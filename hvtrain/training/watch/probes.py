@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from hvtrain.devices.base import Device, Stream
 from hvtrain.devices.cuda import CudaDevice
@@ -54,7 +55,9 @@ class Stages:
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Keeps a measurement from autograd, from the race checker and from the user's own modes."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
+    # Only the modes: a subclass such as a jagged tensor crashes without its own dispatch.
+    modes = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+    with modes, torch._C.DisableTorchFunction(), torch.no_grad():
         yield
 
 

@@ -77,7 +77,7 @@ class Replay:
     def _trace_pass(
         self, record: Pass, tracker: OriginTracker, finding: Finding, bad_loss: bool
     ) -> None:
-        with torch._C._DisableTorchDispatch():
+        with unobserved(), torch.enable_grad():
             inputs, names = record.inputs()
         names += ["the loss's target"] * len(record.targets)
         tracker.entered(record.microbatch, inputs + record.targets, lambda: names)
@@ -108,8 +108,10 @@ class Replay:
             for module in model.modules():
                 tables: list[Any] = [(module._parameters, weights), (module._buffers, buffers)]
                 for table, twins in tables:
-                    stack.callback(table.update, dict(table))
-                    table.update({k: twins[id(t)] for k, t in table.items() if t is not None})
+                    for key, tensor in list(table.items()):
+                        if tensor is not None:
+                            stack.callback(table.__setitem__, key, tensor)
+                            table[key] = twins[id(tensor)]
             yield list(weights.values())
 
 

@@ -28,6 +28,18 @@ RACE = (
     "record_stream. watch(..., check_streams=True) names both accesses. If there is no such code, "
     "look for randomness or state outside PyTorch, then suspect the hardware: run `hvtrain doctor`."
 )
+_TRUE_OF_THE_TRAINER_ONLY = (
+    " on_fault='skip' drops such a batch and goes on.",
+    " No checkpoint holds these values.",
+    " If a micro-batch can have only ignored targets, return (sum, count).",
+)
+
+
+def for_own_loop(report: Report) -> Report:
+    advice = " " + report["advice"]
+    for sentence in _TRUE_OF_THE_TRAINER_ONLY:
+        advice = advice.replace(sentence, "")
+    return report | {"advice": advice.strip() or "Check this operation's inputs."}
 
 
 def mismatch_report(rows: list[Row]) -> Report | None:

@@ -21,6 +21,10 @@ class StreamChecks:
         self._steps_left = STEPS_CHECKED
         self._checker: ExitStack | None = None
 
+    @property
+    def checking(self) -> bool:
+        return self._checker is not None
+
     @contextmanager
     def attached(self) -> Iterator[None]:
         with intercepted(torch.cuda, "set_stream", self._switch):

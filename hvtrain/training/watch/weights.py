@@ -8,6 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from hvtrain.amp.optimizers import scaling_of
 from hvtrain.comm.engine import Ranks
+from hvtrain.trace.boundaries import has_range
 from hvtrain.trace.weight_checks import Checked, confirm_nonfinite
 from hvtrain.training.watch.probes import Stages, home, unobserved
 
@@ -19,8 +20,9 @@ class Weights:
         self, model: nn.Module, optimizer: torch.optim.Optimizer, stages: Stages, ranks: Ranks
     ) -> None:
         self._model, self._optimizer, self._stages, self._ranks = model, optimizer, stages, ranks
-        self._known: set[str] = set()
-        self._masks: set[str] = set()
+        self._buffer_shapes: dict[str, torch.Size] = {}
+        with unobserved():
+            self._masks = {name for name, weight in model.named_parameters() if _is_mask(weight)}
         self.buffers()
 
     def updated(self) -> list[Tensor]:
@@ -28,6 +30,9 @@ class Weights:
 
     def parameters(self) -> list[Checked]:
         return [self._checked(*item, self._ranks) for item in self._named()]
+
+    def without_masks(self, items: list[Checked]) -> list[Checked]:
+        return [item for item in items if item.name not in self._masks]
 
     def gradients(self) -> list[Checked]:
         return [
@@ -37,17 +42,17 @@ class Weights:
         ]
 
     def buffers(self) -> list[Checked]:
-        """Leaves out those that were not finite when first seen, such as masks."""
+        """Leaves out those that were not finite when first seen in this shape, such as masks."""
         items = [
             self._checked(number, name, "buffer", buffer, ())
             for number, (name, buffer) in enumerate(self._model.named_buffers())
             if not is_lazy(buffer) and buffer.layout is torch.strided
         ]
-        if new := [item for item in items if item.name not in self._known]:
-            self._known |= {item.name for item in new}
+        if new := [i for i in items if self._buffer_shapes.get(i.name) != i.tensor.shape]:
+            self._buffer_shapes |= {item.name: item.tensor.shape for item in new}
             with unobserved():
                 self._masks |= {found["name"] for found in confirm_nonfinite(new)}
-        return [item for item in items if item.name not in self._masks]
+        return self.without_masks(items)
 
     def _named(self) -> Iterator[tuple[int, str, str, Tensor]]:
         scaling = scaling_of(self._optimizer)
@@ -59,3 +64,8 @@ class Weights:
     def _checked(self, number: int, name: str, role: str, tensor: Tensor, ranks: Ranks) -> Checked:
         device = home(tensor)
         return Checked(number, name, role, tensor, self._stages.of_device(device), device, ranks)
+
+
+def _is_mask(weight: Tensor) -> bool:
+    """It holds -inf, and no NaN or +inf, as a CRF's forbidden transitions do."""
+    return has_range(weight) and bool((weight.amin() == -torch.inf) & (weight.amax() < torch.inf))

@@ -7,7 +7,14 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from hvtrain.errors import InputError
-from hvtrain.uniter.config.schema import Count, Positive, Probability, Settings, nearest_key
+from hvtrain.uniter.config.schema import (
+    Count,
+    Positive,
+    Probability,
+    Settings,
+    nearest_key,
+    require_apex,
+)
 from hvtrain.uniter.files import read_settings
 
 logger = logging.getLogger(__name__)
@@ -40,11 +47,19 @@ class Architecture(Settings):
     # Constants in the original; here they let other detectors' features in.
     img_dim: Width = 2048
     img_label_dim: Width = 1601
+    # Left out of a run's record: the weights are the same, and must load where there is no apex.
+    fused_layer_norm: bool = Field(False, exclude=True)
 
     @model_validator(mode="after")
     def _heads_divide_the_width(self) -> Self:
         if self.hidden_size % self.num_attention_heads:
             raise ValueError("hidden_size must be a multiple of num_attention_heads")
+        return self
+
+    @model_validator(mode="after")
+    def _apex_is_there(self) -> Self:
+        if self.fused_layer_norm:
+            require_apex("fused_layer_norm", "FusedLayerNorm")
         return self
 
 

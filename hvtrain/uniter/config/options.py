@@ -14,6 +14,7 @@ from hvtrain.uniter.config.schema import (
     Probability,
     Real,
     Settings,
+    require_apex,
 )
 
 Beta = Annotated[Real, Field(ge=0, lt=1)]
@@ -72,6 +73,7 @@ class Options(Runtime):
     warmup_steps: Natural = 4000
     valid_steps: Count = 1000
     optim: Optim = "adam"
+    fused_optimizer: bool = False
     betas: tuple[Beta, Beta] = (0.9, 0.98)
     weight_decay: NonNegative = 0.0
     grad_norm: Real = 0.25
@@ -86,6 +88,20 @@ class Options(Runtime):
         if value <= 0 and value != -1:
             raise ValueError("it must be positive, or -1 for no clipping")
         return value
+
+    @model_validator(mode="after")
+    def _apex_can_update(self) -> Self:
+        if not self.fused_optimizer:
+            return self
+        if self.optim == "adamax":
+            raise ValueError("apex has no Adamax, so fused_optimizer needs optim adam or adamw")
+        if self.pipeline_stages > 1 and self.pipeline_executor == "in-process":
+            raise ValueError(
+                "apex updates the weights of one GPU only, so with several stages fused_optimizer "
+                "needs pipeline_executor process"
+            )
+        require_apex("fused_optimizer", "FusedAdam")
+        return self
 
     @property
     def precision(self) -> str:

@@ -80,6 +80,16 @@ class Settings(BaseModel):
         return self.model_dump(mode="json", by_alias=True)
 
 
+def require_apex(key: str, name: str) -> None:
+    """For a validator, so that the lack is found before any data is opened."""
+    from hvtrain.amp.fused import fused_class  # here, because it imports torch
+
+    try:
+        fused_class(name)
+    except InputError as error:
+        raise ValueError(f"{key} is set, and {error} Or remove {key}") from None
+
+
 def nearest_key(key: str, known: Collection[str], cutoff: float = 0.8) -> str | None:
     close = get_close_matches(key.strip().lower().replace("-", "_"), list(known), 1, cutoff)
     return close[0] if close else None

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hvtrain.amp.fused import fused_class
 from hvtrain.uniter.config.architecture import Architecture
 from hvtrain.uniter.model.embeddings import JointEmbeddings, RegionEmbeddings, TextEmbeddings
 from hvtrain.uniter.model.encoder import ActivatedDense, EncoderLayer, Encoding, layer_norm
@@ -55,9 +56,19 @@ def two_layer_scorer(
     )
 
 
+def _fuse_layer_norms(model: nn.Module) -> None:
+    fused = fused_class("FusedLayerNorm")
+    for parent in list(model.modules()):
+        for name, child in list(parent.named_children()):
+            if type(child) is nn.LayerNorm:
+                setattr(parent, name, fused(child.normalized_shape, eps=child.eps))
+
+
 class UniterModel(nn.Module):
     def __init__(self, backbone: Backbone, head: Head) -> None:
         super().__init__()
+        if backbone.sizes.fused_layer_norm:
+            _fuse_layer_norms(nn.ModuleList([backbone, head]))
         self.uniter = backbone
         for name, module in head.named_children():
             if module is not backbone.pooler:

@@ -94,6 +94,27 @@ def test_a_copy_that_is_intact_when_serialised_is_a_race(devices):
     assert_report(fault_in(model), "stream-race", step=2, phase="forward")
 
 
+def test_a_late_device_error_names_the_last_pass_that_finished(devices):
+    model, launches = Split(), []
+    model.second.register_forward_hook(lambda *_: launches.append(None))
+    stream = devices[1].current_stream()
+    record_event = stream.record_event
+
+    def time_out():
+        raise torch.AcceleratorError("CUDA error: the launch timed out and was terminated")
+
+    def record_on_a_failing_device():
+        event = record_event()
+        if len(launches) >= 5:
+            event.synchronize = time_out
+        return event
+
+    stream.record_event = record_on_a_failing_device
+    report = fault_in(model, count=3)
+    assert_report(report, "device-error", step=2, stage=1, microbatch=1, phase="forward")
+    assert report["evidence"]["finished"] == {"phase": "forward", "stage": 0, "microbatch": 1}
+
+
 def side_stream_crossing(devices, omit):
     """The right way to copy on a stream of one's own, less the precaution named `omit`."""
     source, target = devices

@@ -1,6 +1,8 @@
 """A healthy loop is the same with and without `watch`."""
 
+import copy
 import gc
+import pickle
 import weakref
 from contextlib import nullcontext
 
@@ -81,9 +83,56 @@ def adversarial_loop(watched):
     return nn.ModuleList([maker, critic]).state_dict()
 
 
-@pytest.mark.parametrize("loop", [language_loop, closure_loop, adversarial_loop])
+def jagged_loop(watched):
+    layer = mlp(1)[0][0]
+    optimizer = sgd(layer.parameters())
+    rows = torch.nested.nested_tensor(list(vector_batch(0)[0].split(3)), layout=torch.jagged)
+    with hvtrain.watch(layer, optimizer) if watched else nullcontext():
+        layer(rows).values().sum().backward()
+        optimizer.step()
+    return layer.state_dict()
+
+
+@pytest.mark.parametrize("loop", [language_loop, closure_loop, adversarial_loop, jagged_loop])
 def test_no_bit_changes(loop):
     assert_identical(loop(watched=True), loop(watched=False))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_copies_of_the_model_are_free_of_watch():
+    model, inputs = mlp(), vector_batch(0)[0]
+    optimizer = sgd(model.parameters())
+    with hvtrain.watch(model, optimizer):
+        train(model, optimizer)
+        pickled = pickle.dumps(model)
+        copies = [copy.deepcopy(model), pickle.loads(pickled), torch.jit.trace(model, inputs)]
+    assert b"hvtrain" not in pickled
+    for twin in copies:
+        assert torch.equal(twin(inputs), model(inputs))
+        assert_identical(twin.state_dict(), model.state_dict())
+
+
+class Masked(nn.Linear):
+    """Has -inf in a parameter, and in a buffer that it builds on first use."""
+
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        self.forbidden = nn.Parameter(torch.eye(WIDTH)[0].mul(-1).log1p())
+        self.register_buffer("mask", torch.empty(0))
+
+    def forward(self, x):
+        self.mask = torch.eye(WIDTH)[1].mul(-1).log1p()
+        return (super().forward(x) + self.forbidden + self.mask).softmax(1)
+
+
+def test_masks_in_parameters_and_rebuilt_buffers_raise_no_alarm():
+    model = Masked()
+    optimizer = sgd(model.parameters())
+    with hvtrain.watch(model, optimizer):
+        train(model, optimizer)
+        assert model.state_dict()["forbidden"][0] == -torch.inf
+    model.forbidden.data[2] = torch.nan
+    assert_report(fault_in(model), "nonfinite-update", step=0, module="forbidden")
 
 
 def hooks_and_patches(model, optimizer):
@@ -135,6 +184,7 @@ def test_a_compiled_model_is_diagnosed_under_its_own_names():
     assert_report(fault_in(model), "nonfinite-forward", module="4")
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_bad_arguments_are_refused_with_the_remedy():
     model = mlp()
     optimizer, lazy = sgd(model.parameters()), nn.LazyLinear(2)
@@ -143,6 +193,7 @@ def test_bad_arguments_are_refused_with_the_remedy():
         "model's optimizer": (model, None),
         "built from model.parameters": (mlp(), optimizer),
         "positive number": (model, optimizer, None, 0),
+        "TorchScript": (torch.jit.script(model), optimizer),
         "one forward pass": (lazy, sgd(lazy.parameters())),
     }
     for remedy, arguments in cases.items():

@@ -39,6 +39,7 @@ def test_a_nan_in_the_input_is_bad_input_and_the_evidence_is_kept(tmp_path):
     report = fault_in(mlp(), count=3, data=spoilt(0), output_dir=tmp_path)
     assert_report(report, "bad-input", step=2, ranks=[0], microbatch=1, module=None)
     assert report["evidence"]["input"] == "inputs[0]"
+    assert "on_fault" not in report["advice"]
     assert json.loads(next(tmp_path.glob("faults/*.json")).read_text()) == report
     assert [entry["step"] for entry in report["evidence"]["history"]["0"]] == [1, 2]
     saved = torch.load(tmp_path / "faults" / report["evidence"]["batch"]["0"])["tensors"]

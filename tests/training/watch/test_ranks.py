@@ -1,7 +1,10 @@
 """`watch` around Horovod's and DDP's own loops. One job runs many checks: starting it is slow."""
 
+import copy
 import json
 import os
+import signal
+import sys
 import time
 from contextlib import nullcontext
 
@@ -24,7 +27,10 @@ from tests.training.watch.loops import (
     trapped,
 )
 
-LAUNCHERS = ["mpi", "torchrun", pytest.param("gloo", marks=pytest.mark.exhaustive)]
+LAUNCHERS = [
+    "mpi",
+    *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("torchrun", "gloo")),
+]
 
 
 def join_as_a_user_would():
@@ -79,6 +85,7 @@ def check_healthy_loops(rank):
         with hvtrain.watch(model, optimizer) if watched else nullcontext():
             train(model, optimizer, count=2, rank=rank)
             if rank == 0:
+                copy.deepcopy(getattr(model, "module", model))
                 getattr(model, "module", model).eval()(vector_batch(0)[0])
         scaled, optimizer = distribute(mlp(seed=rank))
         scaled_loop(scaled, optimizer, rank, watched=watched)
@@ -181,15 +188,33 @@ def test_every_rank_gets_the_same_verdict(launcher, ranks, tmp_path):
     assert names == ["step-00000003-bad-input.json", "step-00000003-rank-1.batch.pt"]
 
 
-def meet_accident(accident, folder):
+def run_out_of_memory():
+    raise torch.OutOfMemoryError("full")
+
+
+def lose_an_example():
+    raise KeyError("no such example")
+
+
+# name: (what happens, the report's kind)
+ACCIDENTS = {
+    "hang": (lambda: time.sleep(600), "hang"),
+    "exception": (lose_an_example, "rank-error"),
+    "exit 0": (sys.exit, "rank-error"),
+    "out of memory": (run_out_of_memory, "out-of-memory"),
+    "SIGKILL": (lambda: os.kill(os.getpid(), signal.SIGKILL), "rank-lost"),
+    "SIGSTOP": (lambda: os.kill(os.getpid(), signal.SIGSTOP), "rank-lost"),
+}
+
+
+def meet_accident(accident, folder, victim):
     rank = join_as_a_user_would()
     model, optimizer = distribute(mlp())
 
     def sleepy_loader(step, count):
-        if (rank, step, accident) == (1, 3, "hang"):
-            time.sleep(600)
-        if (rank, step, accident) == (1, 3, "exception"):
-            raise KeyError("no such example")
+        if (rank, step) == (int(victim), 3) and accident in ACCIDENTS:
+            time.sleep(0.6)  # so that a heartbeat has carried this position
+            ACCIDENTS[accident][0]()
         return batches(step, count, rank)
 
     with hvtrain.watch(model, optimizer, folder, timeout=3):
@@ -197,8 +222,9 @@ def meet_accident(accident, folder):
         train(model, optimizer, steps=2 if short else 5, data=sleepy_loader)
 
 
-def report_of(accident, launcher, folder):
-    ended = launch(launcher, 2, *on_ranks(meet_accident, accident, folder), timeout=90, check=False)
+def report_of(accident, launcher, folder, victim=1):
+    arguments = on_ranks(meet_accident, accident, folder, victim)
+    ended = launch(launcher, 2, *arguments, timeout=90, check=False)
     assert ended.returncode != 0
     reports = list(folder.glob("faults/*.json"))
     assert len(reports) == 1, ended.output
@@ -222,6 +248,8 @@ def test_a_rank_that_leaves_while_its_peer_reduces_is_a_mismatch(launcher, tmp_p
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_an_exception_on_one_rank_is_not_laid_on_its_victim(launcher, tmp_path):
-    assert_report(report_of("exception", launcher, tmp_path), "rank-error", step=3, ranks=[1])
+@pytest.mark.parametrize(("launcher", "victim"), [("mpi", 0), ("torchrun", 1), ("gloo", 1)])
+@pytest.mark.parametrize("accident", ACCIDENTS)
+def test_an_accident_is_not_laid_on_the_rank_that_waits(accident, launcher, victim, tmp_path):
+    report = report_of(accident, launcher, tmp_path, victim)
+    assert_report(report, ACCIDENTS[accident][1], step=3, ranks=[victim])
