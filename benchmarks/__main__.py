@@ -1,0 +1,90 @@
+"""Run the benchmarks, print their table, and write it to results.json."""
+
+import argparse
+import json
+import os
+import platform
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+from benchmarks.growth import growth, modelled_bubbles
+from benchmarks.measures import RACES, Measure
+from benchmarks.race import race
+
+PARTS = [*RACES, "growth"]
+
+
+def main() -> None:
+    arguments = _parse_arguments()
+    results: dict[str, Any] = {"machine": _machine(arguments.device), "measures": [], "seconds": {}}
+    for name in (name for name in RACES if name in arguments.only):
+        print(f"racing: {name}", file=sys.stderr, flush=True)
+        contenders, rounds, steps, measures = RACES[name]
+        seconds = race(contenders, arguments.device, arguments.rounds or rounds, steps)
+        results["seconds"][name] = seconds
+        results["measures"] += [_summary(measure) for measure in measures(seconds)]
+    if "growth" in arguments.only:
+        results |= {"growth": growth(arguments.device), "modelled_bubble": modelled_bubbles()}
+    arguments.output.write_text(json.dumps(results, indent=1) + "\n")
+    _print(results)
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--rounds", type=int, help="in place of each race's own number")
+    parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results.json"))
+    arguments = parser.parse_args()
+    if arguments.rounds is not None and arguments.rounds < 2:
+        parser.error("--rounds must be 2 or more, to give a spread")
+    ranks = max((c.ranks for n in arguments.only if n in RACES for c in RACES[n][0]), default=1)
+    if arguments.device == "cuda" and torch.cuda.device_count() < ranks:
+        parser.error(f"these races need {ranks} GPU(s); loop, gpt2, uniter and growth need one")
+    return arguments
+
+
+def _machine(device: str) -> dict[str, Any]:
+    name = torch.cuda.get_device_name() if device == "cuda" else platform.machine()
+    return {"device": name, "cores": os.cpu_count(), "torch": torch.__version__}
+
+
+def _summary(measure: Measure) -> dict[str, Any]:
+    low, median, high = statistics.quantiles(measure.ratios, method="inclusive")
+    met = None
+    if measure.target is not None:
+        met = median >= measure.target if measure.higher_is_better else median <= measure.target
+    return measure._asdict() | {"median": median, "quartiles": [low, high], "met": met}
+
+
+def _print(results: dict[str, Any]) -> None:
+    times = Table("Race", "Contender", "Median ms a step")
+    for name, seconds in results["seconds"].items():
+        for contender, rounds in seconds.items():
+            times.add_row(name, contender, f"{1000 * statistics.median(rounds):.1f}")
+    ratios = Table("Measure", "Against", "Median ratio", "Quartiles", "Target", "Met")
+    for row in results["measures"]:
+        limit = f"{'>=' if row['higher_is_better'] else '<='} {row['target']}"
+        verdict = ["", ""] if row["met"] is None else [limit, "yes" if row["met"] else "no"]
+        spread = "{:.3f} to {:.3f}".format(*row["quartiles"])
+        ratios.add_row(row["name"], row["against"], f"{row['median']:.3f}", spread, *verdict)
+    tenfold = Table("Ten times the", "Cost", "Before", "After", "Ratio")
+    for name, costs in results.get("growth", {}).items():
+        for cost, (before, after) in costs.items():
+            tenfold.add_row(name, cost, f"{before:.3g}", f"{after:.3g}", f"{after / before:.1f}")
+    bubbles = Table("Devices", "Idle share, by the cost model and not measured")
+    for devices, shares in results.get("modelled_bubble", {}).items():
+        bubbles.add_row(str(devices), ", ".join(f"{n} {share:.1%}" for n, share in shares.items()))
+    for table in (times, tenfold, bubbles, ratios):
+        if table.rows:
+            Console(width=120).print(table)
+
+
+if __name__ == "__main__":
+    main()
