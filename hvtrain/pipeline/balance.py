@@ -1,6 +1,6 @@
 """The best way to cut a row of units into contiguous stages."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +8,10 @@ import numpy as np
 from hvtrain.errors import InputError
 
 STATE_PER_WEIGHT = 4  # the weight, its gradient, and Adam's two moments
+_BISECTIONS = 52  # a float's precision
+
+# For each stage and each unit that it might end before: the earliest unit at which it may begin.
+Windows = list[np.ndarray]
 
 
 class UnitCost(NamedTuple):
@@ -34,40 +38,63 @@ def balance(
 
     `held` gives, for each stage, how many micro-batches' activations it keeps at once.
     """
-    load = _spans([cost.seconds if by == "time" else cost.parameters for cost in costs])
-    state = _spans([memory_bytes(cost, 0) for cost in costs])
-    activations = _spans([cost.activation_bytes for cost in costs])
+    load = _running([cost.seconds if by == "time" else cost.parameters for cost in costs])
+    memories = [_running([memory_bytes(cost, max(n, 1)) for cost in costs]) for n in held]
     limit = np.inf if memory_limit is None else memory_limit
-    loads = [np.where(state + max(n, 1) * activations <= limit, load, np.inf) for n in held]
-    heaviest, _ = _best_path(loads, np.maximum)
-    if heaviest == np.inf:
-        needed, _ = _best_path([state + max(n, 1) * activations for n in held], np.maximum)
+
+    def within_memory(bound: float) -> Windows:
+        return [_earliest(memory, bound) for memory in memories]
+
+    def within_load(bound: float) -> Windows:
+        earliest = _earliest(load, bound)
+        return [np.maximum(earliest, fits) for fits in fitting]
+
+    fitting = within_memory(limit)
+    if not _possible_starts(fitting)[-1][-1]:
+        needed = _lowest_bound(within_memory, max(memory[-1] for memory in memories))
         raise InputError(
             f"No split into {len(held)} stages fits memory_limit: the best needs about "
             f"{needed / 2**20:,.1f} MiB for one stage, and may use {limit / 2**20:,.1f}. Use more "
             "stages or micro-batches, or recompute=True."
         )
-    # Among the splits that reach that bound, the most even one.
-    _, starts = _best_path([np.where(s <= heaviest, s**2, np.inf) for s in loads], np.add)
+    return _even_cuts(load, within_load(_lowest_bound(within_load, load[-1])))
+
+
+def _running(values: Sequence[float]) -> np.ndarray:
+    return np.concatenate([[0.0], np.cumsum(values, dtype=np.float64)])
+
+
+def _earliest(running: np.ndarray, bound: float) -> np.ndarray:
+    return np.searchsorted(running, running - bound)
+
+
+def _possible_starts(windows: Windows) -> list[np.ndarray]:
+    """For each stage, and for the end: the units at which the stages before it can stop."""
+    starts = [np.arange(len(windows[0])) == 0]
+    for earliest in windows:
+        before = np.cumsum(starts[-1]) - starts[-1]
+        starts.append(before > before[earliest])
     return starts
 
 
-def _spans(values: Sequence[float]) -> np.ndarray:
-    """Entry [i, j] is the sum of values[i:j], or infinite where that is empty."""
-    prefix = np.concatenate([[0.0], np.cumsum(values, dtype=np.float64)])
-    spans = prefix[None, :] - prefix[:, None]
-    spans[np.tril_indices(len(prefix))] = np.inf
-    return spans
+def _lowest_bound(windows: Callable[[float], Windows], enough: float) -> float:
+    low = 0.0
+    for _ in range(_BISECTIONS):
+        middle = (low + enough) / 2
+        if _possible_starts(windows(middle))[-1][-1]:
+            enough = middle
+        else:
+            low = middle
+    return enough
 
 
-def _best_path(stage_costs: list[np.ndarray], combine: np.ufunc) -> tuple[float, list[int]]:
-    best, choices = stage_costs[0][0], []
-    for cost in stage_costs[1:]:
-        options = combine(best[:, None], cost)
+def _even_cuts(load: np.ndarray, windows: Windows) -> list[int]:
+    """From the last stage back, each takes as near an equal share of the rest as it may."""
+    possible, cuts = _possible_starts(windows), [len(load) - 1]
+    for stage in range(len(windows) - 1, 0, -1):
+        end, earliest = cuts[-1], windows[stage][cuts[-1]]
         # Ties go to the latest cut, so that an activation stays with the layer before it.
-        choices.append(len(best) - 1 - options[::-1].argmin(axis=0))
-        best = options.min(axis=0)
-    starts = [len(best) - 1]
-    for choice in reversed(choices):
-        starts.append(int(choice[starts[-1]]))
-    return float(best[-1]), starts[:0:-1]
+        options = earliest + np.flatnonzero(possible[stage][earliest:end])[::-1]
+        unevenness = np.abs(load[options] * (stage + 1) - load[end] * stage)
+        cuts.append(int(options[unevenness.argmin()]))
+    return cuts[:0:-1]
