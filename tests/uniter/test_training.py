@@ -223,7 +223,9 @@ def test_a_record_that_is_found_damaged_in_mid_run_ends_all_ranks(key, data, tmp
     assert f"Entry '{text_id}' of {copy} is damaged" in ended.output
 
 
-def test_a_stopped_run_resumes_to_the_bits_of_an_unbroken_one(data, tmp_path):
+def test_a_stopped_run_resumes_to_the_bits_of_an_unbroken_one(data, tmp_path, caplog):
+    caplog.set_level("INFO", "hvtrain")
+
     def final_weights(folder):
         return torch.load(folder / "ckpt/model_step_12.pt", weights_only=True)
 

@@ -127,7 +127,7 @@ class Masked(nn.Linear):
 
 def test_masks_in_parameters_and_rebuilt_buffers_raise_no_alarm():
     model = Masked()
-    optimizer = sgd(model.parameters())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.02)  # weight decay turns -inf into NaN
     with hvtrain.watch(model, optimizer):
         train(model, optimizer)
         assert model.state_dict()["forbidden"][0] == -torch.inf
