@@ -63,6 +63,10 @@ class Engine(ABC):
     def allgather(self, row: Tensor) -> Tensor:
         """A matrix with every rank's row of bytes. The rows are on the host and equally long."""
 
+    def allgather_verdict(self, row: Tensor) -> Tensor:
+        """`allgather` for the one call of every step, whose length all ranks have agreed on."""
+        return self.allgather(row)
+
     @abstractmethod
     def messenger(self) -> Messenger:
         """All ranks call this together."""

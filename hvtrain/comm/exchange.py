@@ -15,11 +15,12 @@ from hvtrain.comm.engine import Engine, Ranks
 _BROADCAST_BYTES = 64 * 2**20
 
 
-def gather_bytes(engine: Engine, data: bytes) -> list[bytes]:
+def gather_bytes(engine: Engine, data: bytes, *, verdict: bool = False) -> list[bytes]:
     """Every rank's `data`, which must be equally long."""
     row = torch.from_numpy(np.frombuffer(data, dtype=np.uint8).copy())
+    gather = engine.allgather_verdict if verdict else engine.allgather
     with torch._C._DisableTorchDispatch():  # host bookkeeping, of no concern to any probe
-        return [peer.tobytes() for peer in engine.allgather(row).numpy()]
+        return [peer.tobytes() for peer in gather(row).numpy()]
 
 
 def gather_json(engine: Engine, value: Any) -> list[Any]:

@@ -22,6 +22,9 @@ class HorovodEngine(Engine):
         os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
         self._hvd = hvd = _import_horovod()
         if not hvd.is_initialized():
+            if needs_groups and not torch.cuda.is_available():
+                # Each cycle of Horovod's thread interrupts one stage's work, and so every stage's.
+                os.environ.setdefault("HOROVOD_CYCLE_TIME", "5")
             hvd.init(process_sets="dynamic" if needs_groups else None)
         self.rank, self.size = hvd.rank(), hvd.size()
         self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
@@ -69,6 +72,11 @@ class HorovodEngine(Engine):
     def allgather(self, row: Tensor) -> Tensor:
         handle = self._hvd.allgather_async(row[None], name=f"hvtrain.allgather.{len(row)}")
         return self._finish(handle)
+
+    def allgather_verdict(self, row: Tensor) -> Tensor:
+        if isinstance(self._messenger, MpiMessenger):  # it need not wait for Horovod's next cycle
+            return self._messenger.allgather(row)
+        return self.allgather(row)
 
     def messenger(self) -> Messenger:
         if self._messenger is None and self._hvd.mpi_enabled():

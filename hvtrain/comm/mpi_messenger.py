@@ -38,6 +38,11 @@ class MpiMessenger:
         requests = [self._world.Irecv(part, rank, tag) for part in self._parts(buffer)]
         return _Requests(requests, buffer).result
 
+    def allgather(self, row: Tensor) -> Tensor:
+        rows = row.new_empty(self._world.size, len(row))
+        _Requests([self._world.Iallgather(row.numpy(), rows.numpy())], rows).result()
+        return rows
+
     def _parts(self, buffer: Tensor) -> list[Any]:
         start, size = buffer.data_ptr(), buffer.numel()
         if size <= _LARGEST_MESSAGE:

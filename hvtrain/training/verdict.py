@@ -43,7 +43,7 @@ class Verdict:
     def __init__(self, job: Job, row: Row, used: Collection[int], parameters: int) -> None:
         bitmap = sum(1 << number for number in used).to_bytes(-(-parameters // 8), "little")
         with job._progress.collective("the verdict"):
-            gathered = gather_bytes(job._engine, _ROW.pack(*row) + bitmap)
+            gathered = gather_bytes(job._engine, _ROW.pack(*row) + bitmap, verdict=True)
         self.rows = [Row(*_ROW.unpack_from(data)) for data in gathered]
         self._used = reduce(or_, (int.from_bytes(data[_ROW.size :], "little") for data in gathered))
         self.flags = Flag(reduce(or_, (row.flags for row in self.rows)))
