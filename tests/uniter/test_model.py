@@ -87,6 +87,19 @@ def test_bert_initialises_the_text_side(data, tmp_path):
     torch.testing.assert_close(model.cls["predictions"](states), bert(tokens[None])[0][0])
 
 
+def test_attention_for_first_tokens_alone_gives_the_same_values_and_gradients(data):
+    attention = task_of(data, "vqa").build_model().eval().uniter.layers[-1].attention["self"]
+    weights = [torch.nn.init.normal_(weight) for weight in attention.double().parameters()]
+    mask = torch.arange(5) < torch.tensor([[5], [2], [4]])
+    slots = mask.flatten().nonzero()[:, 0]
+    states = torch.randn(len(slots), len(weights[0]), dtype=torch.float64, requires_grad=True)
+    results = [
+        (output, torch.autograd.grad(output.square().sum(), [states, *weights]))
+        for output in (attention(states, mask, slots)[::5], attention(states, mask, slots, True))
+    ]
+    torch.testing.assert_close(*results)
+
+
 def test_tasks_grow_the_tables_of_a_pretrained_checkpoint(pretrained, build_from):
     assert torch.equal(build_from(pretrained, "nlvr2-paired")[TYPES], pretrained[TYPES][[0, 1, 1]])
     for variant in ("vcr", "pretrain-vcr"):

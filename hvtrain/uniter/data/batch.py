@@ -68,7 +68,12 @@ class Packing:
             "img_pos_feat": np.concatenate([row.regions.boxes for row in rows]),
             "img_type_ids": np.concatenate(region_types),
             "order": order,
-            "layout": {"mask": mask, "slots": np.flatnonzero(mask), "picks": picks},
+            "layout": {
+                "mask": mask,
+                "slots": np.flatnonzero(mask),
+                "picks": picks,
+                "first_only": picks is not None and np.array_equal(picks, self.first_tokens),
+            },
         }
 
 

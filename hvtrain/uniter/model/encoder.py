@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -12,6 +13,7 @@ from hvtrain.uniter.config.architecture import Architecture
 #   mask:  rows by longest row, true where there is content
 #   slots: for each packed position, its place in the flattened mask
 #   picks: the positions that the head reads, or None for all
+#   first_only: whether those are just each row's first
 Encoding = tuple[Tensor, dict[str, Any]]
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -43,8 +45,12 @@ class SelfAttention(nn.Module):
         self._heads = sizes.num_attention_heads
         self._dropout = dropout
 
-    def forward(self, states: Tensor, mask: Tensor, slots: Tensor) -> Tensor:
-        """The result is padded, and flat: index it by `slots`."""
+    def forward(
+        self, states: Tensor, mask: Tensor, slots: Tensor, first_only: bool = False
+    ) -> Tensor:
+        """The result is padded, and flat: index it by `slots`. Or it is each row's first."""
+        if first_only:
+            return self._of_first_tokens(states, mask, slots)
         query, key, value = (
             pad(project(states), mask, slots).unflatten(2, (self._heads, -1)).transpose(1, 2)
             for project in (self.query, self.key, self.value)
@@ -57,6 +63,22 @@ class SelfAttention(nn.Module):
             dropout_p=self._dropout if self.training else 0.0,
         )
         return attended.transpose(1, 2).reshape(mask.numel(), -1)
+
+    def _of_first_tokens(self, states: Tensor, mask: Tensor, slots: Tensor) -> Tensor:
+        """With one query a row, it is cheaper to pass that through the key and value weights
+        than to pass every position through them."""
+        rows = pad(states, mask, slots)
+        key, key_bias, value, value_bias = (
+            tensor.unflatten(0, (self._heads, -1))
+            for tensor in (self.key.weight, self.key.bias, self.value.weight, self.value.bias)
+        )
+        query = self.query(rows[:, 0]).unflatten(1, (self._heads, -1)) * key.size(1) ** -0.5
+        scores = torch.einsum("rhd,hdw->rhw", query, key) @ rows.mT
+        scores = scores + (query * key_bias).sum(2, keepdim=True)
+        shares = scores.masked_fill(~mask[:, None], torch.finfo(scores.dtype).min).softmax(2)
+        shares = functional.dropout(shares, self._dropout, self.training)
+        attended = torch.einsum("rhw,hdw->rhd", shares @ rows, value)
+        return (attended + shares.sum(2, keepdim=True) * value_bias).flatten(1)
 
 
 class AddAndNorm(nn.Module):
@@ -97,14 +119,19 @@ class EncoderLayer(nn.Module):
 
     def forward(self, encoding: Encoding) -> Encoding:
         states, layout = encoding
-        slots, picks = layout["slots"], layout["picks"]
-        attended = self.attention["self"](states, layout["mask"], slots)
+        attention = self.attention["self"]
+        mask, slots, picks = layout["mask"], layout["slots"], layout["picks"]
         if self._is_last and picks is not None:
-            # Positions no longer interact, so the three quarters of this layer's work that
-            # remain are done only for those that the head reads.
+            # After attention positions no longer interact, so the rest of this layer's work is
+            # done only for those that the head reads.
+            if layout["first_only"]:
+                attended = attention(states, mask, slots, first_only=True)
+            else:
+                attended = attention(states, mask, slots).index_select(0, slots[picks])
             states = states.index_select(0, picks)
-            attended = attended.index_select(0, slots.index_select(0, picks))
-        elif len(states) < len(attended):
-            attended = attended.index_select(0, slots)
+        else:
+            attended = attention(states, mask, slots)
+            if len(states) < len(attended):
+                attended = attended.index_select(0, slots)
         states = self.attention["output"](attended, states)
         return self.output(self.intermediate(states), states), layout
