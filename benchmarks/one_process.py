@@ -30,7 +30,7 @@ def loop(kind: str, checks: str | None = None) -> Step:
     elif checks == "detect_anomaly":
         torch.autograd.set_detect_anomaly(True)
     elif checks == "module":
-        return trainer_step(hvtrain.Pipeline(model, [device]), inputs, target, "module")
+        return trainer_step(model, inputs, target, "module")
     return plain_step(model, optimizer, inputs, target)
 
 

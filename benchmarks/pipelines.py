@@ -15,8 +15,9 @@ def ours(
     hvtrain.init(stages=2)
     device = own_device(kind)
     network, inputs, target = make(model, examples, device)
-    pipe = hvtrain.Pipeline(network, [device], microbatches=microbatches, schedule=schedule)
-    return trainer_step(pipe, inputs, target, trace)
+    return trainer_step(
+        network, inputs, target, trace, microbatches=microbatches, schedule=schedule
+    )
 
 
 def peer(kind: str, model: str, examples: int, microbatches: int, schedule: str) -> Step:

@@ -11,7 +11,7 @@ EXAMPLES = 4
 def ours(kind: str, trace: str = "stage") -> Step:
     job, device = hvtrain.init(), own_device(kind)
     model, inputs, target = make("transformer", EXAMPLES, device, job.rank)
-    return trainer_step(hvtrain.Pipeline(model, [device]), inputs, target, trace)
+    return trainer_step(model, inputs, target, trace)
 
 
 def horovod(kind: str) -> Step:

@@ -64,8 +64,11 @@ def plain_step(model: Any, optimizer: Any, inputs: Tensor, target: Tensor) -> St
     return step
 
 
-def trainer_step(pipe: hvtrain.Pipeline, inputs: Tensor, target: Tensor, trace: str) -> Step:
+def trainer_step(
+    model: nn.Module, inputs: Tensor, target: Tensor, trace: str, **split: Any
+) -> Step:
     if trace == "off":  # that baseline has no watchdog either
         mock.patch("hvtrain.trace.watchdog.Watchdog", return_value=None).start()
+    pipe = hvtrain.Pipeline(model, [inputs.device], **split)
     trainer = hvtrain.Trainer(pipe, sgd(pipe.parameters()), loss_fn, trace=trace)
     return lambda: trainer.step(inputs, target).loss

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hvtrain.comm.engine import Engine, Messenger, Ranks, Wait
-from hvtrain.comm.mpi_messenger import MpiMessenger
+from hvtrain.comm.mpi_messenger import MpiMessenger, start_mpi
 from hvtrain.comm.polling import poll_until
 from hvtrain.comm.torch_engine import GlooMessenger, join_gloo_beside
 from hvtrain.errors import InputError
@@ -22,9 +22,8 @@ class HorovodEngine(Engine):
         os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
         self._hvd = hvd = _import_horovod()
         if not hvd.is_initialized():
-            if needs_groups and not torch.cuda.is_available():
-                # Each cycle of Horovod's thread interrupts one stage's work, and so every stage's.
-                os.environ.setdefault("HOROVOD_CYCLE_TIME", "5")
+            if needs_groups:
+                _prepare_for_stages()
             hvd.init(process_sets="dynamic" if needs_groups else None)
         self.rank, self.size = hvd.rank(), hvd.size()
         self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
@@ -89,6 +88,16 @@ class HorovodEngine(Engine):
     def _finish(self, handle: int) -> Any:
         poll_until(lambda: self._hvd.poll(handle))
         return self._hvd.synchronize(handle)
+
+
+def _prepare_for_stages() -> None:
+    if not torch.cuda.is_available():
+        # Each cycle of Horovod's thread interrupts one stage's work, and so every stage's.
+        os.environ.setdefault("HOROVOD_CYCLE_TIME", "5")
+    if "HOROVOD_GLOO_RENDEZVOUS_ADDR" not in os.environ:
+        # Whichever starts MPI also ends it. Horovod would do so on all ranks as soon as one
+        # exits, and a peer that is waiting for activations would crash.
+        start_mpi()
 
 
 def _import_horovod() -> Any:

@@ -13,15 +13,21 @@ from hvtrain.errors import InputError
 _LARGEST_MESSAGE = 2**31 - 1  # MPI counts in a C int
 
 
+def start_mpi() -> Any:
+    """mpi4py's `MPI` module. Importing it starts MPI, unless that has been done."""
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise InputError(
+            f"One rank per stage under MPI needs mpi4py ({error}). "
+            "Run `pip install mpi4py`, or launch with `horovodrun --gloo`."
+        ) from error
+    return MPI
+
+
 class MpiMessenger:
     def __init__(self) -> None:
-        try:
-            from mpi4py import MPI
-        except (ImportError, RuntimeError) as error:
-            raise InputError(
-                f"One rank per stage under MPI needs mpi4py ({error}). "
-                "Run `pip install mpi4py`, or launch with `horovodrun --gloo`."
-            ) from error
+        MPI = start_mpi()
         if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
             raise InputError(
                 "This MPI cannot serve Horovod and hvtrain at once. Drop --mpi-threads-disable, "

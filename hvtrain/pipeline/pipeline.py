@@ -32,6 +32,7 @@ from hvtrain.pipeline.weights import Source, WholeModel
 from hvtrain.trace.boundaries import BoundaryProbes
 from hvtrain.trace.readout import Readout
 from hvtrain.trace.transfer_faults import transfer_report
+from hvtrain.trace.watchdog import start_watchdog
 
 
 class Pipeline:
@@ -76,6 +77,7 @@ class Pipeline:
         job._add_groups(self._placement.holders.values())
         if job.stages > 1:
             job._require_agreement(self._description())
+            start_watchdog(job)  # a receive would wait for ever for a rank that has left
         self._transfers = Transfers(layout.workers, layout.stages, job, staged)
 
     @property

@@ -49,6 +49,10 @@ def judge(peers: dict[int, Peer], now: float, timeout: float, *, whole: bool) ->
     stuck = all(now - p.moved_at > timeout and not p.status["busy"] for p in live.values())
     for rank, peer in live.items():
         if peer.closed:
+            # If Horovod started MPI, one rank's exit ends it, and crashes those that still use it.
+            gone = [other for other, p in peers.items() if p.state == "exited"]
+            if gone and peer.status["training"]:
+                return _left_early(peers, gone[0])
             return _lost(peers, rank, "died without a word, as after SIGKILL or a crash")
         # A stopped rank last moved before it last spoke, so it would pass for a hung one first.
         patience = timeout / 2 if stuck else timeout * (BUSY_PATIENCE if peer.status["busy"] else 1)

@@ -5,6 +5,7 @@ Rank 0 hears from all and judges. The others judge only rank 0, in case it is th
 
 import atexit
 import logging
+import math
 import os
 import selectors
 import signal
@@ -35,8 +36,9 @@ _EXIT_TRAINING_FAULT = 1
 
 
 class Watchdog:
-    def __init__(self, job: Job, timeout: float, output_dir: Path | None) -> None:
-        self.job, self.timeout, self.output_dir = job, timeout, output_dir
+    def __init__(self, job: Job) -> None:
+        self.job, self.timeout = job, math.inf
+        self.output_dir: Path | None = None
         self.training = 0  # how many guards are open
         self.verdict: Report | None = None
         self._state, self._own_report = "running", None
@@ -227,6 +229,14 @@ def announce(report: Report, output_dir: Path | None, *, replace: bool = False) 
 _watchdog: Watchdog | None = None
 
 
+def start_watchdog(job: Job) -> Watchdog | None:
+    """All ranks call this together. Until a guard sets a timeout, no wait is too long."""
+    global _watchdog
+    if _watchdog is None and job.size > 1:
+        _watchdog = Watchdog(job)
+    return _watchdog
+
+
 @contextmanager
 def guard(job: Job, timeout: float, output_dir: Path | None) -> Iterator[None]:
     """Around work for which ranks depend on each other. All must enter their first together.
@@ -234,10 +244,7 @@ def guard(job: Job, timeout: float, output_dir: Path | None) -> Iterator[None]:
     An error that leaves the job unable to go on becomes its `TrainingFault`. Any other is the
     caller's to catch, and is reported only if it ends the process.
     """
-    global _watchdog
-    if _watchdog is None and job.size > 1:
-        _watchdog = Watchdog(job, timeout, output_dir)
-    watchdog = _watchdog
+    watchdog = start_watchdog(job)
     if watchdog is not None:
         watchdog.job, watchdog.timeout = job, timeout
         watchdog.output_dir = output_dir or watchdog.output_dir

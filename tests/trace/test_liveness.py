@@ -31,5 +31,12 @@ def test_a_rank_that_is_waited_for(now, heard_at, busy, kind):
     assert (report and (report["kind"], report["ranks"])) == (kind and (kind, [1]))
 
 
+@pytest.mark.parametrize(("training", "blamed"), [(True, 0), (False, 1)])
+def test_a_crash_in_training_after_a_peers_exit_is_that_peers_fault(training, blamed):
+    peers = {0: peer(0, 0, 0, state="exited"), 1: peer(1, 0, 0, training=training)}
+    peers[1].closed = True
+    assert judge(peers, 0, TIMEOUT, whole=True)["ranks"] == [blamed]
+
+
 def test_slow_work_that_no_rank_waits_for_is_no_hang():
     assert judge({rank: peer(rank, 0, 99) for rank in (0, 1)}, 99, TIMEOUT, whole=True) is None

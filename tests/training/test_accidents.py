@@ -135,6 +135,20 @@ def test_an_accident_ends_the_job_and_names_its_rank(accident, launcher, stages,
         assert "KeyError: 'the cause'" in report["evidence"]["traceback"]
 
 
+def infer_with_a_stage_missing():
+    job = hvtrain.init(stages=2)
+    pipe = hvtrain.Pipeline(mlp())
+    if job.rank == 1:
+        pipe(vector_batch(0)[0])
+
+
+def test_a_stage_that_leaves_is_named_even_without_a_trainer():
+    with RunningJob("mpi", 2, on_ranks(infer_with_a_stage_missing)) as job:
+        ended = job.wait(60)
+    assert (ended.returncode, ended.survivors) == (1, [])
+    assert "rank 0, stage 0: this rank exited early" in ended.output
+
+
 def signals():
     for launcher in ("mpi", "gloo", "torchrun"):
         for name in ("Ctrl-C", "SIGTERM", "SIGKILL"):
