@@ -124,5 +124,7 @@ def test_a_new_environment_runs_the_demo_without_horovod(origin, source, wheel, 
     summary = json.loads((tmp_path / "demo/summary.json").read_text())
     assert summary["engine"] == "local"
     assert summary["accuracy"] >= 0.9
-    run(tools / "hvtrain", "report", "demo/run", cwd=tmp_path)
-    assert "<html" in next(tmp_path.glob("demo/run/*.html")).read_text()
+    run(
+        tools / "hvtrain", "report", ROOT / "tests/formats/run-v1", "--output", "page", cwd=tmp_path
+    )
+    assert "<html" in (tmp_path / "page").read_text()

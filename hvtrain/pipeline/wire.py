@@ -51,7 +51,9 @@ class _End:
     def __init__(
         self, messenger: Messenger, peer: int, tag: int, worker: Worker, progress: Progress
     ) -> None:
-        self._messenger, self._peer, self._tag = messenger, peer, tag
+        self._messenger, self._peer = messenger, peer
+        # Apart, because after a lost body Gloo would abort on receiving a header in its place.
+        self._head_tag, self._body_tag = 2 * tag, 2 * tag + 1
         self._worker, self._device, self._progress = worker, worker.device, progress
         self.begin(0, 0, 0, used=False)
 
@@ -95,9 +97,10 @@ class Sender(_End):
                     break
                 ready.synchronize()
             self._outbox.popleft()
-            for buffer in buffers:
+            for index, buffer in enumerate(buffers):
+                tag = self._body_tag if index else self._head_tag
                 self._device.hand_over(buffer, knows_streams=False)
-                self._posted.append(self._messenger.send(buffer, self._peer, self._tag))
+                self._posted.append(self._messenger.send(buffer, self._peer, tag))
         while self._posted and self._posted[0].done():
             self._posted.popleft().result()
 
@@ -168,7 +171,7 @@ class Receiver(_End):
                 self._read_header()
 
     def _read_header(self) -> bytearray | None:
-        self._read_into(self._head_buffer)
+        self._read_into(self._head_buffer, self._head_tag)
         header = _Header._make(_FIELDS.unpack_from(self._head))
         if header[:3] != self._next_place()[:3]:
             expected = _Header(*self._next_place(), 0, 0, 0).place()
@@ -180,7 +183,7 @@ class Receiver(_End):
         description = self._head[_FIELDS.size : _FIELDS.size + header.description_bytes]
         if header.description_bytes > _ROOM:
             rest = bytearray(header.description_bytes - _ROOM)
-            self._read_into(_as_tensor(rest))
+            self._read_into(_as_tensor(rest), self._body_tag)
             description += rest
         # If the counts differ, the pass is given up, and the verdict says why.
         usable = not header.aborted and header.microbatches == self._microbatches
@@ -197,7 +200,7 @@ class Receiver(_End):
             buffer = self._device.host_buffer(self._unread_bytes)
             tail = buffer.numpy().data[-_ALIGNMENT:]
             tail[:] = _UNWRITTEN
-        self._read_into(buffer)
+        self._read_into(buffer, self._body_tag)
         self._unread_bytes = 0
         if not on_device and tail == _UNWRITTEN:
             raise ProtocolError(
@@ -207,9 +210,9 @@ class Receiver(_End):
             )
         return buffer
 
-    def _read_into(self, buffer: Tensor) -> None:
+    def _read_into(self, buffer: Tensor, tag: int) -> None:
         with self._progress.waiting("receive", (self._peer,)):
-            self._messenger.receive(buffer, self._peer, self._tag)()
+            self._messenger.receive(buffer, self._peer, tag)()
 
 
 def _as_tensor(data: bytearray) -> Tensor:
