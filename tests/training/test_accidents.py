@@ -128,7 +128,9 @@ def test_an_accident_ends_the_job_and_names_its_rank(accident, launcher, stages,
     assert_fault(report, kind, ranks=[0, 1] if both else [victim])
     assert report["step"] in (2, 3)
     if place == "module":
-        assert_fault(report, kind, stage=victim if stages == 2 else 1, phase="forward")
+        # A failed device can't be asked, and the checker's had not yet finished stage 0's work.
+        own_stage = 0 if kind == "device-error" else 1
+        assert_fault(report, kind, stage=victim if stages == 2 else own_stage, phase="forward")
     if "sleeps" in accident:
         assert "sleep_for_ever" in report["evidence"]["stack"]
     if "exception" in accident:
