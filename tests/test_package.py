@@ -97,7 +97,7 @@ def git_url(source, folder):
     run(*git, "init")
     run(*git, "add", ".")
     run(*git, "commit", "--no-gpg-sign", "--message", "The package")
-    return f"git+{folder.as_uri()}"
+    return f"git+file://localhost{folder}"  # an older pip refuses a URL that has no host
 
 
 @pytest.mark.exhaustive
