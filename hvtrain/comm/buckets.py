@@ -153,7 +153,9 @@ class GradientBuckets:
         # Strictly in order: torch.distributed pairs collectives by order alone.
         while self._started < len(self.buckets):
             bucket = self.buckets[self._started]
-            if bucket.unfinished or bucket.held:
+            # A tied one waits until the pass's messages are out: NCCL's first call blocks until
+            # the other stage joins it, and that stage may need a message first.
+            if bucket.unfinished or bucket.held or bucket.weights[0].tied:
                 return
             self._start_next()
 

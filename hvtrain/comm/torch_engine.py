@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hvtrain.comm.engine import Engine, Messenger, Ranks, Sending, Wait
 from hvtrain.comm.exchange import gather_json, open_meeting_point
+from hvtrain.comm.polling import poll_until
 
 # A hang is the watchdog's to report: it knows who is at fault, and Gloo blames the victim.
 _PATIENCE = timedelta(days=7)
@@ -45,7 +46,14 @@ class TorchEngine(Engine):
 
     def allreduce(self, tensor: Tensor, name: str, ranks: Ranks) -> Wait:
         groups = self._gpu_groups if tensor.is_cuda and self._gpu_groups else self._host_groups
-        return dist.all_reduce(tensor, group=groups[ranks], async_op=True).wait
+        work = dist.all_reduce(tensor, group=groups[ranks], async_op=True)
+
+        def wait() -> None:
+            work.wait()
+            # NCCL holds up only the stream, and the watchdog must see who waits for whom.
+            poll_until(work.is_completed)
+
+        return wait
 
     def broadcast(self, data: Tensor, root: int, ranks: Ranks) -> None:
         dist.broadcast(data, root, self._host_groups[ranks])

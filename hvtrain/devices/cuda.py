@@ -8,6 +8,8 @@ from torch import Tensor
 
 from hvtrain.devices.base import Device, Stream
 
+_LARGEST_PINNED = 2**28  # bytes; PyTorch keeps pinned blocks for good
+
 
 class CudaDevice(Device):
     def __init__(self, index: int) -> None:
@@ -33,6 +35,10 @@ class CudaDevice(Device):
         return tensor.to(self.torch_device)
 
     def upload(self, tensor: Tensor) -> Tensor:
+        pageable = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_pinned()
+        if pageable and tensor.nbytes <= _LARGEST_PINNED:
+            # From pageable memory, a copy blocks the host until the stream has caught up.
+            tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
         return tensor.to(self.torch_device, non_blocking=True, copy=True)
 
     def copy_from(self, tensor: Tensor, source: Device) -> Tensor:

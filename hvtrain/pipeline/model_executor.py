@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hvtrain.pipeline.batches import call
@@ -45,6 +45,7 @@ class ModelExecutor(Executor):
                 self._conclude(microbatch, output)
         finally:
             self._scope = None
+            del self._mode  # its scope leads back here, and the cycle would hold device memory
 
     def _conclude(self, microbatch: int, output: Any) -> None:
         last = self._advance(self.placement.stages - 1)
@@ -61,6 +62,7 @@ class ModelExecutor(Executor):
     def prepared(self) -> Iterator[None]:
         """Hooks last for one pass only, so that the model stays the user's to copy and save."""
         placement = self.placement
+        self._move_targets()
         with ExitStack() as hooks:
             for stage, module in enumerate(placement.split_modules, 1):
                 enter = partial(self._enter_split_point, stage)
@@ -74,6 +76,18 @@ class ModelExecutor(Executor):
                 hooks.callback(_restore_forward, module, own)
             yield
         self._bring_buffers_home()
+
+    def _move_targets(self) -> None:
+        """Later, a copy from the first stage's GPU would make that stage wait for the last."""
+        last = self.placement.workers[self.placement.stages - 1]
+
+        def move(tensor: Tensor) -> Tensor:
+            return tensor.to(last.device.torch_device) if tensor.is_cuda else tensor
+
+        with last.active():
+            self.microbatches = [
+                part._replace(target=map_tensors(move, part.target)) for part in self.microbatches
+            ]
 
     def _bring_buffers_home(self) -> None:
         """A module may have replaced its buffer with a tensor that another stage made."""

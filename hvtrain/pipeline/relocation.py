@@ -37,7 +37,9 @@ class Relocation(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         destination = self.destination
         if func == _DEVICE:
-            return retarget(func(*args), destination.device)
+            # In a survey the weights are still on the host, and are fetched as they are used.
+            is_weight = isinstance(args[0], torch.nn.Parameter)
+            return destination.device if is_weight else retarget(func(*args), destination.device)
         args = localise_all(args, destination)
         if kwargs:
             kwargs = {key: _localise(value, destination) for key, value in kwargs.items()}

@@ -59,7 +59,7 @@ class Transfers:
     def send(self, crossing: Crossing, tensors: Sequence[Tensor], label: Label) -> None:
         """Call with the source's worker active."""
         edge, worker = crossing[:2], self._workers[crossing.source]
-        tensors = [_plain(tensor, label, index) for index, tensor in enumerate(tensors)]
+        tensors = [_plain(tensor, worker, label, index) for index, tensor in enumerate(tensors)]
         fingerprints = self._observer.sending(crossing, worker, tensors, label.names)
         if edge in self._senders:
             extra = [torch.stack(fingerprints)] if fingerprints else []
@@ -129,11 +129,16 @@ def _make_end(job: Job, peer: int, worker: Worker, kind: Any, source: int, targe
     return kind(job._engine.messenger(), peer, tag, worker, job._progress)
 
 
-def _plain(tensor: Tensor, label: Label, index: int) -> Tensor:
+def _plain(tensor: Tensor, worker: Worker, label: Label, index: int) -> Tensor:
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise InputError(
             f"{label.names()[index]} is sparse or nested, and cannot pass between stages. "
             "Make it dense, or split the model elsewhere."
+        )
+    if tensor.is_cpu and worker.device.torch_device.type != "cpu":
+        raise InputError(
+            f"{label.names()[index]} is on the CPU, and cannot pass between stages on GPUs. "
+            "Make it on the stage's device, or pass a plain number or list."
         )
     lazy = tensor.is_conj() or tensor.is_neg()
     return tensor.detach().resolve_conj().resolve_neg() if lazy else tensor.detach()

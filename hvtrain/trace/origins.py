@@ -28,6 +28,7 @@ Origin = dict[str, Any]  # JSON, so that ranks can share it
 _FINITE, _MINUS_INF, _PLUS_INF, _NAN = range(4)
 _VALUES = ("finite", "-inf", "inf", "nan")
 _TAKES_MASKS = ("softmax", "attention", "logsumexp")
+_PADDED_WITH_INF = ("logsumexp", "log_sumexp")  # what CUDA's attention keeps for its backward pass
 _UNINITIALISED = ("empty", "new_empty", "resize")
 
 
@@ -116,13 +117,14 @@ class OriginTracker(TorchDispatchMode, Observer):
         if func.is_view or name.startswith(_UNINITIALISED):
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
-            operands = flatten((args, kwargs))[0]
+            operands = _tensors(func._schema.arguments, args) + flatten(kwargs)[0]
             if name in ("copy_", "fill_", "zero_"):
                 operands = operands[1:]  # its old contents are of no account
             # An in-place operation is about to destroy the evidence.
             before = [_inspect(t) for t in operands] if func._schema.is_mutable else None
             result = func(*args, **kwargs)
-            for output in flatten(result)[0]:
+            returns = func._schema.returns
+            for output in _tensors(returns, result if len(returns) > 1 else [result]):
                 if (made := _inspect(output)).severity:
                     before = before or [_inspect(tensor) for tensor in operands]
                     origin = self._blame(name, made, list(zip(operands, before, strict=True)))
@@ -185,6 +187,11 @@ class OriginTracker(TorchDispatchMode, Observer):
         if torch._C._current_autograd_node() is None:  # nodes are numbered thread by thread
             self._first_nodes.append(torch.autograd._get_sequence_nr())
             self._node_owners.append(self._current_module())
+
+
+def _tensors(fields: Sequence[Any], values: Sequence[Any]) -> list[Tensor]:
+    pairs = zip(fields, values, strict=False)
+    return flatten([value for field, value in pairs if field.name not in _PADDED_WITH_INF])[0]
 
 
 def _inspect(tensor: Tensor) -> _Operand:

@@ -32,13 +32,15 @@ class Readout:
     def fetch(self) -> None:
         """The current streams must already wait for those that computed the scalars."""
         for device, entries in self._pending.items():
-            by_dtype: dict[torch.dtype, list[Any]] = defaultdict(list)
+            # A loss or a module's output may be on the host, though its stage is not.
+            alike: dict[tuple[torch.dtype, bool], list[Any]] = defaultdict(list)
             for readings, scalars in entries:
                 for index, scalar in enumerate(scalars):
-                    by_dtype[scalar.dtype].append((readings, index, scalar))
-            packed = torch.cat([_as_int64([s for _, _, s in g]) for g in by_dtype.values()])
+                    alike[scalar.dtype, scalar.is_cpu].append((readings, index, scalar))
+            stacks = (_as_int64([scalar for _, _, scalar in group]) for group in alike.values())
+            packed = torch.cat([stack.to(device.torch_device) for stack in stacks])
             words = device.read(packed).numpy()
-            for dtype, group in by_dtype.items():
+            for (dtype, _), group in alike.items():
                 part, words = words[: len(group)], words[len(group) :]
                 values = part.view(np.float64) if dtype.is_floating_point else part
                 for (readings, index, _), value in zip(group, values.tolist(), strict=True):

@@ -157,6 +157,16 @@ def test_a_nan_is_located(devices, phase):
     assert_fault(report, f"nonfinite-{phase}", stage=1, microbatch=2, module="2.0")
 
 
+def test_tensors_on_the_host_serve_as_a_loss_and_are_refused_between_stages():
+    pipeline = {"devices": ONE_CARD}
+    trainer = make_trainer(mlp(), lambda *_: torch.tensor(2.0), pipeline)
+    assert trainer.step(*vector_batch(0)).loss == 2
+    model = mlp()
+    model[1].register_forward_hook(lambda _module, _inputs, output: output.cpu())
+    with pytest.raises(hvtrain.InputError, match="is on the CPU"):
+        make_trainer(model, pipeline=pipeline | {"split": ["2"]}).step(*vector_batch(0))
+
+
 def test_the_allocators_own_out_of_memory_error_is_survived():
     def greedy(_module, _inputs, output):
         if len(output) > 2:

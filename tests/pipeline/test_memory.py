@@ -1,3 +1,4 @@
+import gc
 import weakref
 
 import pytest
@@ -6,7 +7,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hvtrain.tree import flatten
-from tests.toys import make_trainer
+from tests.toys import Unmodified, make_trainer, text_batch, text_loss
 
 
 class PeakMemory(TorchDispatchMode):
@@ -53,6 +54,20 @@ def _unchecked(monkeypatch):
 def test_activation_memory_does_not_grow_with_the_micro_batches(schedule, fewest):
     few, many = peak_bytes(fewest, schedule), peak_bytes(40, schedule)
     assert many <= 1.05 * few
+
+
+def test_a_step_of_an_unmodified_model_leaves_nothing_to_the_garbage_collector():
+    trainer = make_trainer(Unmodified(tied=True), text_loss)
+    trainer.step(*text_batch(0))
+    gc.disable()
+    try:
+        with PeakMemory() as memory:
+            trainer.step(*text_batch(0))
+            after_one = memory.live
+            trainer.step(*text_batch(0))
+    finally:
+        gc.enable()
+    assert memory.live == after_one
 
 
 def test_gpipe_holds_every_micro_batch_unless_it_recomputes():

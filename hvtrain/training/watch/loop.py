@@ -125,7 +125,7 @@ class _Loop:
         """The step's verdict; with no `scale`, the last one. Every rank calls this."""
         watched, self._judging = self._watched, True
         try:
-            self._milestones.await_all()
+            self._milestones.await_all(self._waits.on_devices())
             self._progress.at("verdict")
             evidence = Evidence(watched, self._step, scale)
             if scale is not None:

@@ -1,7 +1,7 @@
 """Follow how far each device has got, since one that has failed can no longer be asked."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from hvtrain.comm.progress import Position, Progress
 from hvtrain.training.watch.probes import Stages
@@ -33,7 +33,8 @@ class Milestones:
             progress.issued(device.current_stream().record_event())
         progress.position = position
 
-    def await_all(self) -> None:
+    def await_all(self, marked: AbstractContextManager[None]) -> None:
         """The verdict's read would wait as long, and could not say where a device stopped."""
         self._progress.at("device")
-        self._progress.follow_devices(block=True)
+        with marked:
+            self._progress.follow_devices(block=True)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -68,6 +68,10 @@ class Waits:
             if node is not None:
                 waiting.enter_context(node.register_prehook(queue))
             yield
+
+    def on_devices(self) -> AbstractContextManager[None]:
+        """Under NCCL, DDP's wait for its peers is a wait for this rank's own devices."""
+        return self._progress.waiting(_REDUCTION, None) if self._ddp_will_reduce else nullcontext()
 
     def _start_ddp(self, start: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._ddp_will_reduce = ddp.require_backward_grad_sync
