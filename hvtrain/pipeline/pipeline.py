@@ -24,7 +24,7 @@ from hvtrain.pipeline.partition import (
     partition_model,
 )
 from hvtrain.pipeline.placement import Placement
-from hvtrain.pipeline.plan import AsGiven, Failure, PeerAbortedError, Plan, Precision
+from hvtrain.pipeline.plan import AsGiven, Failure, Plan, Precision
 from hvtrain.pipeline.schedules import SCHEDULES
 from hvtrain.pipeline.survey import Survey, measure_layers, survey_model
 from hvtrain.pipeline.transfers import Transfers
@@ -131,8 +131,6 @@ class Pipeline:
         plan.seed, plan.step = torch.initial_seed(), self._calls
         with self._checked():
             failure, mismatches = self._run_probed(plan)
-            if failure and isinstance(failure.error, PeerAbortedError):
-                raise RuntimeError("Another stage's rank failed; its log has the cause.")
             if failure:
                 raise failure.error
             if mismatches:

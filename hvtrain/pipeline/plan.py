@@ -64,5 +64,6 @@ class Failure(NamedTuple):
     position: Position
 
 
-class PeerAbortedError(Exception):
-    """Another rank of this replica gave the pass up, and will say why."""
+class PeerAbortedError(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__("Another rank gave this pass up; its log has the cause.")

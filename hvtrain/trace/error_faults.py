@@ -113,7 +113,9 @@ def error_report(step: int, failures: Sequence[dict[str, Any] | None]) -> Report
     if "race" in first:
         return race_report(step, rank, first)
     advice = "Fix the cause of this exception; the other ranks only stopped with it."
-    if first["out_of_memory"]:
+    if first["out_of_memory"] and first["phase"] == "loading":
+        advice = "The loader cannot be tried again. Give it smaller batches, and resume."
+    elif first["out_of_memory"]:
         advice = "Use more micro-batches or stages, recompute=True, or a smaller batch."
     return make_report(
         "out-of-memory" if first["out_of_memory"] else "rank-error",

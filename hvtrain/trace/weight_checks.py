@@ -71,6 +71,11 @@ def describe(item: Checked) -> dict[str, Any]:
     return {"number": item.number, "name": item.name, "role": item.role, "stage": item.stage}
 
 
+def is_mask(weight: Tensor) -> bool:
+    """It holds -inf, and no NaN or +inf, as a CRF's forbidden transitions do."""
+    return has_range(weight) and bool((weight.amin() == -torch.inf) & (weight.amax() < torch.inf))
+
+
 def confirm_nonfinite(suspects: Iterable[Checked]) -> list[dict[str, Any]]:
     counted = ((item, int((~item.tensor.detach().isfinite()).sum())) for item in suspects)
     return [describe(item) | {"count": n, "of": item.tensor.numel()} for item, n in counted if n]

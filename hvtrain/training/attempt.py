@@ -136,6 +136,8 @@ class Attempt:
         ]
         suspects = self.weights.suspects()
         self.suspect_weights = [item for item in suspects if item.role != "buffer"]
+        if traced:
+            self.suspect_weights = state.without_masks(self.suspect_weights)
         self.suspect_buffers: list[Checked] = state.buffers.newly_suspect(
             [item for item in suspects if item.role == "buffer"]
         )
@@ -161,7 +163,9 @@ class Attempt:
     def _row(self, flags: Flag) -> Row:
         rank, work = self._state.pipe._job.rank, self.task.work
         if error := self.own_error:
-            flags |= Flag.OUT_OF_MEMORY if is_out_of_memory(error) else Flag.ERROR
+            # A loader that has raised cannot be asked again: a generator would just be empty.
+            can_retry = is_out_of_memory(error) and work.failure is None
+            flags |= Flag.OUT_OF_MEMORY if can_retry else Flag.ERROR
         symptoms = {
             Flag.TRANSFER_CHANGED: self.probes.mismatches(),
             Flag.NONFINITE_LOSS: self.losses.nonfinite(),

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,9 @@ from hvtrain.errors import InputError, shared
 
 CHECKPOINT_VERSION = 1
 MANIFEST = "manifest.json"
+_OWN_NAME = re.compile(
+    r"manifest\.json|model(/stage-\d+\.safetensors)?|rank-\d+\.(json|safetensors)"
+)
 
 Files = dict[str, Any]  # relative path -> tensors by name for .safetensors, else a JSON value
 
@@ -68,11 +72,22 @@ def replaced_copy(folder: Path) -> Path:
 
 
 def _begin(folder: Path, partial: Path) -> None:
-    occupied = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
-    if occupied and not (folder / MANIFEST).is_file():
-        raise InputError(f"{folder} exists and is not a checkpoint. Save to another path.")
+    if folder.exists() and not _is_replaceable(folder):
+        raise InputError(
+            f"{folder} exists and is not a checkpoint, or holds other files too, which saving "
+            "would delete. Save to another path."
+        )
     shutil.rmtree(partial, ignore_errors=True)
     (partial / "model").mkdir(parents=True)
+
+
+def _is_replaceable(folder: Path) -> bool:
+    names: set[str] = set()
+    for path in folder.rglob("*"):
+        names.add(name := path.relative_to(folder).as_posix())
+        if not _OWN_NAME.fullmatch(name):
+            return False
+    return folder.is_dir() and (not names or names >= {MANIFEST, "model"})
 
 
 def _write(path: Path, contents: Any) -> dict[str, Any]:

@@ -31,6 +31,11 @@ class DataPosition:
         self._exhausted = len(items) < count
         return [as_pair(item) for item in items]
 
+    def belongs_to(self, loader: Iterable[Any]) -> None:
+        """A resumed position is this loader's, and says nothing of the next one."""
+        if self._resumed is not None:
+            self._loader = loader
+
     def next_epoch(self) -> None:
         self.epoch, self._iterator = self.epoch + 1, None
 
@@ -50,9 +55,11 @@ class DataPosition:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.epoch, self._resumed, self._iterator = saved["epoch"], saved, None
+        self._loader = None
 
     def _open(self, loader: Any) -> Iterator[Any]:
-        saved, self._resumed, self._loader = self._resumed, None, loader
+        saved = self._resumed if self._loader is None or self._loader is loader else None
+        self._resumed, self._loader = None, loader
         self.batches, self._exhausted = (
             (saved["batches"], saved["exhausted"]) if saved else (0, False)
         )
@@ -68,6 +75,8 @@ class DataPosition:
         # The epoch is begun again as it was, so that it is shuffled alike, and skipped through.
         now = capture_randomness([]) | {"generators": saved["generators"]}
         self._epoch_randomness = saved["epoch_randomness"]
+        if self.epoch and getattr(loader, "persistent_workers", False):
+            iter(loader)  # starting the workers draws a seed, which only the first epoch did
         restore_randomness(self._epoch_randomness, _generators(loader))
         iterator = iter(loader)
         for _ in islice(iterator, self.batches):

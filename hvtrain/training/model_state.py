@@ -13,7 +13,7 @@ from hvtrain.comm.buckets import Bucket, GradientBuckets, Weight, flat_views
 from hvtrain.comm.engine import Ranks
 from hvtrain.errors import InputError
 from hvtrain.pipeline.pipeline import Pipeline
-from hvtrain.trace.weight_checks import Checked, confirm_nonfinite
+from hvtrain.trace.weight_checks import Checked, confirm_nonfinite, is_mask
 from hvtrain.training.verdict import Verdict
 
 
@@ -61,7 +61,14 @@ class ModelState:
         }
         self.checked = [item for weight in self.weights for item in self._checks_of(weight)]
         self.buffers = Buffers(self.pipe, first_number=2 * self.parameter_count)
+        self._masks: set[int] | None = None
         self._built_for = signature
+
+    def without_masks(self, suspects: list[Checked]) -> list[Checked]:
+        """Leaves out the weights that were masks when first checked."""
+        if self._masks is None:
+            self._masks = {item.number for item in suspects if is_mask(item.tensor)}
+        return [item for item in suspects if item.number not in self._masks]
 
     def set_gradients(self, factor: float, verdict: Verdict) -> None:
         """Give the optimizer the reduced gradients times `factor`; None where no rank had one."""

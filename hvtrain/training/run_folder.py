@@ -21,7 +21,7 @@ from hvtrain.training.checkpoint_files import DamagedCheckpointError, together
 
 log = logging.getLogger("hvtrain")
 
-STOP_FILE = "STOP"
+STOP_FILE, LOCK_FILE = "STOP", ".lock"
 _LOCK_PATIENCE_SECONDS = 5.0  # the ranks of a job that was just killed take a moment to go
 _stop_signal = threading.Event()
 
@@ -71,12 +71,7 @@ class RunFolder:
         return False
 
     def _claim(self) -> None:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            key = self.path.resolve()
-            self._lock = _locks[key] = _locks.get(key) or _Lock(key / ".lock")
-        except OSError as error:
-            raise InputError(f"Cannot use output_dir {self.path}: {error}.") from None
+        self._lock = claim(self.path)
 
     def _prune(self, step: int) -> None:
         earlier = [p for p in list_checkpoints(self.path) if _step_of(p) <= step]
@@ -87,6 +82,17 @@ class RunFolder:
             folder.rename(doomed)
         for leftover in (self.path / "checkpoints").glob("step-*.partial"):
             shutil.rmtree(leftover, ignore_errors=True)
+
+
+def claim(path: Path) -> object:
+    """Keep other processes out of the folder for as long as the result is kept."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        key = path.resolve()
+        lock = _locks[key] = _locks.get(key) or _Lock(key / LOCK_FILE)
+    except OSError as error:
+        raise InputError(f"Cannot use output_dir {path}: {error}.") from None
+    return lock
 
 
 def list_checkpoints(run: Path) -> list[Path]:

@@ -13,6 +13,7 @@ import torch
 
 from hvtrain.amp.levels import find_level
 from hvtrain.amp.scaler import LossScaler
+from hvtrain.comm.progress import Position
 from hvtrain.errors import InputError, require_choice, require_count, shared
 from hvtrain.pipeline.batches import Microbatches
 from hvtrain.pipeline.pipeline import Pipeline
@@ -125,6 +126,8 @@ class Trainer:
         self._state.require_optimizer()
         if self.steps_done == 0:
             self.resume()
+        if self.steps_done == steps:
+            self._data.belongs_to(loader)
         with self._guarded("loading"):
             empty_epochs = 0
             while self.steps_done < steps:
@@ -183,7 +186,7 @@ class Trainer:
         except Exception as error:
             if progress.waiting_in is not None or is_device_error(error):
                 raise
-            return [], Failure(error, progress.position)
+            return [], Failure(error, Position("loading"))
 
     def _update(self, batches: list[Batch], failure: Failure | None) -> StepResult | None:
         progress = self._job._progress

@@ -83,8 +83,7 @@ class Updater:
             shortage["evidence"]["shrink"] = shrink
             del attempt  # its exception holds on to memory
             state.buffers.restore()
-            smaller = work if work.failure else prepare_work(batches, pieces, shrink)
-            attempt = self._try(smaller, wants_stop)
+            attempt = self._try(prepare_work(batches, pieces, shrink), wants_stop)
         self.stop_requested = Flag.STOP_REQUESTED in attempt.verdict.flags
         if attempt.verdict.flags & (Flag.ERROR | Flag.OUT_OF_MEMORY):
             return self._give_up(attempt)
@@ -98,16 +97,15 @@ class Updater:
 
     def verify(self) -> None:
         """The checks that would otherwise ride the next verdict."""
-        if self._options.trace == "off":
-            return
         self._state.refresh()
         readout = Readout()
         check = WeightCheck(self._state.checked, readout, thorough=True)
         readout.fetch()
-        rows = self._job.gather([bool(check.suspects()), check.drift(self._job.rank)])
+        suspects = self._state.without_masks(check.suspects())
+        rows = self._job.gather([bool(suspects), check.drift(self._job.rank)])
         report = None
         if any(suspect for suspect, _ in rows):
-            report = diagnosis.diagnose_weights(self._job, self.steps_done, check.suspects())
+            report = diagnosis.diagnose_weights(self._job, self.steps_done, suspects)
         if report is None and sum(drift for _, drift in rows) % PRIME:
             report = diagnosis.diagnose_drift(self._job, self.steps_done + 1, check)
         if report is not None:
@@ -116,7 +114,7 @@ class Updater:
     def state_dict(self) -> dict[str, Any]:
         return {
             "steps_done": self.steps_done,
-            "scalers": {str(key): scaler.state_dict() for key, scaler in self.scalers.items()},
+            "scalers": {str(key): s.state_dict() for key, s in self.scalers.items() if s.dynamic},
             "expected_counts": {str(key): count for key, count in self._expected_counts.items()},
             "first_count": self._first_count,
             "dropped": self._dropped,

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
 
 import hvtrain
 from hvtrain import InputError
@@ -75,6 +75,9 @@ LOADERS = {
         Augmented(), 8, shuffle=True, drop_last=True, generator=torch.Generator().manual_seed(1)
     ),
     "workers": lambda: DataLoader(Augmented(), 8, shuffle=True, drop_last=True, num_workers=1),
+    "persistent workers": lambda: DataLoader(
+        TensorDataset(*vector_batch(0, 40)), 8, shuffle=True, num_workers=1, persistent_workers=True
+    ),
     "stateful": Counting,
 }
 
@@ -117,6 +120,50 @@ def test_a_resumed_run_is_the_unbroken_run(loader, tmp_path):
     assert {result.skipped for result in found} == {True, False}
     assert_identical(trainer.pipe.state_dict(), unbroken.pipe.state_dict())
     assert steps_saved(tmp_path) == ["8", "12", "14"]
+
+
+def test_a_position_in_one_loader_is_not_applied_to_the_next(tmp_path):
+    first, second = ([vector_batch(10 * part + n) for n in range(5)] for part in (1, 2))
+    make_trainer(mlp(), output_dir=tmp_path, save_every=2).fit(first, 2)
+    trainers = make_trainer(mlp()), make_trainer(mlp(), output_dir=tmp_path)
+    for trainer in trainers:
+        trainer.fit(first, 2)
+        trainer.fit(second, 4)
+    assert_identical(*(trainer.pipe.state_dict() for trainer in trainers))
+
+
+def test_a_fixed_loss_scale_is_not_handed_to_a_dynamic_scaler(tmp_path):
+    trainer = make_trainer(mlp())
+    trainer.step(*vector_batch(0))
+    trainer.save(tmp_path)
+    trainer = make_trainer(mlp(), opt_level="O2")
+    trainer.load(tmp_path)
+    assert trainer.step(*vector_batch(0)).loss_scale == 2**16
+
+
+@pytest.mark.parametrize("other", ["notes.txt", "model/tokenizer.json", None])
+def test_saving_deletes_no_other_file(other, tmp_path):
+    trainer = make_trainer(mlp())
+    if other:
+        trainer.save(tmp_path)
+    own = tmp_path / (other or "manifest.json")
+    own.write_text("{}")
+    with pytest.raises(InputError, match="Save to another path"):
+        trainer.save(tmp_path)
+    assert own.read_text() == "{}"
+
+
+@pytest.mark.parametrize("trace", ["off", "stage"])
+def test_a_weight_that_is_a_mask_is_saved_and_one_that_holds_nan_is_not(trace, tmp_path):
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(2)), nn.Softmax(1))
+    model[1].bias.data[0] = -torch.inf
+    trainer = make_trainer(model, optimizer=torch.optim.Adam, trace=trace)
+    trainer.step(*vector_batch(0))
+    trainer.save(tmp_path / "good")
+    model[0].bias.data[0] = torch.nan
+    with pytest.raises(hvtrain.TrainingFault, match=r"'0\.bias'"):
+        trainer.save(tmp_path / "bad")
+    assert [path.name for path in tmp_path.iterdir()] == ["good"]
 
 
 def test_a_checkpoint_holds_the_float32_masters_under_the_models_names(tmp_path):

@@ -91,6 +91,16 @@ def test_an_exception_names_its_stage_and_keeps_its_cause():
     assert "cannot be multiplied" in str(caught.value.__cause__)
 
 
+def test_running_out_of_memory_in_the_loader_is_not_taken_for_the_end_of_its_data():
+    def batches():
+        yield vector_batch(0)
+        raise torch.OutOfMemoryError("full")
+
+    with pytest.raises(hvtrain.TrainingFault, match="loader cannot be tried again") as raised:
+        make_trainer(mlp()).fit(batches(), steps=5)
+    assert (raised.value.report["kind"], raised.value.report["step"]) == ("out-of-memory", 2)
+
+
 def test_an_error_in_the_loader_is_reported_and_one_in_on_step_is_the_callers():
     trainer = make_trainer(mlp())
     report = fault_of(trainer.fit, (1 / 0 for _ in "x"), 1)

@@ -16,10 +16,13 @@ from hvtrain import InputError
 from hvtrain.uniter.commands.infer import infer
 from hvtrain.uniter.commands.monitor import Monitor
 from hvtrain.uniter.commands.preflight import open_data
+from hvtrain.uniter.commands.run_folder import RunFolder
 from hvtrain.uniter.commands.runner import evaluation_orders
 from hvtrain.uniter.commands.train import train
 from hvtrain.uniter.config.inference import load_inference
-from tests.launch import launch
+from hvtrain.uniter.config.loading import load_options
+from hvtrain.uniter.model.encoder import SelfAttention
+from tests.launch import launch, on_ranks
 from tests.toys import assert_identical
 from tests.uniter.small_data import IMAGES, TEXTS, VARIANTS, dump, options_of, task_of
 
@@ -164,6 +167,16 @@ def test_an_output_folder_belongs_to_one_run(data, tmp_path):
     assert last_validation(tmp_path)
 
 
+def test_a_run_that_began_in_the_meantime_keeps_its_settings(data, tmp_path):
+    tasks = [task_of(data, "ve", output_dir=str(tmp_path), seed=seed) for seed in (1, 2)]
+    first, second = RunFolder(tmp_path), RunFolder(tmp_path)
+    second.require_usable(tasks[1])
+    first.start(tasks[0], {})
+    with pytest.raises(InputError, match="holds another run"):
+        second.start(tasks[1], {})
+    assert read(tmp_path / "log/hps.json")["seed"] == 1
+
+
 def test_inference_takes_unlabelled_data_and_names_the_saved_steps(runs, data, tmp_path):
     flags = {"txt_db": str(data / "unlabelled_nlvr2.db"), "img_db": str(data / "images")}
     flags |= {"train_dir": str(runs / "nlvr2-paired"), "output_dir": str(tmp_path), "fp16": True}
@@ -221,6 +234,22 @@ def test_a_record_that_is_found_damaged_in_mid_run_ends_all_ranks(key, data, tmp
     assert ended.returncode == 2, ended.output
     assert "effective batch" in ended.output
     assert f"Entry '{text_id}' of {copy} is damaged" in ended.output
+
+
+def run_out_of_memory_while_scoring(config, folder):
+    def full(*_):
+        raise torch.OutOfMemoryError("full")
+
+    SelfAttention._of_first_tokens = full  # only the last stage calls it
+    flags = {"output_dir": folder, "pipeline_stages": 2, "pipeline_executor": "process"}
+    train(load_options(Path(config), flags))
+
+
+def test_a_stage_that_fails_to_score_negatives_is_named_at_once(data, tmp_path):
+    job = on_ranks(run_out_of_memory_while_scoring, data / "itm-hard.json", tmp_path)
+    ended = launch("mpi", 2, *job, check=False, env=UNCHECKED, timeout=90)
+    (report,) = map(read, tmp_path.glob("faults/*.json"))
+    assert (report["kind"], report["ranks"]) == ("out-of-memory", [1]), ended.output
 
 
 def test_a_stopped_run_resumes_to_the_bits_of_an_unbroken_one(data, tmp_path, caplog):

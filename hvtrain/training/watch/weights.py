@@ -8,8 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from hvtrain.amp.optimizers import scaling_of
 from hvtrain.comm.engine import Ranks
-from hvtrain.trace.boundaries import has_range
-from hvtrain.trace.weight_checks import Checked, confirm_nonfinite
+from hvtrain.trace.weight_checks import Checked, confirm_nonfinite, is_mask
 from hvtrain.training.watch.probes import Stages, home, unobserved
 
 
@@ -22,7 +21,7 @@ class Weights:
         self._model, self._optimizer, self._stages, self._ranks = model, optimizer, stages, ranks
         self._buffer_shapes: dict[str, torch.Size] = {}
         with unobserved():
-            self._masks = {name for name, weight in model.named_parameters() if _is_mask(weight)}
+            self._masks = {name for name, weight in model.named_parameters() if is_mask(weight)}
         self.buffers()
 
     def updated(self) -> list[Tensor]:
@@ -64,8 +63,3 @@ class Weights:
     def _checked(self, number: int, name: str, role: str, tensor: Tensor, ranks: Ranks) -> Checked:
         device = home(tensor)
         return Checked(number, name, role, tensor, self._stages.of_device(device), device, ranks)
-
-
-def _is_mask(weight: Tensor) -> bool:
-    """It holds -inf, and no NaN or +inf, as a CRF's forbidden transitions do."""
-    return has_range(weight) and bool((weight.amin() == -torch.inf) & (weight.amax() < torch.inf))

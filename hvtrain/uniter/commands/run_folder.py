@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hvtrain.errors import InputError
+from hvtrain.training.run_folder import LOCK_FILE, claim
 from hvtrain.uniter.config.options import Runtime
 from hvtrain.uniter.files import read_json, read_settings, write_json
 from hvtrain.uniter.tasks.base import Task
@@ -22,7 +23,7 @@ class RunFolder:
     def require_usable(self, task: Task[Any]) -> None:
         """It must be new, empty, or this same run's."""
         try:
-            is_new = not self.path.exists() or not any(self.path.iterdir())
+            is_new = not self.path.exists() or all(p.name == LOCK_FILE for p in self.path.iterdir())
         except OSError as error:
             raise InputError(f"output_dir {self.path} is unusable: {error.strerror}.") from None
         if is_new:
@@ -50,6 +51,8 @@ class RunFolder:
             )
 
     def start(self, task: Task[Any], layout: Mapping[str, Any]) -> None:
+        self._lock = claim(self.path)
+        self.require_usable(task)  # again, since another job may have begun in the meantime
         write_json(self.log / "hps.json", _settings(task), indent=2)
         write_json(self.log / "model.json", task.architecture.as_json(), indent=2)
         task.write_run_files(self.ckpt)

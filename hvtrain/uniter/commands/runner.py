@@ -9,6 +9,7 @@ from torch import Tensor
 
 import hvtrain
 from hvtrain.errors import InputError
+from hvtrain.pipeline.plan import PeerAbortedError
 from hvtrain.uniter.commands.ranks import collect, together
 from hvtrain.uniter.config.options import Options
 from hvtrain.uniter.data.batch import Microbatch
@@ -31,11 +32,15 @@ def build_pipeline(model: UniterModel, options: Options) -> "hvtrain.Pipeline":
 
 def score(job: "hvtrain.Job", pipe: "hvtrain.Pipeline", microbatches: list[Microbatch]) -> Tensor:
     """The head's output without dropout or gradients, on every rank of this replica."""
-    pipe.eval()
+    failure: Exception | None = None
     try:
-        output = pipe(hvtrain.Microbatches([(m.inputs, None) for m in microbatches]))
-    finally:
-        pipe.train()
+        output = pipe.eval()(hvtrain.Microbatches([(m.inputs, None) for m in microbatches]))
+    except Exception as error:
+        failure = error
+    pipe.train()
+    # A stage that has done its part would otherwise wait for the output for ever.
+    if (job.stages > 1 and any(job.gather(failure is not None))) or failure:
+        raise failure or PeerAbortedError()
     return job.share(None if output is None else output.float().cpu())
 
 
