@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.Size, torch.dtype})
+ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.Size, torch.dtype})
 
 
 class _Slot(NamedTuple):
@@ -119,7 +119,7 @@ def _describe(node: Any, tensors: list[Tensor], seen: dict[int, _Slot]) -> Struc
             seen[id(node)] = _Slot(len(tensors))
             tensors.append(node)
         return seen[id(node)]
-    branch = None if type(node) in _ATOMS else _open(node)
+    branch = None if type(node) in ATOMS else _open(node)
     if branch is None:
         return _Constant(node)
     children = [_describe(child, tensors, seen) for child in branch.children]

@@ -121,6 +121,8 @@ class ModelExecutor(Executor):
         if self._scope is None or self._scope.stage == 0:
             return None
         with torch._C.DisableTorchFunction():
+            if all(map(self._scope.is_plainly_local, (*args, *kwargs.values()))):
+                return None
             tensors, structure = flatten((args, kwargs))
             local = [self._scope.localise(tensor) for tensor in tensors]
             moved = any(new is not old for new, old in zip(local, tensors, strict=True))

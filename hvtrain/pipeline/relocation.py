@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from hvtrain.tree import ATOMS
+
 _TENSOR: Any = Tensor
 _DEVICE = _TENSOR.device.__get__
 _PROPERTIES = ("shape", "dtype", "ndim", "layout", "requires_grad", "is_cuda", "is_nested")
@@ -40,9 +42,9 @@ class Relocation(TorchFunctionMode):
             # In a survey the weights are still on the host, and are fetched as they are used.
             is_weight = isinstance(args[0], torch.nn.Parameter)
             return destination.device if is_weight else retarget(func(*args), destination.device)
-        args = localise_all(args, destination)
+        args = _localise_all(args, destination)
         if kwargs:
-            kwargs = {key: _localise(value, destination) for key, value in kwargs.items()}
+            kwargs = dict(zip(kwargs, _localise_all(kwargs.values(), destination), strict=True))
             if isinstance(kwargs.get("device"), str):
                 kwargs["device"] = retarget(torch.device(kwargs["device"]), destination.device)
             result = func(*args, **kwargs)
@@ -52,23 +54,23 @@ class Relocation(TorchFunctionMode):
         return result
 
 
-def localise_all(values: Any, destination: Destination) -> list[Any]:
-    return [_localise(value, destination) for value in values]
-
-
 def retarget(named: torch.device, current: torch.device) -> torch.device:
     """A model that remembers `x.device` from an earlier stage means "where I am running"."""
     return current if named.type == current.type else named
 
 
-def _localise(value: Any, destination: Destination) -> Any:
-    if isinstance(value, Tensor):
-        return destination.localise(value)
-    kind = type(value)
-    if kind is tuple or kind is list:
-        return kind(localise_all(value, destination))
-    if kind is torch.device:
-        return retarget(value, destination.device)
-    if kind is slice:
-        return slice(*localise_all((value.start, value.stop, value.step), destination))
-    return value
+def _localise_all(values: Any, destination: Destination) -> list[Any]:
+    # One loop with no call for each value, because this runs for every operation.
+    local = list(values)
+    for index, value in enumerate(local):
+        if (kind := type(value)) in ATOMS:
+            continue
+        if isinstance(value, Tensor):
+            local[index] = destination.localise(value)
+        elif kind is tuple or kind is list:
+            local[index] = kind(_localise_all(value, destination))
+        elif kind is torch.device:
+            local[index] = retarget(value, destination.device)
+        elif kind is slice:
+            local[index] = slice(*_localise_all((value.start, value.stop, value.step), destination))
+    return local

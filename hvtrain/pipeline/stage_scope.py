@@ -11,7 +11,7 @@ from hvtrain.errors import InputError
 from hvtrain.pipeline.executor import Cut, Executor, editable
 from hvtrain.pipeline.transfers import Label
 from hvtrain.trace.observer import Crossing
-from hvtrain.tree import SINGLE_TENSOR
+from hvtrain.tree import ATOMS, SINGLE_TENSOR
 
 _STAGE = "_hvtrain_stage"  # an attribute, because a weak dictionary costs too much per operation
 
@@ -46,6 +46,10 @@ class StageScope:
         elif isinstance(result, tuple | list):
             for item in result:
                 self.adopt(item)
+
+    def is_plainly_local(self, value: Any) -> bool:
+        """A quick test, which spares the usual arguments a search for nested tensors."""
+        return self.localise(value) is value if isinstance(value, Tensor) else type(value) in ATOMS
 
     def localise(self, tensor: Tensor) -> Tensor:
         home = self._homes.get(id(tensor))
