@@ -5,6 +5,7 @@ So none pays for another's background threads, and all meet the same drift in th
 
 import contextlib
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -48,7 +49,8 @@ def race(
         jobs = [(c, stack.enter_context(_started(c, device))) for c in contenders]
         for index in range(-1, rounds):  # the first round is a warm-up
             losses = {}
-            for contender, job in jobs if index % 2 else jobs[::-1]:
+            # Shuffled, so that no contender always has the same neighbours.
+            for contender, job in random.Random(index).sample(jobs, len(jobs)):
                 took, loss = job.run(steps)
                 seconds[contender.name] += [took] * (index >= 0)
                 losses |= {contender.name: loss} if contender.same_result else {}
