@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import hvtrain
 from hvtrain.comm import buckets
 from hvtrain.comm.job import find_launcher
-from tests.launch import LAUNCHERS, launch, on_ranks
+from tests.launch import launch, on_ranks
 from tests.toys import (
     WIDTH,
     LanguageModel,
@@ -179,7 +179,9 @@ def replica_checks(engine):
     print("all checks passed")
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize(
+    "launcher", ["mpi", "torchrun", pytest.param("gloo", marks=pytest.mark.exhaustive)]
+)
 def test_two_replicas(launcher):
     engine = "torch" if launcher == "torchrun" else "horovod"
     assert launch(launcher, 2, *on_ranks(replica_checks, engine)).output.count("all checks") == 2

@@ -22,7 +22,8 @@ def pretrained():
         pytest.skip(f"cannot download distilgpt2: {error}")
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_it_learns_the_text_and_saves_a_model_of_the_same_shape(ranks, pretrained, tmp_path):
     text = tmp_path / "l'été.txt"
     text.write_text("Purple gradients nibble seven pipelines.\r\n" * 20, "utf-16")

@@ -9,7 +9,7 @@ from torch import nn
 
 import hvtrain
 from hvtrain.pipeline.schedules import SCHEDULES
-from tests.launch import LAUNCHERS, launch, on_ranks
+from tests.launch import launch, on_ranks
 from tests.toys import (
     LanguageModel,
     Unmodified,
@@ -98,7 +98,9 @@ def stage_checks(stages, folder):
     print("all checks passed")
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize(
+    "launcher", ["mpi", "torchrun", pytest.param("gloo", marks=pytest.mark.exhaustive)]
+)
 def test_two_stages_by_two_replicas_with_a_tied_weight(launcher, tmp_path):
     assert launch(launcher, 4, *on_ranks(stage_checks, 2, tmp_path)).output.count("all checks") == 4
 

@@ -241,8 +241,10 @@ exhaustive = pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("launcher", "ranks", "stages", "first", "count"),
     [
-        ("mpi", 3, 1, 0, 15),
-        ("gloo", 4, 2, 15, 15),
+        ("mpi", 3, 1, 0, 8),
+        ("gloo", 4, 2, 15, 6),
+        pytest.param("mpi", 3, 1, 8, 7, marks=exhaustive),
+        pytest.param("gloo", 4, 2, 21, 9, marks=exhaustive),
         pytest.param("gloo", 2, 1, 30, 55, marks=exhaustive),
         pytest.param("mpi", 4, 2, 85, 55, marks=exhaustive),
         pytest.param("mpi", 4, 4, 140, 30, marks=exhaustive),
