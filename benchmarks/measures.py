@@ -11,6 +11,7 @@ from hvtrain.pipeline.timeline import simulate
 
 Seconds = dict[str, list[float]]
 SCHEDULE, MICROBATCHES = "zero-bubble", 8
+OVER_GLOO = "hvtrain 1f1b, Gloo"
 
 
 class Measure(NamedTuple):
@@ -38,10 +39,15 @@ def _fastest_peer(seconds: Seconds) -> str:
 
 
 def _pipelines(work: dict[str, object], ours: list[str], peers: tuple[str, ...]) -> list[Contender]:
+    entries = [
+        *((f"hvtrain {name}", "ours", "horovodrun", name) for name in ours),
+        (OVER_GLOO, "ours", "torchrun", "1f1b"),
+        *((name, "peer", "torchrun", name) for name in peers),
+    ]
     return [
-        Contender(f"hvtrain {name}", "pipelines:ours", "horovodrun", work | {"schedule": name})
-        for name in ours
-    ] + [Contender(name, "pipelines:peer", "torchrun", work | {"schedule": name}) for name in peers]
+        Contender(name, f"pipelines:{builder}", launcher, work | {"schedule": schedule})
+        for name, builder, launcher, schedule in entries
+    ]
 
 
 def _pipeline_measures(seconds: Seconds) -> list[Measure]:
@@ -55,13 +61,17 @@ def _pipeline_measures(seconds: Seconds) -> list[Measure]:
             Measure(name, f"torch's {peer}", _over(seconds, ours, peer), 0.9 if judged else None),
             Measure(name, "compute plus bubble", over_bound, 1.05 if judged else None),
         ]
-    return measures
+    over_gloo = _over(seconds, OVER_GLOO, peer)
+    return [*measures, Measure("Pipeline step, 1f1b over Gloo", f"torch's {peer}", over_gloo)]
 
 
 def _host_measures(seconds: Seconds) -> list[Measure]:
     peer = _fastest_peer(seconds)
-    ratios = _over(seconds, "hvtrain 1f1b", peer)
-    return [Measure("Host time per action", f"torch's {peer}", ratios, 0.5)]
+    name, against = "Host time per action", f"torch's {peer}"
+    return [
+        Measure(name, against, _over(seconds, "hvtrain 1f1b", peer), 0.5),
+        Measure(f"{name}, over Gloo", against, _over(seconds, OVER_GLOO, peer)),
+    ]
 
 
 def _replica_measures(seconds: Seconds) -> list[Measure]:
