@@ -3,9 +3,12 @@
 import csv
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from difflib import SequenceMatcher
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +21,9 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def read_json(path: Path, expected: type = dict, max_bytes: int = MAX_INDEX_BYTES) -> Any:
-    text = _read_text(path, max_bytes)
+    text = read_text(path, max_bytes)
     try:
-        value = json.loads(text, object_pairs_hook=_refuse_repeated_keys)
+        value = json.loads(text, object_pairs_hook=refuse_repeated_keys)
     except json.JSONDecodeError as error:
         line = text.split("\n", error.lineno)[error.lineno - 1]
         near = line[max(error.colno - 30, 0) : error.colno + 30].strip()
@@ -54,7 +57,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _read_text(path: Path, max_bytes: int) -> str:
+def read_text(path: Path, max_bytes: int) -> str:
     try:
         size = path.stat().st_size
         with path.open("rb") as file:
@@ -72,12 +75,41 @@ def _read_text(path: Path, max_bytes: int) -> str:
         ) from None
 
 
-def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key {key!r} appears more than once. Keep one.")
     return result
+
+
+def squash(name: str) -> str:
+    """What Soft_Labels, soft-labels and softLabels have in common."""
+    return re.sub(r"[\W_]", "", name).lower()
+
+
+def refuse_misnamed(
+    place: object, key: str, given: Iterable[str], other_names: str = "", typos: bool = True
+) -> None:
+    """Unknown keys are skipped, so an optional one under another name would be lost unnoticed.
+
+    `other_names` is a regular expression for squashed names.
+    """
+    for name in given:
+        if name != key and _stands_for(name, key, other_names, typos):
+            raise InputError(
+                f"{place}: the key {name!r:.60} is not read. Did you mean {key!r}? "
+                "Rename it, or remove it if it means nothing here."
+            )
+
+
+@lru_cache(1024)  # every line of a file asks the same
+def _stands_for(name: str, key: str, other_names: str, typos: bool) -> bool:
+    name, key = squash(name), squash(key)
+    if name == key or (other_names and re.fullmatch(other_names, name)):
+        return True
+    # A short key is one letter away from too many words.
+    return typos and len(key) > 3 and SequenceMatcher(None, name, key).ratio() >= 0.8
 
 
 @contextmanager
@@ -104,9 +136,9 @@ def write_json(path: Path, value: Any, indent: int | None = None) -> None:
 
 def write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
     with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows(map(_as_text, row) for row in rows)
+        csv.writer(file, lineterminator="\n").writerows(map(as_text, row) for row in rows)
 
 
-def _as_text(cell: Any) -> Any:
-    """Keep a spreadsheet from running an example's id as a formula."""
+def as_text(cell: Any) -> Any:
+    """Keep a spreadsheet from running a user's text as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell

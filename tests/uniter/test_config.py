@@ -124,6 +124,40 @@ def test_architectures(tmp_path):
             load_architecture(str(dump(own, values)))
 
 
+@pytest.mark.parametrize(
+    ("key", "names"),
+    {
+        "num_hidden_layers": "num_layers n_layer nLayers encoder_layers depth Num-Hidden-Layers",
+        "num_attention_heads": "n_heads nhead num_heads encoder_attention_heads",
+        "hidden_size": "d_model dim n_embd embed_dim hidden_dim",
+        "intermediate_size": "d_ff n_inner dim_feedforward ffn_hidden_size mlp_dim",
+        "max_position_embeddings": "n_positions max_seq_len",
+        "hidden_dropout_prob": "dropout",
+    }.items(),
+)
+def test_a_size_under_another_name_is_refused_even_beside_the_right_one(tmp_path, key, names):
+    for name in names.split():
+        for values in ({"vocab_size": 9}, load_architecture("uniter-base").as_json()):
+            message = f"m.json: the key '{name}' is not read. Did you mean '{key}'"
+            with pytest.raises(InputError, match=message):
+                load_architecture(str(dump(tmp_path / "m.json", values | {name: 6})))
+
+
+def test_a_bert_config_loads_without_complaint(tmp_path, caplog):
+    large = load_architecture("uniter-large")
+    sizes = {key: value for key, value in large.as_json().items() if "img" not in key}
+    others = {
+        **{"architectures": ["BertForMaskedLM"], "model_type": "bert", "directionality": "bidi"},
+        **{"layer_norm_eps": 1e-12, "pad_token_id": 0, "position_embedding_type": "absolute"},
+        **{"pooler_fc_size": 768, "pooler_num_attention_heads": 12, "pooler_num_fc_layers": 3},
+        **{"pooler_size_per_head": 128, "classifier_dropout": None, "pruned_heads": {}},
+        **{"num_labels": 2, "max_length": 20, "chunk_size_feed_forward": 0, "use_cache": True},
+        **{"output_hidden_states": False, "id2label": {"0": "a"}, "num_layers": 24},
+    }
+    assert load_architecture(str(dump(tmp_path / "config.json", sizes | others))) == large
+    assert not caplog.records
+
+
 def test_the_examples_have_a_base_and_a_large_config_for_each_task():
     found = set()
     for path in (ROOT / "examples/configs").glob("*.json"):

@@ -143,7 +143,9 @@ REFUSALS = {
     "line 2, is not valid JSON": LINES[:-9],
     "line 3 repeats the id 'dev-850-0-0' of source.json, line 1": LINES * 2,
     "line 2: label is 'maybe'": LINES.replace("False", "maybe"),
-    "rename the key 'Label'": LINES.replace("label", "Label"),
+    "the key 'Label' is not read": LINES.replace("label", "Label"),
+    "'answer' is not read. Did you mean 'label'": LINES.replace("label", "answer"),
+    "'Dev-850-0-0'. It must be in lower case": LINES.replace("dev", "Dev"),
     "'label' appears more than once": LINES.replace('"label"', '"label": 0, "label"'),
     "sentence is 7": LINES.replace('"a café"', "7"),
     "limit of 10,000 characters": LINES.replace("café", "a" * 10_000),
@@ -168,6 +170,60 @@ def test_snli_ve_labels_have_the_originals_numbers(prepare):
     assert prepare("ve", rows).code == 0
     assert [record["target"]["labels"] for record in records().values()] == [[0], [1], [2], []]
     assert records()["-"]["img_fname"] == "flickr30k_000000000034.npz"
+
+
+HYPOTHESIS = {"Flickr30K_ID": "34.0", "pairID": "7.0", "sentence1": "a", "sentence2": "a dog"}
+
+
+@pytest.mark.parametrize("key", ["label", "Gold Label", "goldLabel", "gold_lable", "target"])
+def test_a_label_under_another_name_is_refused(prepare, key):
+    ran = prepare("ve", [HYPOTHESIS | {"gold_label": None, key: "neutral"}])
+    assert_refused(ran, f"line 1: the key {key!r} is not read. Did you mean 'gold_label'?")
+
+
+def test_unlabelled_splits_may_have_the_data_sets_other_keys(prepare):
+    extras = {"annotator_labels": ["neutral"], "captionID": "34.jpg#4", "sentence2_parse": "()"}
+    assert "none has a label" in prepare("ve", [HYPOTHESIS | extras]).out
+    assert records()["7"]["img_fname"] == "flickr30k_000000000034.npz"
+    assert "target" not in records()["7"]
+    extras = {"validation": {"61": "True"}, "writer": "1", "synset": "dog", "left_url": "a"}
+    prepare("nlvr2", [{"identifier": "Own-1", "sentence": "a"} | extras], output="nlvr2")
+    assert records("nlvr2")["Own-1"]["target"] is None
+
+
+def test_a_captions_id_is_kept_or_its_other_name_is_refused(prepare):
+    row = {"image": "9.0", "caption": "a", "image_id": 9, "vid": 3}
+    assert_refused(prepare("captions", [row | {"caption_id": 5}]), "Did you mean 'id'?")
+    prepare("captions", [row, row | {"id": "5.0", "caption_id": 6}])
+    assert json.loads(Path("db/img2txts.json").read_text()) == {"9.npz": ["0", "5"]}
+
+
+def one_question(split, image):
+    question = {"question_id": "7.0", "image_id": image, "question": "a dog?"}
+    return {"data_subtype": split, "questions": [question]}
+
+
+@pytest.mark.parametrize(
+    ("split", "image", "name"),
+    [
+        ("Val2014", "100.0", "val2014_000000000100"),
+        ("val 2014", 100.0, "val2014_000000000100"),
+        ("Test_Dev2015", "100,00", "test2015_000000000100"),
+        ("my_split", "0a1b2c3d4e5f6", "my_split_0a1b2c3d4e5f6"),
+    ],
+)
+def test_vqa_image_names_do_not_depend_on_spelling(prepare, split, image, name):
+    assert prepare("vqa", one_question(split, image)).code == 0
+    assert records()["7"]["img_fname"] == f"coco_{name}.npz"
+
+
+@pytest.mark.parametrize("image", ["1,000", "1.000", "1.23457E+11", "1e2", "COCO_val2014_9.jpg"])
+def test_an_image_id_that_would_give_a_wrong_name_is_refused(prepare, image):
+    assert_refused(prepare("vqa", one_question("val2014", image)), f"image_id is {image!r}")
+
+
+def test_a_split_that_is_not_a_file_name_is_refused(prepare):
+    assert_refused(prepare("vqa", one_question("My split", 1)), "data_subtype is 'My split'")
 
 
 def test_captions_come_from_coco_or_from_lines_and_stay_text(prepare):
@@ -228,9 +284,28 @@ def test_images_keep_the_regions_that_the_rule_names(flags, rule, kept):
     np.testing.assert_array_equal(regions.boxes, np.hstack([BOXES, sizes])[kept])
 
 
+def test_arrays_are_found_in_any_case_among_a_detectors_others():
+    others = {"bbox": BOXES * 640, "image_w": 640, "num_bbox": 3, "attrs_conf": np.ones(3)}
+    save_image("a.npz", conf=None, Conf=[0.5, 0.1, 0.9], Soft_Labels=np.eye(3), **others)
+    assert prepare_images("--min_bb", 1).code == 0
+    regions = ImageDb(Path("db"), RegionRule(min_bb=1)).regions("a.npz")
+    np.testing.assert_array_equal(regions.features, np.eye(3, 8)[[2, 0]])
+    assert "conf, soft_labels (3)" in prepare_images("--output", "again").out
+
+
+def test_a_fixed_count_of_regions_needs_no_confidences():
+    save_image("a.npz", conf=None, scores=[50, 10, 90])
+    assert prepare_images("--conf_th", -1).code == 0
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        ({"conf": np.array([50, 10, 90])}, "conf has values from 10 to 90"),
+        ({"soft_labels": -np.eye(3)}, "soft_labels has values from -1"),
+        ({"conf": None, "scores": np.ones(3)}, "'scores' is not read. Did you mean 'conf'"),
+        ({"soft_label": np.eye(3)}, "Did you mean 'soft_labels'"),
+        ({"cls_prob": np.eye(3)}, "Did you mean 'soft_labels'"),
         ({"norm_bb": BOXES * 640}, "fractions of the image's size"),
         ({"norm_bb": None}, "must hold features and norm_bb"),
         ({"features": np.ones((3, 9))}, "features (9)"),

@@ -1,21 +1,14 @@
 """The sizes of the network: the file that a config's `model_config` names."""
 
 import logging
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from hvtrain.errors import InputError
-from hvtrain.uniter.config.schema import (
-    Count,
-    Positive,
-    Probability,
-    Settings,
-    nearest_key,
-    require_apex,
-)
-from hvtrain.uniter.files import read_settings
+from hvtrain.uniter.config.schema import Count, Positive, Probability, Settings, require_apex
+from hvtrain.uniter.files import read_settings, refuse_misnamed
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +22,21 @@ _BUILT_IN: dict[str, dict[str, int]] = {
         "num_attention_heads": 16,
         "intermediate_size": 4096,
     },
+}
+# What other libraries call the same things.
+_OTHER_NAMES = {
+    "vocab_size": "(n|num)(vocab|words|tokens?)|vocab",
+    "hidden_size": "[dn](model|hidden|embe?d)|(model|hidden|emb(ed)?(ding)?)(dim|size)|dim|width",
+    "num_hidden_layers": "(n|num)?(hidden|enc|encoder|transformer)?(layers?|blocks)|depth",
+    "num_attention_heads": "(n|num)?(encoder)?(attention|attn)?heads?",
+    "intermediate_size": "(d|n|dim|encoder)?(ffn?|feedforward|inner|mlp|intermediate)"
+    "(hidden|embed)?(dim|size)?",
+    "max_position_embeddings": "(n|max)(positions?|ctx|seq(uence)?len(gth)?)|contextlength",
+    "type_vocab_size": "(n|num)(segments|tokentypes)",
+    "hidden_act": "(hidden)?act(ivation)?(fn|function)?",
+    "hidden_dropout_prob": "(hidden)?dropout(prob|rate)?|residpdrop",
+    "attention_probs_dropout_prob": "(attention|attn)(dropout(prob|rate)?|pdrop)",
+    "initializer_range": "init(std|range)",
 }
 
 
@@ -73,8 +81,14 @@ def load_architecture(location: str) -> Architecture:
         return Architecture.parse({"vocab_size": BERT_CASED_VOCABULARY, **_BUILT_IN[name]}, name)
     values = read_settings(path)
     known = Architecture.known_keys()
-    for key in values.keys() - known:
-        # A BERT config has many keys that mean nothing here; only near misses are mistakes.
-        if (meant := nearest_key(key, known, cutoff=0.85)) and meant not in values:
-            raise InputError(f"{path}: unknown key {key!r}. Did you mean {meant!r}?")
+    # Typos last: ffn_hidden_size is not one of hidden_size.
+    for typos, (key, field) in product([False, True], Architecture.model_fields.items()):
+        # A BERT config has many keys that mean nothing here. One that repeats a size does no harm.
+        used = values.get(key, field.default)
+        differing = [
+            other for other in values if other not in known and values[other] not in (used, None)
+        ]
+        refuse_misnamed(
+            path, key, differing, _OTHER_NAMES.get(key, ""), typos and key not in values
+        )
     return Architecture.parse({key: values[key] for key in known if key in values}, path)

@@ -10,6 +10,12 @@ from hvtrain.uniter.prepare.entries import Entry, read_entries
 
 _TRUTH = {"true": 1, "false": 0, "1": 1, "0": 0}
 _ENTAILMENT = {"contradiction": 0, "entailment": 1, "neutral": 2, "-": None}
+_LABEL_NAMES = (
+    "(gold|true|gt|class)?(labels?|lable|answers?|targets?|class)(ids?|name|text)?"
+    "|gold|gt|y|(ground)?truth|judge?ment|verdict|relation|entailment"
+)
+_CAPTION_ID_NAMES = "(cap|caption|te?xt|sent|sentence|ann|annotation)id"
+_NLVR2_ID = re.compile(r"(train|dev|test[12])(-\d+){3}", re.IGNORECASE)
 _ID_IN_PATTERN = re.compile(r"\{id(?::0([0-9]{1,2}))?\}")
 _IMAGE_SUFFIX = re.compile(r"\.(npz|jpe?g|png|gif|bmp|webp|tiff?)$", re.IGNORECASE)
 
@@ -21,8 +27,19 @@ class Text(NamedTuple):
     fields: dict[str, Any]  # img_fname, and the target where there is one
 
 
-def name_image(pattern: str, image_id: str) -> str:
-    name, found = _ID_IN_PATTERN.subn(lambda match: image_id.zfill(int(match[1] or 0)), pattern)
+def name_image(pattern: str, image_id: str, entry: Entry, key: str) -> str:
+    def pad(match: re.Match[str]) -> str:
+        padded = image_id.zfill(int(match[1] or 0))
+        # Zeros go before digits only. A hash that is long enough needs none.
+        if match[1] and not re.fullmatch(
+            "[0-9]+" if padded != image_id else "[0-9a-zA-Z]+", padded
+        ):
+            raise entry.refusal(
+                key, f"digits to fit {pattern}. For text, use {{id}} in --image_name"
+            )
+        return padded
+
+    name, found = _ID_IN_PATTERN.subn(pad, pattern)
     if not found or not pattern.endswith(".npz"):
         raise InputError(
             f"--image_name {pattern!r} must hold {{id}}, or {{id:012}} for 12 digits, and end in "
@@ -36,9 +53,11 @@ def read_nlvr2(path: Path) -> Iterator[Text]:
         identifier = entry.text("identifier")
         if not (pair := identifier.rpartition("-")[0]):
             raise entry.refusal("identifier", "SPLIT-SET-PAIR-SENTENCE, as in dev-850-0-0")
+        if _NLVR2_ID.fullmatch(identifier) and not identifier.islower():
+            raise entry.refusal("identifier", "in lower case, as the names of NLVR2's images are")
         fields = {
             "img_fname": [f"nlvr2_{pair}-img{side}.npz" for side in (0, 1)],
-            "target": entry.choice("label", _TRUTH) if entry.has("label") else None,
+            "target": entry.choice("label", _TRUTH) if entry.has("label", _LABEL_NAMES) else None,
         }
         yield Text(entry.place, identifier, entry.sentence("sentence"), fields)
 
@@ -47,13 +66,13 @@ def read_snli_ve(path: Path, image_name: str) -> Iterator[Text]:
     for entry in read_entries(path):
         # The data set's own script has spelt this key both ways.
         key = "Flikr30kID" if "Flikr30kID" in entry.fields else "Flickr30K_ID"
-        image = name_image(image_name, _IMAGE_SUFFIX.sub("", entry.name(key)))
+        image = name_image(image_name, _IMAGE_SUFFIX.sub("", entry.id(key)), entry, key)
         fields: dict[str, Any] = {"img_fname": image}
-        if entry.has("gold_label"):
+        if entry.has("gold_label", _LABEL_NAMES):
             label = entry.choice("gold_label", _ENTAILMENT)
             labels = [] if label is None else [label]
             fields["target"] = {"labels": labels, "scores": [1.0] * len(labels)}
-        yield Text(entry.place, entry.name("pairID"), entry.sentence("sentence2"), fields)
+        yield Text(entry.place, entry.id("pairID"), entry.sentence("sentence2"), fields)
 
 
 def read_captions(path: Path) -> Iterator[Text]:
@@ -61,8 +80,8 @@ def read_captions(path: Path) -> Iterator[Text]:
         if entry.has("annotations"):
             yield from _coco_captions(Entry(str(path), entry.fields))
         else:
-            text_id = entry.name("id") if entry.has("id") else str(number)
-            image = _features_file(entry.name("image"))
+            text_id = entry.id("id") if entry.has("id", _CAPTION_ID_NAMES) else str(number)
+            image = _features_file(entry.id("image"))
             yield Text(entry.place, text_id, entry.sentence("caption"), {"img_fname": image})
 
 
@@ -70,13 +89,13 @@ def _coco_captions(document: Entry) -> Iterator[Text]:
     files: dict[str, str] = {}
     for image in document.children("images"):
         name = _features_file(image.text("file_name"))
-        if files.setdefault(image.name("id"), name) != name:
+        if files.setdefault(image.id("id"), name) != name:
             raise image.refusal("id", "the id of one image only")
     for entry in document.children("annotations"):
-        if (image_id := entry.name("image_id")) not in files:
+        if (image_id := entry.id("image_id")) not in files:
             raise entry.refusal("image_id", "the id of one of the file's images")
         fields = {"img_fname": files[image_id]}
-        yield Text(entry.place, entry.name("id"), entry.sentence("caption"), fields)
+        yield Text(entry.place, entry.id("id"), entry.sentence("caption"), fields)
 
 
 def _features_file(image: str) -> str:

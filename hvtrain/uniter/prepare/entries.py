@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from hvtrain.errors import InputError
-from hvtrain.uniter.files import MAX_INDEX_BYTES, _read_text, _refuse_repeated_keys
+from hvtrain.uniter.files import MAX_INDEX_BYTES, read_text, refuse_misnamed, refuse_repeated_keys
 
 MAX_TEXT_CHARACTERS = 10_000
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")  # files joined with `cat` keep their byte-order marks
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WHOLE_NUMBER = re.compile(r"[0-9]{1,18}")
+_WITH_ZERO_FRACTION = re.compile(r"([0-9]+)[.,]0{1,2}|([0-9]+)\.0{4,}")  # 1.000 may be 1000
+_FORMATTED_NUMBER = re.compile(r"\d([.,]\d+e[+-]?|e\+)\d+|\d{1,3}([.,'\s]\d{3})+", re.IGNORECASE)
 T = TypeVar("T")
 
 
@@ -23,13 +25,14 @@ class Entry:
     place: str
     fields: dict[str, Any]
 
-    def has(self, key: str) -> bool:
-        """Only an absent key may be left out: one that differs in case or spaces is a slip."""
-        if key not in self.fields:
-            for other in self.fields:
-                if other.strip().lower() == key.lower():
-                    raise InputError(f"{self.place}: rename the key {other!r} to {key!r}.")
-        return self.fields.get(key) is not None
+    def has(self, key: str, other_names: str = "") -> bool:
+        """A key may be left out, but may not be there under another name."""
+        if self.fields.get(key) is not None:
+            return True
+        given = (name for name, value in self.fields.items() if value is not None)
+        # Without other names the key is required, and `question_id` is no typo of `question`.
+        refuse_misnamed(self.place, key, given, other_names, typos=bool(other_names))
+        return False
 
     def text(self, key: str) -> str:
         value = self._value(key)
@@ -46,14 +49,24 @@ class Entry:
         """An id or an answer, which people save as text or as a number."""
         value = self._value(key)
         # Tables turn whole numbers into floats, which are exact only up to 2**53.
-        if type(value) is int or (type(value) is float and value.is_integer() and value < 2**53):
+        is_exact = type(value) is float and value.is_integer() and abs(value) < 2**53
+        if type(value) is int or is_exact:
             return str(int(value))
         if not isinstance(value, str):
             raise self.refusal(key, "text or a whole number")
         return self.text(key)
 
+    def id(self, key: str) -> str:
+        """The same, whether or not it went through a table's column of numbers."""
+        name = self.name(key)
+        if whole := _WITH_ZERO_FRACTION.fullmatch(name):
+            return whole[1] or whole[2]
+        if _FORMATTED_NUMBER.fullmatch(name):
+            raise self.refusal(key, "written in full, without separators or an exponent")
+        return name
+
     def number(self, key: str) -> int:
-        if not _WHOLE_NUMBER.fullmatch(name := self.name(key)):
+        if not _WHOLE_NUMBER.fullmatch(name := self.id(key)):
             raise self.refusal(key, "a whole number, 0 or more")
         return int(name)
 
@@ -88,9 +101,9 @@ def tidy(words: str) -> str:
 
 def read_entries(path: Path) -> Iterator[Entry]:
     """The objects of a JSON Lines file, of a JSON list, or the one of a JSON document."""
-    text = _read_text(path, MAX_INDEX_BYTES)
+    text = read_text(path, MAX_INDEX_BYTES)
     line_end = "\n" if "\n" in text else "\r"
-    decoder = json.JSONDecoder(object_pairs_hook=_refuse_repeated_keys)
+    decoder = json.JSONDecoder(object_pairs_hook=refuse_repeated_keys)
     line, start, end = 1, 0, 0
     while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
         line, start = line + text.count(line_end, start, gap.end()), gap.end()

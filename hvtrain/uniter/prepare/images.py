@@ -10,9 +10,15 @@ import numpy as np
 from hvtrain.errors import InputError
 from hvtrain.uniter.data.image_db import MAX_IMAGE_BYTES, RegionRule
 from hvtrain.uniter.data.writers import write_image_db
+from hvtrain.uniter.files import refuse_misnamed, squash
 
 Arrays = dict[str, np.ndarray]
 _DIMENSIONS = {"features": 2, "norm_bb": 2, "conf": 1, "soft_labels": 2}
+_PROBABILITIES = {  # and their other names
+    "conf": "(obj|objects?|det|detection|b?box|cls|max)?conf(idence)?s?|(det|obj|b?box)?scores?",
+    "soft_labels": "(cls|class|obj|objects?|label)?prob(s|abilities)?|(cls|class)scores",
+}
+_ROUNDING = 1e-3
 _BOX_SLACK = 0.5  # detectors overshoot the edge a little; pixel coordinates do so by far more
 
 
@@ -21,11 +27,11 @@ def build_image_db(folder: Path, sources: Sequence[Path], rule: RegionRule) -> l
     _check_rule(rule)
     files = _list_files(sources)
     first = next(iter(files.values()))
-    expected = _layout(_read(first))
+    expected = _layout(_read(first, rule))
 
     def images() -> Iterator[tuple[str, Arrays]]:
         for key, path in files.items():
-            arrays = _read(path)
+            arrays = _read(path, rule)
             if _layout(arrays) != expected:
                 raise InputError(
                     f"{path} has {_layout(arrays)}, but {first} has {expected}. One database "
@@ -65,24 +71,41 @@ def _list_files(sources: Sequence[Path]) -> dict[str, Path]:
     return files
 
 
-def _read(path: Path) -> Arrays:
+def _read(path: Path, rule: RegionRule) -> Arrays:
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_IMAGE_BYTES:
                 raise ValueError(f"over the limit of {MAX_IMAGE_BYTES:,} bytes for one image")
             present = [name.removesuffix(".npy") for name in archive.namelist()]
+            spelt = {squash(name): name for name in present}
             arrays = {
-                name: np.lib.format.read_array(archive.open(f"{name}.npy"), allow_pickle=False)
+                name: np.lib.format.read_array(archive.open(f"{own}.npy"), allow_pickle=False)
                 for name in _DIMENSIONS
-                if name in present
+                if (own := name if name in present else spelt.get(squash(name)))
             }
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except (
+        OSError,
+        ValueError,
+        KeyError,
+        EOFError,
+        MemoryError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
         raise InputError(
             f"Cannot read {path} ({error}). Save plain numeric arrays with numpy.savez."
         ) from None
     if not {"features", "norm_bb"} <= arrays.keys():
         raise InputError(f"{path} must hold features and norm_bb, but holds {present!r:.200}.")
     _check_shapes(path, arrays)
+    for name in ["soft_labels"] if rule.is_fixed else _PROBABILITIES:  # a fixed count needs no conf
+        if name not in arrays:
+            refuse_misnamed(path, name, present, _PROBABILITIES[name])
+        elif (low := arrays[name].min()) < 0 or arrays[name].max() > 1 + _ROUNDING:
+            raise InputError(
+                f"{path}: {name} has values from {low:g} to {arrays[name].max():g}. They must be "
+                "from 0 to 1: divide percentages by 100, and turn logits into probabilities."
+            )
     return arrays | {"norm_bb": _full_boxes(path, arrays["norm_bb"])}
 
 

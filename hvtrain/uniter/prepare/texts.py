@@ -101,7 +101,9 @@ def _distinct(texts: Iterable[Text]) -> list[Text]:
 
 def _describe_labels(texts: list[Text]) -> Iterator[str]:
     targets = [target for text in texts if (target := text.fields.get("target")) is not None]
-    if 0 < len(targets) < len(texts):
+    if not targets:
+        yield "none has a label, so the database is for inference, retrieval or pre-training"
+    elif len(targets) < len(texts):
         yield f"{len(texts) - len(targets):,} have no label, so training will refuse this database"
     if empty := sum(isinstance(target, dict) and not target["labels"] for target in targets):
         yield f"{empty:,} have no answer among the known ones, so any prediction scores 0 on them"

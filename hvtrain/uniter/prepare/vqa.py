@@ -1,15 +1,18 @@
 """VQA v2's question and annotation files, read as texts with a soft score for each answer."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from hvtrain.errors import InputError
+from hvtrain.uniter.files import squash
 from hvtrain.uniter.prepare.annotations import Text, name_image
 from hvtrain.uniter.prepare.entries import Entry, read_document, tidy
 
 Votes = dict[str, Counter[str]]  # by question id: how many people gave each answer
+_COCO_SPLIT = re.compile(r"(train|val|test)(?:dev|idation)?(20\d\d)")
 _PANEL = 10
 _SCORE_PER_VOTE = 0.3  # VQA's accuracy, min(votes / 3, 1), averaged over each nine of the ten
 
@@ -17,7 +20,7 @@ _SCORE_PER_VOTE = 0.3  # VQA's accuracy, min(votes / 3, 1), averaged over each n
 def read_votes(path: Path) -> Votes:
     votes: Votes = {}
     for entry in read_document(path).children("annotations"):
-        if (question := entry.name("question_id")) in votes:
+        if (question := entry.id("question_id")) in votes:
             raise entry.refusal("question_id", "annotated only once")
         votes[question] = Counter(_plain(vote.name("answer")) for vote in entry.children("answers"))
     return votes
@@ -46,8 +49,9 @@ def read_questions(
     pattern = image_name or _coco_pattern(document)
     labels = {_plain(answer): label for answer, label in labels.items()} | dict(labels)
     for entry in questions:
-        question = entry.name("question_id")
-        fields: dict[str, Any] = {"img_fname": name_image(pattern, entry.name("image_id"))}
+        question = entry.id("question_id")
+        image = name_image(pattern, entry.id("image_id"), entry, "image_id")
+        fields: dict[str, Any] = {"img_fname": image}
         if votes is not None:
             if question not in votes:
                 raise entry.refusal("question_id", "in --annotations, which must be of this split")
@@ -62,6 +66,10 @@ def _coco_pattern(document: Entry) -> str:
             "files are called, as in --image_name 'coco_val2014_{id:012}.npz'."
         )
     split = document.text("data_subtype").replace("test-dev", "test")  # they share their images
+    if known := _COCO_SPLIT.fullmatch(squash(split)):
+        split = known[1] + known[2]
+    elif not re.fullmatch("[a-z0-9_-]+", split):
+        raise document.refusal("data_subtype", "a split such as val2014. Or give --image_name")
     return f"coco_{split}_{{id:012}}.npz"
 
 
