@@ -70,7 +70,8 @@ def infer(context: typer.Context, mount: Mount = None) -> None:
     With --train_dir RUN, results go to --output_dir instead.
 
     Also takes --batch_size, --fp16, --compressed_db, --save_logits, --split,
-    --task, --model_config and the pipeline flags of `hvtrain train`.
+    --task, --model_config, --train_config, --tmp_file and the pipeline flags
+    of `hvtrain train`.
     """
     flags = _start(context, "uniter")
     from hvtrain.uniter.config.flags import parse_mounts

@@ -11,6 +11,7 @@ from hvtrain.uniter.commands.preflight import try_evaluation
 from hvtrain.uniter.commands.ranks import join_job, together
 from hvtrain.uniter.config.inference import Inference
 from hvtrain.uniter.data.corpus import Shard
+from hvtrain.uniter.tasks.referring import score_line
 from hvtrain.uniter.tasks.registry import make_task
 
 logger = logging.getLogger(__name__)
@@ -18,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 def infer(inference: Inference) -> list[dict[str, float]]:
     """Write the result files. On rank 0, return each database's scalars, where it has labels."""
-    options = inference.options
+    options, tmp_file = inference.options, inference.request.tmp_file
     job = join_job(options)
     with together(job):
         task = make_task(options, Shard(job.replica, job.replicas))
@@ -27,6 +28,8 @@ def infer(inference: Inference) -> list[dict[str, float]]:
         model = task.build_model(for_training=False)
         if job.rank == 0:
             _require_writable(inference.output_dir)
+            if tmp_file:
+                _append(Path(tmp_file), "")  # fails now rather than after the work
     pipe = runner.build_pipeline(model, options)
     trainer = hvtrain.Trainer(
         pipe,
@@ -37,15 +40,30 @@ def infer(inference: Inference) -> list[dict[str, float]]:
         trace=options.trace,
         timeout=options.timeout,
     )
-    found = []
+    found, means = [], []
     for source in sources:
         outcome = runner.evaluate(job, trainer, task, source)
         with together(job):
             if job.rank == 0:
                 path = task.write_inference(outcome, inference)
                 found.append(task.scalars(outcome))
+                means.append(outcome.means)
                 logger.info("wrote %s; %s", path, task.headline(outcome, found[-1]))
+    with together(job):
+        if tmp_file and job.rank == 0:
+            _append(Path(tmp_file), score_line([mean["acc"] for mean in means], inference))
     return found
+
+
+def _append(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a", encoding="utf-8", errors="surrogateescape") as file:
+            file.write(text)
+    except OSError as error:
+        raise InputError(
+            f"Cannot add to --tmp_file {path}: {error.strerror}. Name a writable file."
+        ) from None
 
 
 def _require_writable(folder: Path) -> None:

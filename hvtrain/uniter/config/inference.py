@@ -1,5 +1,6 @@
 """An inference request: the flags of the original's inf_*.py, over a training run's record."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +14,11 @@ from hvtrain.uniter.config.options import OPTIONS_OF_TASK, Options, Runtime
 from hvtrain.uniter.config.schema import Count, Location, Mounts, Settings, remap
 from hvtrain.uniter.files import read_settings
 
+logger = logging.getLogger(__name__)
+
+_REGION_KEYS = ("conf_th", "max_bb", "min_bb", "num_bb")
 # What a run's log/hps.json contributes: how regions were chosen, and the shape of the head.
-_INHERITED = ("conf_th", "max_bb", "min_bb", "num_bb", "model", "use_img_type", "mlp")
+_INHERITED = (*_REGION_KEYS, "model", "use_img_type", "mlp")
 _OWN = ("task", "model_config", "compressed_db", "fp16", "opt_level", "ans2label")
 
 
@@ -24,6 +28,8 @@ class Request(Settings):
     output_dir: Location
     checkpoint: Location
     train_dir: Location | None = None
+    train_config: Location | None = None
+    tmp_file: Location | None = None
     batch_size: Count | None = None
     save_logits: bool = False
     split: Annotated[str, Field(pattern=r"^[\w.-]+$")] = "val"
@@ -64,6 +70,10 @@ def load_inference(flags: Mapping[str, Any], mounts: Mounts | None = None) -> In
     schema = OPTIONS_OF_TASK[task]
     overrides = {key: value for key, value in flags.items() if key not in asked}
     refuse_unknown_flags(overrides, schema.known_keys(), f"the {task} task")
+    if request.tmp_file and task != "re":
+        raise InputError(f"--tmp_file is for the re task, not for {task}. Remove it.")
+    if request.train_config:
+        overrides |= _read_region_keys(Path(request.train_config), flags)
 
     values = {key: trained[key] for key in _INHERITED if key in trained}
     values |= {
@@ -86,6 +96,22 @@ def _read_record(record: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
         f"{record} is missing. Give a training run's folder as --output_dir or --train_dir, "
         "or give --task, --model_config and the path of a --checkpoint."
     )
+
+
+def _read_region_keys(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """As in the original, the file outranks the flags."""
+    trained = read_settings(path)
+    if missing := [key for key in _REGION_KEYS if key not in trained]:
+        raise InputError(
+            f"--train_config {path} lacks {', '.join(missing)}. Give a run's log/hps.json."
+        )
+    values = {key: trained[key] for key in _REGION_KEYS}
+    Options.parse(
+        values | {"task": "itm"}, path
+    )  # here, so that a bad value is blamed on this file
+    for key in sorted(values.keys() & flags.keys()):
+        logger.warning("--%s is not used: --train_config sets it to %s", key, values[key])
+    return values
 
 
 def _find_checkpoint(name: str, run: Path) -> Path:

@@ -17,7 +17,7 @@ from hvtrain.uniter.data.corpus import Corpus, Databases
 from hvtrain.uniter.data.examples import Concatenation, Examples
 from hvtrain.uniter.data.sampler import FixedSize
 from hvtrain.uniter.data.source import Objective, Source, Target
-from hvtrain.uniter.files import read_json, write_json
+from hvtrain.uniter.files import as_text, read_json, write_json
 from hvtrain.uniter.model.encoder import Encoding, pad
 from hvtrain.uniter.model.network import Backbone, Head, two_layer_scorer
 from hvtrain.uniter.tasks.base import Outcome, Task
@@ -38,7 +38,7 @@ class Phrases(Examples):
     def __init__(
         self, databases: Databases, txt_db: str, img_db: str, options: ReOptions, for_training: bool
     ) -> None:
-        self._is_annotated = "coco_gt" in Path(img_db).name
+        self._is_annotated = _is_annotated(img_db)
         if for_training and not self._is_annotated:
             raise InputError(
                 f"train_img_db is {img_db}, but training needs the annotated regions: "
@@ -198,6 +198,18 @@ class ReferringExpressions(Task[ReOptions]):
         ]
         write_json(path, results)
         return path
+
+
+def score_line(scores: Sequence[float], inference: Inference) -> str:
+    """For --tmp_file: the accuracy on each database, under its split, as in refcoco_testA.db."""
+    regions = "gt" if _is_annotated(inference.request.img_db) else "det"
+    splits = [as_text(_stem(db).split("_")[:2][-1]) for db in inference.txt_dbs]
+    pairs = zip(splits, scores, strict=True)
+    return "".join(f"{split}-acc({regions}): {score:.2%} " for split, score in pairs) + "\n"
+
+
+def _is_annotated(img_db: str) -> bool:
+    return "coco_gt" in Path(img_db).name
 
 
 def _stem(location: str) -> str:
