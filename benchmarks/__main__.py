@@ -16,6 +16,7 @@ from rich.table import Table
 from benchmarks.growth import growth, modelled_bubbles
 from benchmarks.measures import RACES, Measure
 from benchmarks.race import race
+from benchmarks.uniter import footprint
 
 PARTS = [*RACES, "growth"]
 
@@ -25,10 +26,12 @@ def main() -> None:
     results: dict[str, Any] = {"machine": _machine(arguments.device), "measures": [], "seconds": {}}
     for name in (name for name in RACES if name in arguments.only):
         print(f"racing: {name}", file=sys.stderr, flush=True)
-        contenders, rounds, steps, measures = RACES[name]
-        seconds = race(contenders, arguments.device, arguments.rounds or rounds, steps)
+        contenders, rounds, steps, measures, tolerance = RACES[name]
+        seconds = race(contenders, arguments.device, arguments.rounds or rounds, steps, tolerance)
         results["seconds"][name] = seconds
         results["measures"] += [_summary(measure) for measure in measures(seconds)]
+    if "uniter" in arguments.only and arguments.device == "cuda":
+        results["footprint"] = footprint(arguments.device)
     if "growth" in arguments.only:
         results |= {"growth": growth(arguments.device), "modelled_bubble": modelled_bubbles()}
     arguments.output.write_text(json.dumps(results, indent=1) + "\n")
@@ -81,7 +84,10 @@ def _print(results: dict[str, Any]) -> None:
     bubbles = Table("Devices", "Idle share, by the cost model and not measured")
     for devices, shares in results.get("modelled_bubble", {}).items():
         bubbles.add_row(str(devices), ", ".join(f"{n} {share:.1%}" for n, share in shares.items()))
-    for table in (times, tenfold, bubbles, ratios):
+    update = Table("A UNITER update", "Operations", "Launches", "Peak MiB")
+    for name, costs in results.get("footprint", {}).items():
+        update.add_row(name, *(f"{cost:,.0f}" for cost in costs.values()))
+    for table in (times, update, tenfold, bubbles, ratios):
         if table.rows:
             Console(width=120).print(table)
 

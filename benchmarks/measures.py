@@ -27,6 +27,7 @@ class Race(NamedTuple):
     rounds: int
     steps: int  # in each round
     measures: Callable[[Seconds], list[Measure]]
+    tolerance: float = 1e-4  # of the contenders' losses
 
 
 def _over(seconds: Seconds, name: str, other: str, factor: float = 1.0) -> list[float]:
@@ -161,9 +162,13 @@ RACES = {
     ),
     "host": Race(_pipelines(_TRIVIAL, ["1f1b"], ("GPipe", "1F1B")), 41, 5, _host_measures),
     "uniter": Race(
-        [Contender("hvtrain", "uniter:ours"), Contender("textbook", "uniter:textbook")],
-        9,
+        [
+            Contender("hvtrain", "uniter:ours", is_short=False),
+            Contender("textbook", "uniter:textbook", is_short=False),
+        ],
+        5,
         1,
         _uniter_measures,
+        tolerance=0.1,  # each draws its own dropout masks
     ),
 }

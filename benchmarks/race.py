@@ -34,6 +34,7 @@ class Contender:
     launcher: str = "alone"
     options: dict[str, Any] = field(default_factory=dict)
     same_result: bool = True
+    is_short: bool = True  # if not, a step is long enough to need no warm-up in each round
 
     @property
     def ranks(self) -> int:
@@ -41,7 +42,7 @@ class Contender:
 
 
 def race(
-    contenders: Sequence[Contender], device: str, rounds: int, steps: int, tolerance: float = 1e-4
+    contenders: Sequence[Contender], device: str, rounds: int, steps: int, tolerance: float
 ) -> dict[str, list[float]]:
     """Each contender's seconds per step, in each round."""
     seconds: dict[str, list[float]] = {contender.name: [] for contender in contenders}
@@ -105,7 +106,7 @@ def _started(contender: Contender, device: str) -> Iterator[_Job]:
             listener._listener._socket.settimeout(120)
             connections = [listener.accept() for _ in range(contender.ranks)]
             for connection in connections:
-                connection.send((contender.builder, device, contender.options))
+                connection.send((contender.builder, device, contender.options, contender.is_short))
             job = _Job(connections)
             job.signal(signal.SIGSTOP)
             yield job
@@ -136,7 +137,7 @@ def _serve(address: str) -> None:
     import torch
 
     connection = Client(address)
-    builder, device, options = connection.recv()
+    builder, device, options, is_short = connection.recv()
     module, function = builder.split(":")
     step = getattr(import_module(f"benchmarks.{module}"), function)(device, **options)
     connection.send(os.getpid())
@@ -147,7 +148,8 @@ def _serve(address: str) -> None:
         return time.perf_counter()
 
     while steps := connection.recv():
-        step()  # untimed: it lines the ranks up, and refills the caches
+        if is_short:
+            step()  # untimed: it lines the ranks up, and refills the caches
         began = now()
         for _ in range(steps):
             loss = step()

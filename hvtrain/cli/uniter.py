@@ -22,6 +22,8 @@ PIPELINE_FLAGS = """Pipeline flags, also valid as config keys:
 --pipeline_split MODULE...
 --pipeline_recompute
 --keep_effective_batch
+--join_batches true|false
+--compile
 --trace off|stage|module
 --on_fault raise|skip
 --timeout SECONDS

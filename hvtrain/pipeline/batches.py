@@ -18,6 +18,8 @@ class Microbatches:
     are weighted by examples. `loss_id` picks the loss scaler, as in apex.
     """
 
+    max_shrink = 8  # how many times less may be put in flight after running out of memory
+
     def __init__(
         self,
         pairs: Iterable[tuple[Any, Any]],
@@ -40,6 +42,14 @@ class Microbatches:
 
     def __len__(self) -> int:
         return len(self.pairs)
+
+    def finer(self, shrink: int) -> "Microbatches":
+        """The same batch in `shrink` times as many pieces, for a subclass that can cut it."""
+        return self
+
+    def describe_nonfinite(self) -> list[str]:
+        """The examples that hold a NaN or an infinity, for a subclass that can name them."""
+        return []
 
 
 class Microbatch(NamedTuple):

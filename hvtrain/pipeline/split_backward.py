@@ -16,6 +16,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 Node = Any
 _SHARED = object()
+# Reentrant checkpointing and compiled graphs give all their gradients at once, and only once.
+_INDIVISIBLE = ("CheckpointFunctionBackward", "CompiledFunctionBackward")
 
 
 def backward_inputs(
@@ -27,8 +29,8 @@ def backward_inputs(
         return whole
     root_nodes = [get_gradient_edge(root).node for root in roots]
     children = _children_first(root_nodes)
-    if any(type(node).__name__ == "CheckpointFunctionBackward" for node in children):
-        whole()  # reentrant checkpointing hides its weights, and refuses a partial pass
+    if any(type(node).__name__ in _INDIVISIBLE for node in children):
+        whole()
         return lambda: None
     now, later = _divide_leaves(children, root_nodes, {id(tensor) for tensor in inputs})
     arrived: dict[Node, tuple[Tensor | None, ...]] = {}

@@ -41,6 +41,8 @@ def origin_report(
     if cause == "input":
         kind, module, phase = "bad-input", None, "input"
         message = f"{origin['name']} holds {value} before the model has touched it."
+        if examples := origin.get("examples"):
+            message += f" Such values are in {'; '.join(examples)}."
         advice = "Fix the data or its preprocessing; the model is not at fault." + _SKIP
     elif cause == "weight":
         kind, module = "nonfinite-update", origin["name"]

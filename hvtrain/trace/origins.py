@@ -66,7 +66,8 @@ class OriginTracker(TorchDispatchMode, Observer):
                 enter = module.register_forward_pre_hook(partial(self._enter, name), prepend=True)
                 hooks.enter_context(enter)
                 hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
-            with self:
+            # A compiled graph would hide its operations.
+            with torch.compiler.set_stance("force_eager"), self:
                 yield
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -34,6 +35,7 @@ class Work(NamedTuple):
     rounds: list[list[Microbatch]]
     loss_id: int = 0
     failure: Failure | None = None  # from loading or cutting it; the peers must still be told
+    given: Sequence[Microbatches] = ()  # the batches that the caller has cut
 
     @property
     def microbatches(self) -> list[Microbatch]:
@@ -49,15 +51,17 @@ def prepare_work(batches: list[Batch], pieces: int, shrink: int = 1) -> Work:
     try:
         rounds = []
         for inputs, target in batches:
-            parts = cut(inputs, target, pieces * shrink)
-            size = max(1, len(parts) // shrink) if isinstance(inputs, Microbatches) else pieces
+            finer = inputs.finer(shrink) if isinstance(inputs, Microbatches) else inputs
+            parts = cut(finer, target, pieces * shrink)
+            size = max(1, len(parts) // shrink)
             rounds += [parts[start : start + size] for start in range(0, len(parts), size)]
         loss_ids = {getattr(inputs, "loss_id", 0) for inputs, _ in batches} or {0}
         if len(loss_ids) > 1 or len({p.weight is None for parts in rounds for p in parts}) > 1:
             raise InputError(
                 "The batches of one update must share a loss_id, and all or none have weights."
             )
-        return Work(rounds, loss_ids.pop())
+        given = [inputs for inputs, _ in batches if isinstance(inputs, Microbatches)]
+        return Work(rounds, loss_ids.pop(), given=given)
     except InputError as error:
         return Work([], failure=Failure(error, Position("input")))
 
@@ -179,6 +183,7 @@ class Attempt:
             len(work.microbatches),
             work.loss_id,
             work.weighted,
+            max([Microbatches.max_shrink, *(batch.max_shrink for batch in work.given)]),
             sum(self._targets.values) % PRIME,
             self.weights.drift(rank),
             *self.losses.totals(),

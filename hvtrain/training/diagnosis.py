@@ -23,6 +23,7 @@ from hvtrain.training.attempt import Attempt, Task
 from hvtrain.training.model_state import ModelState
 from hvtrain.training.verdict import Flag, Verdict
 
+_EXAMPLES_NAMED = 5
 _ORDER_ADVICE = "Every rank must call step, evaluate, save and load in the same order."
 _DATA_ADVICE = (
     "The ranks of one replica must read the same batches. Shard and seed the data by "
@@ -115,7 +116,13 @@ def diagnose_nonfinite(state: ModelState, attempt: Attempt, *, dynamic: bool) ->
     lowered = dynamic and symptom == "gradients"
     findings = _replay(state, replace(task, scale=min(task.scale, 1.0)) if lowered else task)
     if birth := trace_back(findings, symptom, job.stages):
-        return origin_report(task.step, birth[1], birth[0], symptom, scaled=lowered)
+        origin, ranks = birth
+        if origin["cause"] == "input":
+            own = task.work.given if job.rank == ranks[0] else ()
+            with job.busy():
+                named = [name for batch in own for name in batch.describe_nonfinite()]
+            origin["examples"] = job.gather(named[:_EXAMPLES_NAMED])[ranks[0]]
+        return origin_report(task.step, ranks, origin, symptom, scaled=lowered)
     if lowered and task.scale > 1:
         return None
     ranks, seen = first_sighting(job, attempt)

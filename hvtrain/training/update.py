@@ -22,7 +22,6 @@ from hvtrain.training.verdict import Flag, Verdict
 
 log = logging.getLogger("hvtrain")
 
-SHRINKS = (1, 2, 4, 8)  # how much smaller the micro-batches are in each try
 OUT_OF_MEMORY_SKIPS = 3  # in a row, after which the next is fatal
 OVERFLOWS_BEFORE_REPLAY = 3
 _SKIPPABLE = ("bad-input", "nonfinite-forward", "nonfinite-backward")
@@ -61,6 +60,7 @@ class Updater:
         self._expected_counts: dict[int, float] = {}
         self._first_count: float | None = None
         self._overflows: dict[int, int] = defaultdict(int)  # in a row
+        self._shrink = 1  # how many times less is in flight, since running out of memory
         self._out_of_memory_skips = 0
         self._dropped = 0
 
@@ -69,16 +69,18 @@ class Updater:
     ) -> StepResult | None:
         """None, and no step, if no rank has data. `failure` is the loader's."""
         state, pieces = self._state, self._state.pipe.microbatches
-        work = Work([], failure=failure) if failure else prepare_work(batches, pieces)
+        shrink = self._shrink
+        work = Work([], failure=failure) if failure else prepare_work(batches, pieces, shrink)
         if self._first_count is None or not state.pipe._surveyed:
             self._meet_first_batch(work)
         state.refresh()
         state.buffers.save()
         attempt = self._try(work, wants_stop)
         shortage = None
-        for shrink in SHRINKS[1:]:
-            if attempt.verdict.flags & (Flag.OUT_OF_MEMORY | Flag.ERROR) != Flag.OUT_OF_MEMORY:
+        while attempt.verdict.flags & (Flag.OUT_OF_MEMORY | Flag.ERROR) == Flag.OUT_OF_MEMORY:
+            if shrink >= max(row.max_shrink for row in attempt.verdict.rows):
                 break
+            shrink *= 2
             shortage = shortage or diagnosis.diagnose_failure(self._job, attempt)
             shortage["evidence"]["shrink"] = shrink
             del attempt  # its exception holds on to memory
@@ -88,6 +90,7 @@ class Updater:
         if attempt.verdict.flags & (Flag.ERROR | Flag.OUT_OF_MEMORY):
             return self._give_up(attempt)
         if shortage is not None:
+            self._shrink = shrink
             self._note_retry(shortage, attempt)
         if not attempt.verdict.with_data:
             state.clear_gradients()
@@ -118,16 +121,24 @@ class Updater:
             "expected_counts": {str(key): count for key, count in self._expected_counts.items()},
             "first_count": self._first_count,
             "dropped": self._dropped,
+            "shrink": [self._shrink, self._layout()],
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.steps_done, self._dropped = saved["steps_done"], saved["dropped"]
         self._first_count = saved["first_count"]
+        # The cut decides dropout's masks, so an exact resume needs it. Another layout starts anew.
+        shrink, layout = saved.get("shrink", (1, None))
+        self._shrink = shrink if layout == self._layout() else 1
         self._expected_counts = {int(key): n for key, n in saved["expected_counts"].items()}
         self.scalers.clear()
         if self._options.loss_scale == "dynamic":  # a fixed scale is the caller's choice
             for key, scaler in saved["scalers"].items():
                 self.scalers[int(key)].load_state_dict(scaler)
+
+    def _layout(self) -> list[Any]:
+        pipe = self._state.pipe
+        return [pipe.num_stages, pipe.microbatches, pipe.schedule, self._job.replicas]
 
     def _meet_first_batch(self, work: Work) -> None:
         pipe, parts = self._state.pipe, work.microbatches
@@ -249,7 +260,7 @@ class Updater:
         if Flag.ERROR in attempt.verdict.flags:
             self._raise(report, attempt)
         self._out_of_memory_skips += 1
-        report["message"] += f" Micro-batches up to {SHRINKS[-1]} times smaller did not fit either"
+        report["message"] += " The smallest micro-batches that are tried did not fit"
         if self._out_of_memory_skips > OUT_OF_MEMORY_SKIPS:
             report["message"] += f", as for the {OUT_OF_MEMORY_SKIPS} batches before."
             self._raise(report, attempt)
@@ -262,9 +273,10 @@ class Updater:
         shrink = report["evidence"]["shrink"]
         report["fatal"] = False
         report["message"] += f" All ranks tried again with 1/{shrink} as much in flight, which fit."
+        pieces = max(row.microbatches for row in attempt.verdict.rows)
         report["advice"] = (
-            f"If this recurs, set microbatches={self._state.pipe.microbatches * shrink} with "
-            "schedule='1f1b', or recompute=True."
+            f"Nothing: later steps keep this size. A run that cuts an update into {pieces} "
+            "micro-batches from the start, under schedule='1f1b', is spared the failed try."
         )
         self._faults.file(report, [])
 

@@ -29,6 +29,7 @@ class Row(NamedTuple):
     microbatches: int = 0
     loss_id: int = 0
     weighted: int = 0  # whether the caller gave the losses' weights
+    max_shrink: int = 1
     targets: int = 0  # a fingerprint, which the ranks of one replica must share
     drift: int = 0
     loss: float = 0.0
@@ -36,7 +37,7 @@ class Row(NamedTuple):
     squared_norm: float = 0.0  # of the reduced gradients of which this is the first rank
 
 
-_ROW = struct.Struct("<7q3d")
+_ROW = struct.Struct("<8q3d")
 
 
 class Verdict:

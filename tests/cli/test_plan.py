@@ -39,7 +39,7 @@ def test_the_split_is_the_one_that_training_takes(data, schedule):
 @pytest.mark.parametrize("level", ["O0", "bf16", "O2"])
 def test_activations_are_the_bytes_that_a_real_forward_pass_saves(data, level):
     task = task_of(data, "vqa", opt_level=level, gradient_accumulation_steps=1)
-    [(_, inputs)] = largest_microbatches(task, pieces=1)
+    [(_, inputs)] = largest_microbatches(task)
     model, saved = task.build_model(), set()
     if level == "O2":
         model.half()

@@ -192,7 +192,7 @@ def survives_running_out_of_memory(job, folder):
         report = json.loads(path.read_text())
         where = {"ranks": [rank], "stage": stage, "microbatch": 3, "phase": phase, "step": 2}
         assert_fault(report, "out-of-memory", fatal=False, **where)
-        assert "microbatches=8" in report["advice"]
+        assert "into 8 micro-batches" in report["advice"]
 
 
 def skips_and_then_stops_if_memory_never_suffices(job):

@@ -62,7 +62,7 @@ class Case:
         self.objective = self.source.objective
         self.places = [self._find(example_id) for example_id in self.spec["example_ids"]]
         self.examples = [self._load(number) for number in range(len(self.places))]
-        self.microbatch = as_tensors(self.objective.collate(self.examples))
+        self.microbatch = as_tensors(*self.objective.pack([self.examples]))
 
     def _find(self, example_id):
         text_id, subtask = example_id if isinstance(example_id, list) else (example_id, "qa")
@@ -73,7 +73,8 @@ class Case:
         """The example from the databases, with the original's random draws in place of ours."""
         (part, key), rng = self.places[number], np.random.default_rng(0)
         if self.name == "itm":
-            return Example("", part.rows(map(tuple, self.spec["rows"][3 * number :][:3])))
+            rows = 1 + 2 * self.spec["options"]["negative_size"]
+            return Example("", part.rows(map(tuple, self.spec["rows"][rows * number :][:rows])))
         if self.name == "pretrain-itm":
             key = key * len(part.images) + part.images.index(self.spec["rows"][number][1])
         example = part.load(key, rng)
@@ -97,7 +98,7 @@ class Case:
 
     def check_through(self, **placement):
         pipe = hvtrain.Pipeline(self.task.build_model(), **placement)
-        batch = hvtrain.Microbatches([self.microbatch[:2]], weights=[1.0])
+        batch = hvtrain.Microbatches([self.microbatch], weights=[1.0])
         if (output := pipe(batch)) is not None:
             expected = self.tensors["scores"]
             torch.testing.assert_close(self.scores(output), expected, rtol=1e-5, atol=2e-5)

@@ -41,7 +41,7 @@ def test_images_keep_their_leading_regions(compressed, conf_th, kept, tmp_path):
         (tmp_path / "whole" / whole.subfolder()).rename(tmp_path / "whole" / rule.subfolder(False))
         folders.append(tmp_path / "whole")
     for folder in folders:
-        features, boxes, labels = ImageDb(folder, rule).regions("a", with_labels=True)
+        features, boxes, labels, _ = ImageDb(folder, rule).regions("a", with_labels=True)
         assert np.array_equal(features, image["features"][:kept].astype(np.float16))
         assert np.array_equal(labels, image["soft_labels"][:kept].astype(np.float16))
         assert np.allclose(boxes[:, 6], image["norm_bb"][:kept, 4:].prod(1), atol=1e-3)

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from hvtrain import InputError
 from hvtrain.uniter.commands.preflight import open_data
 from hvtrain.uniter.data.prefetch import as_tensors
+from hvtrain.uniter.data.source import Draw
 from hvtrain.uniter.model.weights import write_weights
 from hvtrain.uniter.optim import AdamW, build_optimizer
 from hvtrain.uniter.tasks.pretrain_data import mask_words
@@ -87,19 +88,6 @@ def test_bert_initialises_the_text_side(data, tmp_path):
     torch.testing.assert_close(model.cls["predictions"](states), bert(tokens[None])[0][0])
 
 
-def test_attention_for_first_tokens_alone_gives_the_same_values_and_gradients(data):
-    attention = task_of(data, "vqa").build_model().eval().uniter.layers[-1].attention["self"]
-    weights = [torch.nn.init.normal_(weight) for weight in attention.double().parameters()]
-    mask = torch.arange(5) < torch.tensor([[5], [2], [4]])
-    slots = mask.flatten().nonzero()[:, 0]
-    states = torch.randn(len(slots), len(weights[0]), dtype=torch.float64, requires_grad=True)
-    results = [
-        (output, torch.autograd.grad(output.square().sum(), [states, *weights]))
-        for output in (attention(states, mask, slots)[::5], attention(states, mask, slots, True))
-    ]
-    torch.testing.assert_close(*results)
-
-
 def test_tasks_grow_the_tables_of_a_pretrained_checkpoint(pretrained, build_from):
     assert torch.equal(build_from(pretrained, "nlvr2-paired")[TYPES], pretrained[TYPES][[0, 1, 1]])
     for variant in ("vcr", "pretrain-vcr"):
@@ -173,10 +161,12 @@ def test_hard_negatives_are_the_candidates_that_score_highest(data):
 
     loader.select = partial(task.select, score=score)
     update = next(iter(loader))
-    assert update.weights == [1 / 2] * 4  # two kinds of anchor, each over train_batch_size
-    for (inputs, _), candidates in zip(update.pairs, seen, strict=True):
-        expected = torch.cat([candidates[:1], candidates[1:].topk(2, dim=0).values])
-        torch.testing.assert_close(model(**inputs), expected)
+    [(inputs, target)], [weight] = update.pairs, update.weights
+    # Two kinds of anchor, each over train_batch_size, and each the mean over its two negatives.
+    assert (weight * target["weights"]).sum() == pytest.approx(2)
+    expected = [torch.cat([scores[:1], scores[1:].topk(2, dim=0).values]) for scores in seen]
+    assert len(expected) == 4
+    torch.testing.assert_close(model(**inputs), torch.cat(expected))
 
 
 def test_recall_counts_each_query_once_and_ties_as_chance():
@@ -192,7 +182,7 @@ def test_recall_counts_each_query_once_and_ties_as_chance():
 def test_referring_expressions_rank_against_the_best_wrong_region_and_score_by_overlap(data):
     [source] = task_of(data, "re-rank", hard_ratio=1).training_sources()
     example = source.examples.load(2, np.random.default_rng(0))  # means the first of 4 regions
-    _, target, _ = as_tensors(source.objective.collate([example]))
+    _, target = as_tensors(*source.objective.pack([[example]]))
     scores = torch.tensor([1.0, -2.0, 0.9, 0.0])
     expected = 0.2 + scores[2].sigmoid() - scores[0].sigmoid()
     torch.testing.assert_close(source.objective.loss(scores, target), expected)
@@ -204,8 +194,7 @@ def test_vcr_scores_the_rationales_of_the_true_answer_in_both_layouts(data):
     task = task_of(data, "vcr")
     model, measured = task.build_model().eval(), []
     for source, rows in ((*task.validation_sources(), 8), (*task.final_sources(), 20)):
-        [microbatch] = source.assemble(np.arange(12), None, 1, task.sizes)
-        inputs, target, _ = as_tensors(microbatch)
+        inputs, target = as_tensors(*source.assemble([Draw(np.arange(12), [0])], task.sizes))
         output = model(**inputs)
         assert len(output) == 12 * rows
         measured.append(source.objective.measure(output, target))

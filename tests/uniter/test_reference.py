@@ -14,7 +14,9 @@ from hvtrain.uniter.commands.preflight import open_data
 from hvtrain.uniter.commands.train import build_trainer
 from hvtrain.uniter.config.inference import load_inference
 from hvtrain.uniter.config.loading import load_options
+from hvtrain.uniter.data.loader import Update
 from hvtrain.uniter.data.prefetch import as_tensors
+from hvtrain.uniter.data.source import Draw
 from hvtrain.uniter.optim import learning_rate
 from tests.launch import launch
 from tests.uniter import reference
@@ -47,12 +49,12 @@ def assert_same_inputs(ours, theirs):
 @pytest.mark.parametrize("name", CASES)
 def test_the_batch_is_the_originals(name):
     case = Case(name)
-    (inputs, target, _), theirs = case.microbatch, case.batch
+    (inputs, target), theirs = case.microbatch, case.batch
     assert_same_inputs(inputs, theirs)
     if name == "mlm":
         assert torch.equal(target["labels"], theirs["txt_labels"][theirs["txt_labels"] != -1])
     elif "img_masks" in theirs:
-        [ours] = target.values()
+        [ours] = [target[key] for key in target.keys() - {"weights", "ids"}]
         assert torch.equal(
             ours.float(), theirs.get("feat_targets", theirs.get("label_targets")).float()
         )
@@ -81,45 +83,46 @@ def test_every_case_matches_with_one_rank_per_stage():
 
 def test_transport_distances_are_the_originals():
     case = Case("pretrain-itm")
-    inputs, target, _ = case.microbatch
+    inputs, target = case.microbatch
     _, states = case.task.build_model()(**inputs)
     distances = case.objective.distances(states, target)
     torch.testing.assert_close(distances[target["labels"] == 1], case.tensors["ot_pos"])
     torch.testing.assert_close(distances[target["labels"] == 0], case.tensors["ot_neg"])
 
 
-def test_five_updates_through_two_stages_follow_the_original():
+@pytest.mark.parametrize("flags", [{}, {"pipeline_microbatches": 3}, {"join_batches": False}])
+def test_five_updates_through_two_stages_follow_the_original(flags):
     spec = json.loads((REFERENCE / "trajectory/vqa.json").read_text())
     stored = load_file(REFERENCE / "trajectory/vqa.safetensors")
     databases = {
         "val_txt_db": str(REFERENCE / "txt/vqa.db"),
         "val_img_db": str(REFERENCE / "img/coco"),
     }
-    spec["options"] |= databases | {"train_batch_size": 256}
+    spec["options"] |= databases | {"train_batch_size": 256} | flags
     task = task_of(spec, "vqa")
     loader = open_data(task).loader
-    [source] = loader.assembler.sources
+    [source] = loader.sources
     batches = []
     for number, ids in enumerate(spec["batch_example_ids"]):
         keys = np.array([source.examples.parts[0].corpus.ids.index(i) for i in ids])
-        [microbatch] = source.assemble(keys, np.random.default_rng(), 1, task.sizes)
-        inputs, target, _ = as_tensors(microbatch)
+        batches.append(source.load(Draw(keys, [0])))
+        inputs, _ = as_tensors(source.objective.collate(batches[-1]))
         prefix = f"batch{number}."
         assert_same_inputs(inputs, {k.removeprefix(prefix): v for k, v in stored.items()})
-        batches.append((inputs, target | {"source": 0}))
 
     pipe = hvtrain.Pipeline(task.build_model(), ["cpu", "cpu"], split=["uniter.encoder.layer.2"])
     initial = {name: value.clone() for name, value in pipe.state_dict().items()}
     trainer = build_trainer(pipe, task, loader)
     for update in spec["updates"]:
-        pairs = [batches[number] for number in update["batches"]]
-        result = trainer.step(hvtrain.Microbatches(pairs, [loader.weight] * len(pairs)))
+        result = trainer.step(Update(loader, 0, [batches[n] for n in update["batches"]].copy))
         assert result.loss == pytest.approx(sum(update["losses"]), rel=1e-5)
         assert result.grad_norm == pytest.approx(update["grad_norm"], rel=1e-4)
         assert learning_rate(result.step, task.options) == pytest.approx(update["lr"])
     for name, final in pipe.state_dict().items():
-        assert final.norm().item() == pytest.approx(spec["final_param_norms"][name], rel=1e-4), name
-        if not name.endswith("key.bias"):  # its gradient is rounding noise, which Adam magnifies
+        is_noise = name.endswith("key.bias")  # its gradient is rounding, which Adam magnifies
+        expected = pytest.approx(spec["final_param_norms"][name], rel=1e-3 if is_noise else 1e-4)
+        assert final.norm().item() == expected, name
+        if not is_noise:
             change = (final - initial[name]).norm().item()
             assert change == pytest.approx(spec["final_change_norms"][name], rel=1e-4), name
 

@@ -17,11 +17,10 @@ from hvtrain.uniter.commands.infer import infer
 from hvtrain.uniter.commands.monitor import Monitor
 from hvtrain.uniter.commands.preflight import open_data
 from hvtrain.uniter.commands.run_folder import RunFolder
-from hvtrain.uniter.commands.runner import evaluation_orders
 from hvtrain.uniter.commands.train import train
 from hvtrain.uniter.config.inference import load_inference
 from hvtrain.uniter.config.loading import load_options
-from hvtrain.uniter.model.encoder import SelfAttention
+from hvtrain.uniter.model.network import PooledHead
 from tests.launch import launch, on_ranks
 from tests.toys import assert_identical
 from tests.uniter.small_data import IMAGES, TEXTS, VARIANTS, dump, options_of, task_of
@@ -222,9 +221,9 @@ def test_a_record_that_is_found_damaged_in_mid_run_ends_all_ranks(key, data, tmp
     )
     # Only the first batch is tried before training starts, so spoil a later one of rank 1's.
     if key == "val_txt_db":
-        source, order = run_data.validation[0], evaluation_orders(run_data.validation[0], 42)[1]
+        source, order = run_data.validation[0], run_data.validation[0].epoch([42])[1]
     else:
-        source, order = run_data.loader.assembler.sources[0], run_data.loader.epoch(0, 0)[1]
+        source, order = run_data.loader.sources[0], run_data.loader.epoch(0, 0)[1]
     text_id = source.examples.parts[0].corpus.ids[order.keys[0]]
     with lmdb.open(str(copy)) as environment, environment.begin(write=True) as transaction:
         transaction.put(text_id.encode(), b"not lz4")
@@ -240,7 +239,7 @@ def run_out_of_memory_while_scoring(config, folder):
     def full(*_):
         raise torch.OutOfMemoryError("full")
 
-    SelfAttention._of_first_tokens = full  # only the last stage calls it
+    PooledHead.forward = full  # only the last stage calls it
     flags = {"output_dir": folder, "pipeline_stages": 2, "pipeline_executor": "process"}
     train(load_options(Path(config), flags))
 

@@ -62,8 +62,7 @@ def make_forecast(options: Options) -> Forecast:
     task, level = make_task(options, Shard()), find_level(options.precision)
     name, workers = options.pipeline_schedule, options.pipeline_stages
     count = count_stages(workers, options.pipeline_split, name)
-    batches, _, pieces = update_shape(task)
-    microbatches = batches * pieces
+    microbatches = update_shape(task).microbatches
     _require_size(microbatches, count)
     recomputed = recomputed_stages(options.pipeline_recompute, count)
     held = microbatches_held(name, workers, count, microbatches, recomputed)
@@ -72,7 +71,7 @@ def make_forecast(options: Options) -> Forecast:
     wishes = Wishes(count, options.pipeline_split, "parameters", held, None)
     partition = partition_layers(rehearsal.model, layers, wishes, None)
     members = partition.layers or []
-    runs, work, without_data = _measure(rehearsal, members, task, pieces)
+    runs, work, without_data = _measure(rehearsal, members, task)
 
     schedule = build_schedule(name, workers, count, microbatches)
     starts = list(accumulate(len(stage) for stage in members[:-1]))
@@ -107,11 +106,11 @@ def _require_size(microbatches: int, stages: int) -> None:
 
 
 def _measure(
-    rehearsal: Rehearsal, stages: list[list[nn.Module]], task: Task[Any], pieces: int
+    rehearsal: Rehearsal, stages: list[list[nn.Module]], task: Task[Any]
 ) -> tuple[list[list[StageCost]], list[float], str | None]:
     """The stages' costs for each source, each layer's work, and why there is no data, if so."""
     try:
-        samples = list(largest_microbatches(task, pieces))
+        samples = list(largest_microbatches(task))
     except InputError as error:
         return [], [_linear_weights(layer) for stage in stages for layer in stage], str(error)
     runs = [rehearsal.run(stages, inputs) for _, inputs in samples]

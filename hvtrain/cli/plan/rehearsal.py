@@ -13,7 +13,9 @@ from hvtrain.amp.levels import OptLevel
 from hvtrain.errors import InputError
 from hvtrain.pipeline.batches import call
 from hvtrain.tree import flatten, map_tensors
-from hvtrain.uniter.data.prefetch import as_tensors
+from hvtrain.uniter.commands.preflight import update_shape
+from hvtrain.uniter.data.sampler import Cut
+from hvtrain.uniter.data.source import Draw
 from hvtrain.uniter.model.network import Backbone, UniterModel
 from hvtrain.uniter.tasks.base import Task
 
@@ -62,17 +64,21 @@ class Rehearsal:
         return costs
 
 
-def largest_microbatches(task: Task[Any], pieces: int) -> Iterator[tuple[float, Any]]:
-    """For each training source, its share of the updates and its heaviest inputs in an epoch."""
-    rng = np.random.default_rng(task.options.seed)
+def largest_microbatches(task: Task[Any]) -> Iterator[tuple[float, Any]]:
+    """For each training source, its share of the updates, and the heaviest inputs of an update
+    in which every batch is an epoch's heaviest."""
+    rng, shape = np.random.default_rng(task.options.seed), update_shape(task)
     for source in task.training_sources():
         keys, lengths = source.examples.epoch(rng)
         batches = source.batching(lengths, rng)
         if not batches:
             raise InputError(f"An epoch of {source.examples} is empty. Lower train_batch_size.")
-        heaviest = batches[int(np.argmax([lengths[batch].sum() for batch in batches]))]
-        cut = [as_tensors(m) for m in source.assemble(keys[heaviest], rng, pieces, task.sizes)]
-        trained = task.select(cut, lambda given: torch.zeros(sum(_rows(m) for m in given), 1))
+        heaviest = Draw(keys[max(batches, key=lambda batch: lengths[batch].sum())], [0])
+        singly = source.assemble([heaviest], task.sizes, Cut(len(heaviest.keys)))
+        examples = source.load(heaviest)
+        if task.selects:
+            [examples] = task.select(singly, lambda given: torch.zeros(sum(map(_rows, given)), 1))
+        trained = shape.pack(source.objective, [examples] * (shape.batches if shape.joined else 1))
         yield source.share, max(trained, key=lambda m: len(m.inputs["order"])).inputs
 
 

@@ -2,12 +2,13 @@
 
 import logging
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import hvtrain
 from hvtrain.errors import InputError
 from hvtrain.uniter.commands import runner
-from hvtrain.uniter.commands.preflight import try_evaluation
+from hvtrain.uniter.commands.preflight import make_assembler, try_evaluation
 from hvtrain.uniter.commands.ranks import join_job, together
 from hvtrain.uniter.config.inference import Inference
 from hvtrain.uniter.data.corpus import Shard
@@ -41,14 +42,15 @@ def infer(inference: Inference) -> list[dict[str, float]]:
         timeout=options.timeout,
     )
     found, means = [], []
-    for source in sources:
-        outcome = runner.evaluate(job, trainer, task, source)
-        with together(job):
-            if job.rank == 0:
-                path = task.write_inference(outcome, inference)
-                found.append(task.scalars(outcome))
-                means.append(outcome.means)
-                logger.info("wrote %s; %s", path, task.headline(outcome, found[-1]))
+    with closing(make_assembler(task, sources)) as assembler:
+        for source in sources:
+            outcome = runner.evaluate(job, trainer, options, assembler, source)
+            with together(job):
+                if job.rank == 0:
+                    path = task.write_inference(outcome, inference)
+                    found.append(task.scalars(outcome))
+                    means.append(outcome.means)
+                    logger.info("wrote %s; %s", path, task.headline(outcome, found[-1]))
     with together(job):
         if tmp_file and job.rank == 0:
             _append(Path(tmp_file), score_line([mean["acc"] for mean in means], inference))

@@ -1,19 +1,24 @@
 """Open a run's data and try a batch of each source, so that bad input costs no GPU time."""
 
+import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
+import hvtrain
 from hvtrain.errors import InputError
-from hvtrain.uniter.commands.runner import evaluation_orders
-from hvtrain.uniter.data.loader import UpdateLoader
-from hvtrain.uniter.data.prefetch import Assembler, Order
-from hvtrain.uniter.data.source import Source
+from hvtrain.uniter.data.loader import UpdateLoader, UpdateShape
+from hvtrain.uniter.data.prefetch import Assembler
+from hvtrain.uniter.data.sampler import Cut
+from hvtrain.uniter.data.source import Draw, Source
 from hvtrain.uniter.tasks.base import Task
 
 _MICROBATCHES_PER_STAGE = 4  # keeps the bubble under a fifth of a step
+_SHARE_FOR_ACTIVATIONS = 0.5
 
 
 @dataclass(frozen=True)
@@ -25,25 +30,39 @@ class RunData:
     batch_examples: float  # in an average batch
 
 
-def update_shape(task: Task[Any]) -> tuple[int, float, int]:
-    """The batches in an update, the weight of each, and the micro-batches each is cut into."""
-    options, stages = task.options, task.options.pipeline_stages
+def device_memory(job: "hvtrain.Job") -> float:
+    """The least that any rank has. The total, since what is free would differ after a resume."""
+    ranks_a_host = 1 + max(job.gather(job.local_rank))
+    if torch.cuda.is_available():
+        return min(job.gather(torch.cuda.get_device_properties().total_memory))
+    return min(job.gather(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))) / ranks_a_host
+
+
+def update_shape(task: Task[Any], memory: float = math.inf) -> UpdateShape:
+    options, sizes, stages = task.options, task.sizes, task.options.pipeline_stages
     batches, weight = task.accumulation
     if options.keep_effective_batch:
         # The replicas that became stages were averaged over, where accumulation steps are summed.
         batches, weight = batches * stages, weight / stages
-    wanted = options.pipeline_microbatches or (stages > 1) * stages * _MICROBATCHES_PER_STAGE
-    return batches, weight, task.fixed_pieces or max(1, -(-wanted // batches))
+    wanted = options.pipeline_microbatches or (stages > 1) * stages * _MICROBATCHES_PER_STAGE or 1
+    if not options.join_batches:
+        pieces = 2 if task.selects else -(-wanted // batches)  # a batch of two anchors, or any
+        return UpdateShape(batches, weight, False, Cut(pieces))
+    # A GPU that proves too small raises an error, and the cut gets finer. A host kills the process.
+    kept = sizes.num_hidden_layers * (12 * sizes.hidden_size + 2 * sizes.intermediate_size)
+    room = _SHARE_FOR_ACTIVATIONS * memory / (kept * (4 if options.precision == "O0" else 2))
+    return UpdateShape(batches, weight, True, Cut(wanted, room))
 
 
 def describe_update(task: Task[Any], replicas: int) -> list[str]:
-    options = task.options
-    batches, _, pieces = update_shape(task)
-    size = options.train_batch_size * batches // task.accumulation[0] * replicas
-    size *= 1 if task.fixed_pieces else options.gradient_accumulation_steps
+    options, shape = task.options, update_shape(task)
+    size = options.train_batch_size * shape.batches // task.accumulation[0] * replicas
+    size *= 1 if task.selects else options.gradient_accumulation_steps
     lines = [
         f"effective batch: {size:,} {task.batch_unit} an update, from {replicas} replica(s) of "
-        f"{options.pipeline_stages} stage(s), each running {batches * pieces} micro-batch(es)"
+        f"{options.pipeline_stages} stage(s), each running {shape.microbatches} micro-batch(es)"
+        + " if memory allows"
+        * (shape.microbatches < shape.batches)
     ]
     if options.pipeline_stages > 1 and not options.keep_effective_batch:
         lines.append(
@@ -53,34 +72,37 @@ def describe_update(task: Task[Any], replicas: int) -> list[str]:
     return lines
 
 
-def open_data(task: Task[Any]) -> RunData:
-    options = task.options
-    batches, weight, pieces = update_shape(task)
+def open_data(task: Task[Any], memory: float = math.inf) -> RunData:
     sources = task.training_sources()
-    assembler = Assembler(sources, task.sizes, pieces, options.n_workers, options.pin_mem)
-    loader = UpdateLoader(assembler, options.seed, task.databases.shard.replica, batches, weight)
+    validation, final = task.validation_sources(), task.final_sources()
+    assembler = make_assembler(task, [*sources, *validation, *final])
+    replica, shape = task.databases.shard.replica, update_shape(task, memory)
+    loader = UpdateLoader(assembler, len(sources), task.options.seed, replica, shape)
     epoch_batches, sizes = [], []
     for number, source in enumerate(sources):
-        orders = loader.epoch(number, 0)
-        _try(task, source, orders)
-        epoch_batches.append(len(orders))
-        sizes.append(sum(len(order.keys) for order in orders) / len(orders))
-    validation, final = task.validation_sources(), task.final_sources()
+        draws = loader.epoch(number, 0)
+        _try(task, source, draws)
+        epoch_batches.append(len(draws))
+        sizes.append(sum(len(draw.keys) for draw in draws) / len(draws))
     try_evaluation(task, [*validation, *final])
     average = np.average(sizes, weights=[source.share for source in sources])
     return RunData(loader, validation, final, epoch_batches, float(average))
+
+
+def make_assembler(task: Task[Any], sources: Sequence[Source]) -> Assembler:
+    return Assembler(sources, task.sizes, task.options.n_workers, task.options.pin_mem)
 
 
 def try_evaluation(task: Task[Any], sources: Sequence[Source]) -> None:
     for source in sources:
         if not any(part.corpus.size for part in source.examples.parts):
             raise InputError(f"{source.examples} holds no examples. Check the path.")
-        _try(task, source, evaluation_orders(source, task.options.seed))
+        _try(task, source, source.epoch([task.options.seed]))
 
 
-def _try(task: Task[Any], source: Source, orders: Sequence[Order]) -> None:
-    for order in orders[:1]:
-        source.assemble(order.keys, np.random.default_rng(order.seed), len(order.keys), task.sizes)
+def _try(task: Task[Any], source: Source, draws: Sequence[Draw]) -> None:
+    for draw in draws[:1]:
+        source.assemble([draw], task.sizes, Cut(len(draw.keys)))
 
 
 def describe_data(task: Task[Any], data: RunData) -> list[str]:
@@ -89,7 +111,7 @@ def describe_data(task: Task[Any], data: RunData) -> list[str]:
         + f", after dropping {corpus.dropped:,} for max_txt_len" * bool(corpus.dropped)
         for corpus in task.databases.corpora.values()
     ]
-    for source, batches in zip(data.loader.assembler.sources, data.epoch_batches, strict=True):
+    for source, batches in zip(data.loader.sources, data.epoch_batches, strict=True):
         lines.append(f"an epoch of {source.name or 'training'} has {batches:,} batches a replica")
-    examples = data.batch_examples * data.loader.batches * task.databases.shard.replicas
+    examples = data.batch_examples * data.loader.shape.batches * task.databases.shard.replicas
     return [*dict.fromkeys(lines), f"an update has about {examples:,.0f} examples"]

@@ -16,7 +16,7 @@ from hvtrain.uniter.data.batch import Microbatch
 from hvtrain.uniter.data.prefetch import Assembler, Order
 from hvtrain.uniter.data.source import Source, Target
 from hvtrain.uniter.model.network import UniterModel
-from hvtrain.uniter.tasks.base import Outcome, Task
+from hvtrain.uniter.tasks.base import Outcome
 
 
 def build_pipeline(model: UniterModel, options: Options) -> "hvtrain.Pipeline":
@@ -44,14 +44,12 @@ def score(job: "hvtrain.Job", pipe: "hvtrain.Pipeline", microbatches: list[Micro
     return job.share(None if output is None else output.float().cpu())
 
 
-def evaluation_orders(source: Source, seed: int) -> list[Order]:
-    """The same at every validation, so that scores differ only by the model."""
-    batches = source.epoch(np.random.default_rng(seed))
-    return [Order(0, keys, [seed, n]) for n, keys in enumerate(batches, start=1)]
-
-
 def evaluate(
-    job: "hvtrain.Job", trainer: "hvtrain.Trainer", task: Task[Any], source: Source
+    job: "hvtrain.Job",
+    trainer: "hvtrain.Trainer",
+    options: Options,
+    assembler: Assembler,
+    source: Source,
 ) -> Outcome:
     predictions: dict[str, np.ndarray] = {}
 
@@ -64,7 +62,7 @@ def evaluate(
 
     def groups() -> Iterator["hvtrain.Microbatches"]:
         try:
-            yield from _groups(task, source)
+            yield from _groups(options, assembler, source)
         except InputError as error:
             problems.append(error)  # the other replicas will be waiting for this one's totals
 
@@ -77,11 +75,13 @@ def evaluate(
     return Outcome(source, int(examples), means, collect(job, predictions))
 
 
-def _groups(task: Task[Any], source: Source) -> Iterator["hvtrain.Microbatches"]:
+def _groups(
+    options: Options, assembler: Assembler, source: Source
+) -> Iterator["hvtrain.Microbatches"]:
     """Whole batches serve as micro-batches, enough at a time to keep the stages busy."""
-    options = task.options
-    group = 2 * options.pipeline_stages
-    assembler = Assembler([source], task.sizes, workers=options.n_workers, pin=options.pin_mem)
-    ready = assembler.batches(evaluation_orders(source, options.seed), ahead=group)
+    group, number = 2 * options.pipeline_stages, assembler.sources.index(source)
+    # One seed for every validation, so that scores differ only by the model.
+    orders = [Order(number, [draw]) for draw in source.epoch([options.seed])]
+    ready = assembler.stream(orders, ahead=2 * group)
     while batches := list(islice(ready, group)):
-        yield hvtrain.Microbatches([(m.inputs, m.target) for b in batches for m in b.microbatches])
+        yield hvtrain.Microbatches(microbatch for [microbatch] in batches)

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,13 @@ from torch import Tensor
 import hvtrain
 from hvtrain.uniter.commands import runner
 from hvtrain.uniter.commands.monitor import Monitor, monitoring
-from hvtrain.uniter.commands.preflight import RunData, describe_data, describe_update, open_data
+from hvtrain.uniter.commands.preflight import (
+    RunData,
+    describe_data,
+    describe_update,
+    device_memory,
+    open_data,
+)
 from hvtrain.uniter.commands.ranks import join_job, together
 from hvtrain.uniter.commands.run_folder import RunFolder
 from hvtrain.uniter.config.options import Options
@@ -39,8 +46,9 @@ def train(options: Options) -> None:
     if any(job.gather(is_finished)):
         logger.info("the run in %s has already finished; nothing to do", folder.path)
         return
+    memory = device_memory(job)
     with together(job):
-        data = open_data(task)
+        data = open_data(task, memory)
         model = task.build_model()
     pipe = runner.build_pipeline(model, options)
     with together(job):
@@ -51,7 +59,8 @@ def train(options: Options) -> None:
         logger.info("training %s in %s, engine %s", options.task, options.precision, job.engine)
         for line in describe_update(task, job.replicas) + describe_data(task, data):
             logger.info("%s", line)
-        _Run(job, task, data, pipe, folder, monitor).fit()
+        with closing(data.loader.assembler):
+            _Run(job, task, data, pipe, folder, monitor).fit()
 
 
 def build_trainer(
@@ -60,7 +69,7 @@ def build_trainer(
     options = task.options
 
     def loss(output: Any, target: Target) -> Tensor:
-        return loader.assembler.sources[target["source"]].objective.loss(output, target)
+        return loader.sources[target["source"]].objective.loss(output, target)
 
     optimizer = build_optimizer(pipe.named_parameters(), options, task.head_multiplier)
     return hvtrain.Trainer(
@@ -96,7 +105,8 @@ class _Run:
         self._last_step: int = task.options.num_train_steps
         self._trainer = build_trainer(pipe, task, data.loader, folder.path)
         self._validated_step = 0
-        data.loader.select = partial(task.select, score=partial(runner.score, job, pipe))
+        if task.selects:
+            data.loader.select = partial(task.select, score=partial(runner.score, job, pipe))
 
     def fit(self) -> None:
         self._trainer.fit(self._data.loader, steps=self._last_step, on_step=self._after_step)
@@ -111,10 +121,10 @@ class _Run:
     def _after_step(self, result: "hvtrain.StepResult") -> None:
         step, loader, options = result.step, self._data.loader, self._task.options
         if self._monitor:
-            source = loader.assembler.sources[loader.source_of(step - 1)].name
+            source = loader.sources[loader.source_of(step - 1)].name
             # The original reports the loss of one accumulation step, not their sum.
             loss = math.nan if result.loss is None else result.loss
-            loss /= loader.batches * loader.weight
+            loss /= loader.shape.batches * loader.shape.weight
             examples = loader.examples_served * self._job.replicas
             self._monitor.step(result, source, loss, learning_rate(step, options), examples)
         if self._period(step) > self._period(step - 1):
@@ -123,7 +133,7 @@ class _Run:
     def _period(self, step: int) -> int:
         """How many epochs, or intervals of valid_steps, are complete after this step."""
         if self._task.validates_by_epoch:
-            return step * self._data.loader.batches // self._data.epoch_batches[0]
+            return step * self._data.loader.shape.batches // self._data.epoch_batches[0]
         return int(step // self._task.options.valid_steps)
 
     def _validate_and_save(self, step: int) -> None:
@@ -147,10 +157,11 @@ class _Run:
 
     def _evaluate(self, sources: Sequence[Source], step: int) -> dict[str, float]:
         scalars: dict[str, float] = {}
+        options, assembler = self._task.options, self._data.loader.assembler
         for source in sources:
             logger.info("validating %s at step %d", source.name or source.examples, step)
             started = time.monotonic()
-            outcome = runner.evaluate(self._job, self._trainer, self._task, source)
+            outcome = runner.evaluate(self._job, self._trainer, options, assembler, source)
             seconds = time.monotonic() - started
             with together(self._job):
                 if self._monitor:

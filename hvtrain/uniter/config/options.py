@@ -37,6 +37,14 @@ class Runtime(Settings):
     save_every: Count | None = None
     n_workers: Annotated[Natural, Field(le=256)] = 4
     pin_mem: bool = False
+    join_batches: bool = True
+    compile: bool = False
+
+    @model_validator(mode="after")
+    def _modules_can_be_probed(self) -> Self:
+        if self.compile and self.trace == "module":
+            raise ValueError("compile fuses the modules that trace=module would probe; drop one")
+        return self
 
     @model_validator(mode="before")
     @classmethod

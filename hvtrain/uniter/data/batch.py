@@ -29,12 +29,25 @@ class Example(NamedTuple):
     id: str
     rows: Sequence[Row]
     label: Any = None
+    database: str = ""  # of its text
+
+    @property
+    def positions(self) -> int:
+        return sum(len(row.tokens) + len(row.regions.boxes) for row in self.rows)
+
+    def describe_nonfinite(self) -> str | None:
+        """The example and its images, if it holds a NaN or an infinity."""
+        images = dict.fromkeys(name for row in self.rows for name in row.regions.nonfinite())
+        own = f"example {self.id!r} of {self.database}"
+        if images:
+            return f"{own}, in {' and '.join(images)}"
+        is_bad = isinstance(self.label, np.ndarray) and not np.isfinite(self.label).all()
+        return f"{own}, in its label" if is_bad else None
 
 
 class Microbatch(NamedTuple):
     inputs: dict[str, Any]
     target: dict[str, Any]
-    units: int  # what the loss is a mean of: examples, or masked tokens or regions
 
 
 class Packing:
@@ -54,7 +67,6 @@ class Packing:
         rows = self.rows
         order = np.empty(self.lengths.sum(), np.int64)
         order[np.concatenate([self.tokens, self.regions])] = np.arange(len(order))
-        mask = present(self.lengths)
         token_types = [row.token_types or [0] * len(row.tokens) for row in rows]
         region_types = [
             np.full(count, REGION_TYPE) if row.region_types is None else row.region_types
@@ -68,12 +80,7 @@ class Packing:
             "img_pos_feat": np.concatenate([row.regions.boxes for row in rows]),
             "img_type_ids": np.concatenate(region_types),
             "order": order,
-            "layout": {
-                "mask": mask,
-                "slots": np.flatnonzero(mask),
-                "picks": picks,
-                "first_only": picks is not None and np.array_equal(picks, self.first_tokens),
-            },
+            "layout": {**row_layout(self.lengths), "picks": picks},
         }
 
 
@@ -81,6 +88,16 @@ def pooled_inputs(examples: Sequence[Example]) -> dict[str, Any]:
     """The input for a head that reads only each row's first token."""
     packing = Packing(examples)
     return packing.inputs(packing.first_tokens)
+
+
+def row_layout(lengths: Sequence[int] | np.ndarray) -> dict[str, np.ndarray]:
+    """Where rows of these lengths lie, packed and padded."""
+    mask = present(np.asarray(lengths))
+    return {
+        "offsets": np.cumsum([0, *lengths], dtype=np.int32),  # where each begins, and the end
+        "mask": mask,
+        "slots": np.flatnonzero(mask),  # for each packed position, its place in the mask
+    }
 
 
 def present(lengths: np.ndarray) -> np.ndarray:

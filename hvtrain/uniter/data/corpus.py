@@ -41,6 +41,10 @@ class Corpus:
         self.text_lengths = np.array([lengths[text_id] for text_id in self.ids], np.int64)
         self._require_images()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Every worker of the loader holds a copy, so it gets only this share of the index."""
+        return vars(self) | {"_images_of": {i: self._images_of[i] for i in self.ids}}
+
     def image_keys(self, text_id: str) -> Sequence[str]:
         keys = self._images_of.get(text_id)
         keys = [keys] if isinstance(keys, str) else keys

@@ -38,7 +38,8 @@ class Concatenation:
 
     def load(self, key: int, rng: np.random.Generator) -> Example:
         own_key, number = divmod(key, len(self.parts))
-        return self.parts[number].load(own_key, rng)
+        part = self.parts[number]
+        return part.load(own_key, rng)._replace(database=str(part.corpus.texts.folder))
 
     def __str__(self) -> str:
         return ", ".join(dict.fromkeys(str(part.corpus.texts.folder) for part in self.parts))

@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,6 +60,12 @@ class Regions(NamedTuple):
     features: np.ndarray  # as stored, usually float16: widening is left to the device
     boxes: np.ndarray  # x1, y1, x2, y2, width, height, area
     soft_labels: np.ndarray | None = None
+    images: Sequence[str] = ()  # for each region, its image and database in words
+
+    def nonfinite(self) -> list[str]:
+        """The image of each region that holds a NaN or an infinity."""
+        arrays = [a for a in (self.features, self.boxes, self.soft_labels) if a is not None]
+        return list(compress(self.images, ~np.isfinite(np.hstack(arrays)).all(1)))
 
 
 def join_regions(parts: Sequence[Regions]) -> Regions:
@@ -67,6 +74,7 @@ def join_regions(parts: Sequence[Regions]) -> Regions:
         np.concatenate([part.features for part in parts]),
         np.concatenate([part.boxes for part in parts]),
         np.concatenate(labels) if labels else None,
+        [image for part in parts for image in part.images],
     )
 
 
@@ -113,7 +121,8 @@ class ImageDb:
         boxes = np.empty((len(corners), 7), np.float32)
         boxes[:, :6] = corners
         boxes[:, 6] = boxes[:, 4] * boxes[:, 5]
-        return Regions(features, boxes, *labels)
+        images = [f"image {key!r} of {self.folder}"] * len(boxes)
+        return Regions(features, boxes, labels[0] if labels else None, images)
 
     def _arrays(self, key: str, names: list[str]) -> list[np.ndarray]:
         value = self._store.read(key)

@@ -1,35 +1,57 @@
 """The updates of a training run, as an endless stream that can be resumed exactly."""
 
 import random
-from collections.abc import Callable, Iterator, Mapping
-from itertools import count, islice
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import count, islice, tee
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
-import hvtrain
 from hvtrain.errors import InputError
-from hvtrain.uniter.data.batch import Microbatch
-from hvtrain.uniter.data.prefetch import Assembler, Batch, Order
+from hvtrain.pipeline.batches import Microbatches
+from hvtrain.uniter.data.batch import Example, Microbatch
+from hvtrain.uniter.data.prefetch import Assembler, Order, as_tensors
+from hvtrain.uniter.data.sampler import Cut
+from hvtrain.uniter.data.source import Draw, Objective, Source
 
 _STATE_VERSION = 1
 
+Batches = list[list[Example]]
+T = TypeVar("T")
+
+
+class UpdateShape(NamedTuple):
+    batches: int
+    weight: float  # of each batch's loss
+    joined: bool  # whether micro-batches may span batches
+    cut: Cut  # of all the batches if so, and otherwise of each
+
+    @property
+    def microbatches(self) -> int:
+        """Unless memory calls for more."""
+        return self.cut.pieces * (1 if self.joined else self.batches)
+
+    def groups(self, batches: Sequence[T]) -> list[Sequence[T]]:
+        return [batches] if self.joined else [[batch] for batch in batches]
+
+    def pack(self, objective: Objective, batches: Batches) -> list[Microbatch]:
+        packed = (objective.pack(group, self.cut) for group in self.groups(batches))
+        return [as_tensors(microbatch) for group in packed for microbatch in group]
+
 
 class UpdateLoader:
-    """Each item is one update: `batches` batches of one source, their losses times `weight`.
+    """Each item is one update, from one of the assembler's first `sources` sources.
 
     The stream is a function of the seed and the replica, so its whole state is a count. That
     keeps a resume exact under prefetching, and valid on another number of replicas.
     """
 
     def __init__(
-        self, assembler: Assembler, seed: int, replica: int, batches: int, weight: float = 1.0
+        self, assembler: Assembler, sources: int, seed: int, replica: int, shape: UpdateShape
     ) -> None:
-        self.assembler = assembler
-        self.batches = batches
-        self.weight = weight
-        # Lets a task swap an update's micro-batches for others, one for one.
-        self.select: Callable[[list[Microbatch]], list[Microbatch]] = lambda given: given
+        self.assembler, self.shape = assembler, shape
+        self.sources: Sequence[Source] = assembler.sources[:sources]
+        # For a task that trains on a choice among candidates, which come an example a micro-batch.
+        self.select: Callable[[list[Microbatch]], Batches] | None = None
         self._seed, self._replica = seed, replica
         self._updates = 0
         self._draws = random.Random(seed)  # the same on every replica, so they train one source
@@ -46,51 +68,86 @@ class UpdateLoader:
 
     def source_of(self, update: int) -> int:
         """The source of update number `update`, counted from 0."""
-        shares = [source.share for source in self.assembler.sources]
+        shares = [source.share for source in self.sources]
         if (lacking := update + 1 - len(self._drawn)) > 0:
             self._drawn += self._draws.choices(range(len(shares)), shares, k=lacking)
         return self._drawn[update]
 
-    def epoch(self, source: int, epoch: int) -> list[Order]:
-        seed = [self._seed, self._replica, source, epoch]
-        own = self.assembler.sources[source]
-        batches = own.epoch(np.random.default_rng(seed))
-        if not batches:
-            examples = sum(len(part.corpus.ids) for part in own.examples.parts)
-            raise InputError(
-                f"An epoch of {own.examples} is empty: replica {self._replica} has {examples} "
-                "examples within max_txt_len, and the last batch is always dropped. Lower "
-                "train_batch_size, raise max_txt_len, or use fewer replicas."
-            )
-        return [Order(source, keys, [*seed, n]) for n, keys in enumerate(batches, start=1)]
+    def epoch(self, source: int, epoch: int) -> list[Draw]:
+        own = self.sources[source]
+        if draws := own.epoch([self._seed, self._replica, source, epoch]):
+            return draws
+        examples = sum(len(part.corpus.ids) for part in own.examples.parts)
+        raise InputError(
+            f"An epoch of {own.examples} is empty: replica {self._replica} has {examples} "
+            "examples within max_txt_len, and the last batch is always dropped. Lower "
+            "train_batch_size, raise max_txt_len, or use fewer replicas."
+        )
 
-    def __iter__(self) -> Iterator["hvtrain.Microbatches"]:
-        ready = self.assembler.batches(self._orders(self._updates), ahead=self.batches)
-        while True:
-            update = self._join(list(islice(ready, self.batches)))
+    def __iter__(self) -> Iterator["Update"]:
+        updates, ahead = tee(self._orders(self._updates))
+        most = self.shape.batches if self.select or not self.shape.joined else 1
+        ready = self.assembler.stream((order for orders in ahead for order in orders), most)
+        for orders in updates:
+            microbatches = [part for parts in islice(ready, len(orders)) for part in parts]
+            self.examples_served += sum(len(part.target["ids"]) for part in microbatches)
+            update = self._update(orders, microbatches)
             self._updates += 1
             yield update
 
-    def _orders(self, first_update: int) -> Iterator[Order]:
-        streams = [self._endless(source) for source in range(len(self.assembler.sources))]
-        for update in count():
-            orders = list(islice(streams[self.source_of(update)], self.batches))
-            if update >= first_update:
-                yield from orders
+    def _update(self, orders: list[Order], microbatches: list[Microbatch]) -> "Update":
+        source, _, cut = orders[0]
+        if self.select:
+            return Update(self, source, self.select(microbatches).copy)
+        draws = [draw for order in orders for draw in order.draws]
+        examples = partial(_load, self.sources[source], draws)
+        return Update(self, source, examples, microbatches if cut == self.shape.cut else None)
 
-    def _endless(self, source: int) -> Iterator[Order]:
+    def _orders(self, first_update: int) -> Iterator[list[Order]]:
+        streams = [self._endless(source) for source in range(len(self.sources))]
+        for update in count():
+            source, shape = self.source_of(update), self.shape
+            draws = list(islice(streams[source], shape.batches))
+            if update >= first_update and self.select:
+                yield [Order(source, [draw], Cut(len(draw.keys))) for draw in draws]
+            elif update >= first_update:
+                yield [Order(source, group, shape.cut) for group in shape.groups(draws)]
+
+    def _endless(self, source: int) -> Iterator[Draw]:
         for epoch in count():
             yield from self.epoch(source, epoch)
 
-    def _join(self, batches: list[Batch]) -> "hvtrain.Microbatches":
-        source = batches[0].source
-        is_sum = self.assembler.sources[source].objective.loss_is_a_sum
-        microbatches, weights = [], []
-        for batch in batches:
-            units = sum(microbatch.units for microbatch in batch.microbatches)
-            for microbatch in batch.microbatches:
-                self.examples_served += len(microbatch.target.pop("ids"))
-                microbatches.append(microbatch)
-                weights.append(self.weight * (1 if is_sum else microbatch.units / units))
-        pairs = [(m.inputs, m.target | {"source": source}) for m in self.select(microbatches)]
-        return hvtrain.Microbatches(pairs, weights, loss_id=source)
+
+class Update(Microbatches):
+    """Micro-batches that can go back to their examples, to cut them finer or to name a bad one."""
+
+    def __init__(
+        self,
+        loader: UpdateLoader,
+        source: int,
+        examples: Callable[[], Batches],
+        microbatches: list[Microbatch] | None = None,
+    ) -> None:
+        shape = loader.shape
+        microbatches = microbatches or shape.pack(loader.sources[source].objective, examples())
+        for microbatch in microbatches:
+            del microbatch.target["ids"]  # every walk over the target would visit each
+            microbatch.target["source"] = source
+        super().__init__(microbatches, [shape.weight] * len(microbatches), source)
+        self._loader, self._examples, self._cut = loader, examples, shape.cut
+        self.max_shrink = Microbatches.max_shrink * (shape.batches if shape.joined else 1)
+
+    def finer(self, shrink: int) -> Microbatches:
+        # From now on the workers cut so, which spares this process doing it again.
+        self._loader.shape = self._loader.shape._replace(cut=self._cut._replace(shrink=shrink))
+        if shrink == self._cut.shrink:
+            return self
+        return Update(self._loader, self.loss_id, self._examples)
+
+    def describe_nonfinite(self) -> list[str]:
+        found = (example.describe_nonfinite() for batch in self._examples() for example in batch)
+        return list(dict.fromkeys(filter(None, found)))
+
+
+def _load(source: Source, draws: Sequence[Draw]) -> Batches:
+    return [source.load(draw) for draw in draws]

@@ -1,7 +1,10 @@
-"""Rules that cut an epoch into batches. Each returns positions into the lengths it was given."""
+"""Rules that cut an epoch into batches, and batches into micro-batches."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from itertools import pairwise
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,6 +15,8 @@ GROUP_SIZE = 8
 
 
 class Batching(Protocol):
+    """Returns each batch as positions into `lengths`."""
+
     def __call__(self, lengths: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]: ...
 
 
@@ -51,6 +56,28 @@ class FixedSize:
         if self.drop_last:
             order = order[: len(order) - len(order) % self.size]
         return _cut(order, self.size)
+
+
+class Cut(NamedTuple):
+    """How many micro-batches to make of some batches."""
+
+    pieces: int = 1  # at least
+    room: float = math.inf  # the positions that are likely to fit in memory at once
+    shrink: int = 1  # times as many, after that proved too hopeful
+
+    def slices(self, sizes: Sequence[int], batches: int) -> list[slice]:
+        """Runs of examples, none empty, with about equal sums of `sizes`."""
+        ends = np.cumsum(sizes)
+        # A guess at the room is no reason to cut finer than the batches that were asked for.
+        pieces = max(self.pieces, min(batches, math.ceil(ends[-1] / self.room)))
+        pieces = min(pieces * self.shrink, len(sizes))
+        numbers = np.arange(pieces + 1)
+        starts = np.searchsorted(ends - np.divide(sizes, 2), numbers * ends[-1] / pieces)
+        spare = np.maximum.accumulate(np.clip(starts - numbers, 0, len(sizes) - pieces))
+        return [slice(*bounds) for bounds in pairwise((numbers + spare).tolist())]
+
+
+WHOLE = Cut()
 
 
 def _cut(positions: np.ndarray, size: int) -> list[np.ndarray]:

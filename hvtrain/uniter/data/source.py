@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -12,21 +12,52 @@ from hvtrain.errors import InputError
 from hvtrain.uniter.config.architecture import Architecture
 from hvtrain.uniter.data.batch import Example, Microbatch
 from hvtrain.uniter.data.examples import Concatenation
-from hvtrain.uniter.data.sampler import Batching
+from hvtrain.uniter.data.sampler import WHOLE, Batching, Cut
 
 Target = dict[str, Any]
 
 
-class Objective(ABC):
-    """`loss`, `measure` and `predict` see the head's output for one micro-batch."""
+class Draw(NamedTuple):
+    """All that determines a batch, whichever process loads it."""
 
-    loss_is_a_sum = False  # otherwise a mean over the micro-batch's units
+    keys: np.ndarray
+    seed: Sequence[int]
+
+
+class Objective(ABC):
+    """`losses`, `measure` and `predict` see the head's output for one micro-batch."""
+
+    loss_is_a_sum = False  # otherwise a batch's loss is the mean over its units
+
+    def pack(self, batches: Sequence[Sequence[Example]], cut: Cut = WHOLE) -> list[Microbatch]:
+        """Micro-batches whose losses add up to those of the batches, however they are cut."""
+        examples = [example for batch in batches for example in batch]
+        weights = []
+        for batch in batches:
+            units = [self.units(example) for example in batch]
+            weight = 1 if self.loss_is_a_sum else 1 / max(sum(units), 1)
+            weights += [np.full(count, weight, np.float32) for count in units]
+        microbatches = []
+        for piece in cut.slices([example.positions for example in examples], len(batches)):
+            microbatch = self.collate(examples[piece])
+            microbatch.target["weights"] = np.concatenate(weights[piece])
+            microbatch.target["ids"] = [example.id for example in examples[piece]]
+            microbatches.append(microbatch)
+        return microbatches
+
+    def loss(self, output: Any, target: Target) -> Tensor:
+        return (self.losses(output, target) * target["weights"]).sum()
+
+    def units(self, example: Example) -> int:
+        """How many losses the example has, such as one for each masked word."""
+        return 1
 
     @abstractmethod
     def collate(self, examples: Sequence[Example]) -> Microbatch: ...
 
     @abstractmethod
-    def loss(self, output: Any, target: Target) -> Tensor: ...
+    def losses(self, output: Any, target: Target) -> Tensor:
+        """One for each unit."""
 
     @abstractmethod
     def measure(self, output: Any, target: Target) -> dict[str, Tensor | int]:
@@ -45,22 +76,21 @@ class Source:
     batching: Batching
     share: float = 1.0  # how often training draws it, relative to the other sources
 
-    def epoch(self, rng: np.random.Generator) -> list[np.ndarray]:
-        """The keys of each batch."""
+    def epoch(self, seed: Sequence[int]) -> list[Draw]:
+        rng = np.random.default_rng(seed)
         keys, lengths = self.examples.epoch(rng)
-        return [keys[positions] for positions in self.batching(lengths, rng)]
+        batches = self.batching(lengths, rng)
+        return [Draw(keys[batch], [*seed, n]) for n, batch in enumerate(batches, start=1)]
+
+    def load(self, draw: Draw) -> list[Example]:
+        rng = np.random.default_rng(draw.seed)
+        return [self.examples.load(key, rng) for key in draw.keys.tolist()]
 
     def assemble(
-        self, keys: np.ndarray, rng: np.random.Generator, pieces: int, sizes: Architecture
+        self, draws: Sequence[Draw], sizes: Architecture, cut: Cut = WHOLE
     ) -> list[Microbatch]:
-        """One batch, as at most `pieces` micro-batches. Its content does not depend on the cut."""
-        microbatches = []
         try:
-            for piece in np.array_split(keys, min(pieces, len(keys))):
-                examples = [self.examples.load(key, rng) for key in piece.tolist()]
-                microbatch = self.objective.collate(examples)
-                microbatch.target["ids"] = [example.id for example in examples]
-                microbatches.append(microbatch)
+            microbatches = self.objective.pack([self.load(draw) for draw in draws], cut)
         except InputError:
             raise
         except (KeyError, IndexError, TypeError, ValueError) as error:

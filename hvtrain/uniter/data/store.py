@@ -31,6 +31,9 @@ class Store:
             raise InputError(f"{data} is truncated: {size:,} of {expected:,} bytes. {_COPY_AGAIN}")
         self.entries: int = summary["entries"]
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return open_store, (self.folder,)  # a loader's worker opens it for itself
+
     def read(self, key: str) -> bytes:
         try:
             with self._environment.begin() as transaction:

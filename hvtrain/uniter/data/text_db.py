@@ -37,6 +37,9 @@ class TextDb:
         self.vocabulary = Vocabulary.parse(needed, path)
         self.tokenizer = meta.get("bert") or meta.get("toker") or meta.get("tokenizer")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "images_of"}
+
     def lengths(self, index: str = "id2len") -> dict[str, int]:
         """Token counts by id, in the order of the examples."""
         path = self.folder / f"{index}.json"

@@ -1,21 +1,20 @@
-"""Post-norm BERT layers over packed rows: only attention ever sees padding."""
+"""Post-norm BERT layers over packed rows."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import cache
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from hvtrain.uniter.config.architecture import Architecture
+from hvtrain.uniter.model.attention import Layout, attend
 
-# What passes from layer to layer: the states, positions by width, and their layout.
-#   mask:  rows by longest row, true where there is content
-#   slots: for each packed position, its place in the flattened mask
-#   picks: the positions that the head reads, or None for all
-#   first_only: whether those are just each row's first
-Encoding = tuple[Tensor, dict[str, Any]]
+# What passes from layer to layer: the states, positions by width, and the layout of their rows.
+# Its `picks` are the positions that the head reads, or None for all.
+Encoding = tuple[Tensor, Layout]
 
+_USUAL_POSITIONS = 8192  # what compiled kernels are tuned for
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "relu": functional.relu,
@@ -25,14 +24,6 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def layer_norm(width: int) -> nn.LayerNorm:
     return nn.LayerNorm(width, eps=1e-12)
-
-
-def pad(packed: Tensor, mask: Tensor, slots: Tensor, fill: float = 0.0) -> Tensor:
-    """Spread packed positions out to the shape of `mask`."""
-    if len(packed) < mask.numel():
-        padded = packed.new_full((mask.numel(), *packed.shape[1:]), fill)
-        packed = padded.index_copy_(0, slots, packed)
-    return packed.unflatten(0, tuple(mask.shape))
 
 
 class SelfAttention(nn.Module):
@@ -45,40 +36,12 @@ class SelfAttention(nn.Module):
         self._heads = sizes.num_attention_heads
         self._dropout = dropout
 
-    def forward(
-        self, states: Tensor, mask: Tensor, slots: Tensor, first_only: bool = False
-    ) -> Tensor:
-        """The result is padded, and flat: index it by `slots`. Or it is each row's first."""
-        if first_only:
-            return self._of_first_tokens(states, mask, slots)
-        query, key, value = (
-            pad(project(states), mask, slots).unflatten(2, (self._heads, -1)).transpose(1, 2)
-            for project in (self.query, self.key, self.value)
-        )
-        attended = functional.scaled_dot_product_attention(
-            query,
-            key,
-            value,
-            attn_mask=mask[:, None, None, :] if len(states) < mask.numel() else None,
-            dropout_p=self._dropout if self.training else 0.0,
-        )
-        return attended.transpose(1, 2).reshape(mask.numel(), -1)
-
-    def _of_first_tokens(self, states: Tensor, mask: Tensor, slots: Tensor) -> Tensor:
-        """With one query a row, it is cheaper to pass that through the key and value weights
-        than to pass every position through them."""
-        rows = pad(states, mask, slots)
-        key, key_bias, value, value_bias = (
-            tensor.unflatten(0, (self._heads, -1))
-            for tensor in (self.key.weight, self.key.bias, self.value.weight, self.value.bias)
-        )
-        query = self.query(rows[:, 0]).unflatten(1, (self._heads, -1)) * key.size(1) ** -0.5
-        scores = torch.einsum("rhd,hdw->rhw", query, key) @ rows.mT
-        scores = scores + (query * key_bias).sum(2, keepdim=True)
-        shares = scores.masked_fill(~mask[:, None], torch.finfo(scores.dtype).min).softmax(2)
-        shares = functional.dropout(shares, self._dropout, self.training)
-        attended = torch.einsum("rhw,hdw->rhd", shares @ rows, value)
-        return (attended + shares.sum(2, keepdim=True) * value_bias).flatten(1)
+    def forward(self, states: Tensor, layout: Layout) -> Tensor:
+        # Joined for each call, so that checkpoints and optimizer state keep the three names.
+        parts = self.query, self.key, self.value
+        weight, bias = torch.cat([p.weight for p in parts]), torch.cat([p.bias for p in parts])
+        qkv = functional.linear(states, weight, bias).unflatten(1, (3, self._heads, -1))
+        return attend(qkv, layout, self._dropout if self.training else 0.0).flatten(1)
 
 
 class AddAndNorm(nn.Module):
@@ -116,22 +79,31 @@ class EncoderLayer(nn.Module):
         self.intermediate = ActivatedDense(width, sizes.intermediate_size, activation_of(sizes))
         self.output = AddAndNorm(sizes.intermediate_size, width, dropout)
         self._is_last = is_last
+        self.compiled = False
 
     def forward(self, encoding: Encoding) -> Encoding:
         states, layout = encoding
-        attention = self.attention["self"]
-        mask, slots, picks = layout["mask"], layout["slots"], layout["picks"]
-        if self._is_last and picks is not None:
+        attended = self.attention["self"](states, layout)
+        if self._is_last and (picks := layout["picks"]) is not None:
             # After attention positions no longer interact, so the rest of this layer's work is
             # done only for those that the head reads.
-            if layout["first_only"]:
-                attended = attention(states, mask, slots, first_only=True)
-            else:
-                attended = attention(states, mask, slots).index_select(0, slots[picks])
-            states = states.index_select(0, picks)
-        else:
-            attended = attention(states, mask, slots)
-            if len(states) < len(attended):
-                attended = attended.index_select(0, slots)
-        states = self.attention["output"](attended, states)
-        return self.output(self.intermediate(states), states), layout
+            attended, states = attended.index_select(0, picks), states.index_select(0, picks)
+        if not self.compiled:
+            return _after_attention(self, attended, states), layout
+        for tensor in (attended, states):
+            # The compiler may then assume nothing of this size, so one version serves them all.
+            torch._dynamo.decorators.mark_unbacked(tensor, 0, hint_override=_USUAL_POSITIONS)
+        return _compiled()(self, attended, states), layout
+
+
+def _after_attention(layer: EncoderLayer, attended: Tensor, states: Tensor) -> Tensor:
+    """All of a layer that a compiler can fuse. Only the number of positions varies."""
+    torch._check(attended.size(0) == states.size(0))
+    states = layer.attention["output"](attended, states)
+    return layer.output(layer.intermediate(states), states)
+
+
+@cache
+def _compiled() -> Callable[[EncoderLayer, Tensor, Tensor], Tensor]:
+    # With PyTorch's own dropout, a fault recurs in its replay, which is never compiled.
+    return torch.compile(_after_attention, options={"fallback_random": True})

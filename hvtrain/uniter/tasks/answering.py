@@ -53,18 +53,16 @@ class Answering(Objective):
         scores = np.stack([self._no_scores if e.label is None else e.label for e in examples])
         labelled = np.array([example.label is not None for example in examples])
         target = {"scores": scores, "labelled": labelled}
-        return Microbatch(pooled_inputs(examples), target, len(examples))
+        return Microbatch(pooled_inputs(examples), target)
 
-    def loss(self, output: Tensor, target: Target) -> Tensor:
+    def losses(self, output: Tensor, target: Target) -> Tensor:
         scores = target["scores"]
-        total = functional.binary_cross_entropy_with_logits(output, scores, reduction="sum")
-        return total / len(output)
+        return functional.binary_cross_entropy_with_logits(output, scores, reduction="none").sum(1)
 
     def measure(self, output: Tensor, target: Target) -> dict[str, Tensor | int]:
         scores, labelled = target["scores"], target["labelled"]
-        losses = functional.binary_cross_entropy_with_logits(output, scores, reduction="none")
         return {
-            "loss": (losses.sum(1) * labelled).sum(),
+            "loss": (self.losses(output, target) * labelled).sum(),
             "acc": scores.gather(1, output.argmax(1, keepdim=True)).sum(),
             "count": labelled.sum(),
         }

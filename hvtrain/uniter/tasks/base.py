@@ -16,7 +16,7 @@ from hvtrain.errors import InputError
 from hvtrain.uniter.config.architecture import load_architecture
 from hvtrain.uniter.config.inference import Inference
 from hvtrain.uniter.config.options import Options
-from hvtrain.uniter.data.batch import Microbatch
+from hvtrain.uniter.data.batch import Example, Microbatch
 from hvtrain.uniter.data.corpus import Databases, Shard
 from hvtrain.uniter.data.examples import Concatenation, Examples
 from hvtrain.uniter.data.image_db import RegionRule
@@ -57,8 +57,7 @@ class Task(ABC, Generic[OptionsT]):
     validates_by_epoch: ClassVar[bool] = False
     checkpoint_prefix: ClassVar[str] = "model_step"
     saves_final_copy: ClassVar[bool] = False
-    # Where set, each batch is cut into exactly this many micro-batches.
-    fixed_pieces: ClassVar[int | None] = None
+    selects: ClassVar[bool] = False  # whether it trains on what `select` makes of its batches
 
     def __init__(self, options: OptionsT, shard: Shard) -> None:
         self.options = options
@@ -91,6 +90,8 @@ class Task(ABC, Generic[OptionsT]):
         torch.manual_seed(self.options.seed)
         backbone = Backbone(self.sizes, self.options.dropout)
         model = UniterModel(backbone, self.head(backbone))
+        for layer in backbone.layers:
+            layer.compiled = self.options.compile
         given = self.architecture
         if checkpoint:
             ungrown = {_WORD_TABLE: given.vocab_size, _TYPE_TABLE: given.type_vocab_size}
@@ -128,9 +129,9 @@ class Task(ABC, Generic[OptionsT]):
         """The batches in an update, and the weight of each one's loss."""
         return self.options.gradient_accumulation_steps, 1.0
 
-    def select(self, microbatches: list[Microbatch], score: Scorer) -> list[Microbatch]:
-        """What to train on, for a task that first looks at the model's scores."""
-        return microbatches
+    def select(self, microbatches: list[Microbatch], score: Scorer) -> list[list[Example]]:
+        """The batches to train on, for a task that first looks at the model's scores."""
+        raise NotImplementedError
 
     def write_run_files(self, ckpt_dir: Path) -> None:
         """Files that inference needs beside the weights."""

@@ -8,7 +8,6 @@ import numpy as np
 from hvtrain.uniter.config.options import HardNegativeOptions
 from hvtrain.uniter.data.batch import Example, Microbatch
 from hvtrain.uniter.data.examples import Concatenation
-from hvtrain.uniter.data.prefetch import as_tensors
 from hvtrain.uniter.data.source import Source
 from hvtrain.uniter.tasks.base import Scorer
 from hvtrain.uniter.tasks.retrieval import Ranking, Retrieval
@@ -37,15 +36,14 @@ def _one_anchor_of_each_kind(lengths: np.ndarray, rng: np.random.Generator) -> l
 class Candidates(Ranking):
     def collate(self, examples: Sequence[Example]) -> Microbatch:
         microbatch = super().collate(examples)
-        [anchor] = examples
-        microbatch.target["candidates"] = anchor.label
+        microbatch.target["candidates"] = examples[0].label  # when scored, an anchor is alone
         return microbatch
 
 
 class HardNegatives(Retrieval[HardNegativeOptions]):
     batch_unit = "anchors of each kind"
     saves_final_copy = True
-    fixed_pieces = 2  # an anchor each, since one anchor already fills a GPU
+    selects = True
 
     def training_sources(self) -> list[Source]:
         examples = Concatenation(self._parts)
@@ -60,13 +58,14 @@ class HardNegatives(Retrieval[HardNegativeOptions]):
         # A batch's loss is the mean of its two anchors', and the original adds them.
         return self.options.train_batch_size, 2 / self.options.train_batch_size
 
-    def select(self, microbatches: list[Microbatch], score: Scorer) -> list[Microbatch]:
+    def select(self, microbatches: list[Microbatch], score: Scorer) -> list[list[Example]]:
         scores = score(microbatches).view(len(microbatches), -1)
         hardest = scores[:, 1:].topk(self.options.hard_neg_size).indices + 1
         parts = {part.name: part for part in self._parts}
         chosen = []
         for microbatch, numbers in zip(microbatches, hardest.tolist(), strict=True):
             part_name, pairs = microbatch.target["candidates"]
-            rows = parts[part_name].rows(pairs[number] for number in [0, *numbers])
-            chosen.append(as_tensors(Ranking(self.options.margin).collate([Example("", rows)])))
-        return chosen
+            part, [text_id] = parts[part_name], microbatch.target["ids"]
+            rows = part.rows(pairs[number] for number in [0, *numbers])
+            chosen.append(Example(text_id, rows, database=str(part.corpus.texts.folder)))
+        return [chosen[start : start + 2] for start in range(0, len(chosen), 2)]

@@ -16,7 +16,8 @@ from hvtrain.uniter.data.examples import Examples, unlabelled
 from hvtrain.uniter.data.image_db import join_regions
 from hvtrain.uniter.data.source import Objective, Source, Target
 from hvtrain.uniter.files import write_csv
-from hvtrain.uniter.model.encoder import Encoding, pad
+from hvtrain.uniter.model.attention import pad
+from hvtrain.uniter.model.encoder import Encoding
 from hvtrain.uniter.model.network import Backbone, Head, PooledHead
 from hvtrain.uniter.tasks.base import Outcome, Task
 from hvtrain.uniter.tasks.classification import class_labels, measure_classes
@@ -57,10 +58,10 @@ class Verdicts(Objective):
     def collate(self, examples: Sequence[Example]) -> Microbatch:
         packing = Packing(examples)
         inputs = packing.inputs(None if self._reads_all_positions else packing.first_tokens)
-        return Microbatch(inputs, {"labels": class_labels(examples)}, len(examples))
+        return Microbatch(inputs, {"labels": class_labels(examples)})
 
-    def loss(self, output: Tensor, target: Target) -> Tensor:
-        return functional.cross_entropy(output, target["labels"])
+    def losses(self, output: Tensor, target: Target) -> Tensor:
+        return functional.cross_entropy(output, target["labels"], reduction="none")
 
     def measure(self, output: Tensor, target: Target) -> dict[str, Tensor | int]:
         return measure_classes(output, target["labels"])

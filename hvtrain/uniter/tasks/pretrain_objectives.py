@@ -11,7 +11,7 @@ from torch.nn import functional
 from hvtrain.errors import InputError
 from hvtrain.uniter.data.batch import Example, Microbatch, Packing, present
 from hvtrain.uniter.data.source import Objective, Target
-from hvtrain.uniter.model.encoder import pad
+from hvtrain.uniter.model.attention import pad
 from hvtrain.uniter.model.transport import transport_distance
 from hvtrain.uniter.tasks.classification import NO_LABEL, class_labels, measure_classes
 
@@ -28,12 +28,13 @@ class WordPrediction(Objective):
         labels = np.concatenate([example.label for example in examples])
         picked = labels != NO_LABEL
         inputs = _inputs_for("words", packing, packing.tokens[picked])
-        return Microbatch(inputs, {"labels": labels[picked]}, int(picked.sum()))
+        return Microbatch(inputs, {"labels": labels[picked]})
 
-    def loss(self, output: Tensor, target: Target) -> Tensor:
-        # Empty captions give nothing to predict, and the mean of nothing is NaN.
-        total = functional.cross_entropy(output, target["labels"], reduction="sum")
-        return total / max(len(output), 1)
+    def units(self, example: Example) -> int:
+        return len(example.label) - example.label.count(NO_LABEL)
+
+    def losses(self, output: Tensor, target: Target) -> Tensor:
+        return functional.cross_entropy(output, target["labels"], reduction="none")
 
     def measure(self, output: Tensor, target: Target) -> dict[str, Tensor | int]:
         return measure_classes(output, target["labels"])
@@ -52,13 +53,16 @@ def _hide_regions(head: str, examples: Sequence[Example]) -> tuple[dict[str, Any
 class FeatureRegression(Objective):
     def collate(self, examples: Sequence[Example]) -> Microbatch:
         inputs, features = _hide_regions("features", examples)
-        return Microbatch(inputs, {"features": features}, len(features))
+        return Microbatch(inputs, {"features": features})
 
-    def loss(self, output: Tensor, target: Target) -> Tensor:
-        return functional.mse_loss(output, target["features"].float())
+    def units(self, example: Example) -> int:
+        return int(example.label.sum())
+
+    def losses(self, output: Tensor, target: Target) -> Tensor:
+        return functional.mse_loss(output, target["features"].float(), reduction="none").mean(1)
 
     def measure(self, output: Tensor, target: Target) -> dict[str, Tensor | int]:
-        return {"loss": self.loss(output, target) * len(output), "count": len(output)}
+        return {"loss": self.losses(output, target).sum(), "count": len(output)}
 
 
 class RegionClassification(Objective):
@@ -77,27 +81,30 @@ class RegionClassification(Objective):
                 f"The images' soft_labels have {labels.shape[1]} classes, but the model has "
                 f'{self._classes}. Put "img_label_dim": {labels.shape[1]} in the model_config file.'
             )
-        return Microbatch(inputs, {"soft_labels": labels}, len(labels))
+        return Microbatch(inputs, {"soft_labels": labels})
 
-    def loss(self, output: Tensor, target: Target) -> Tensor:
-        return functional.cross_entropy(output, target["soft_labels"][:, 1:].argmax(1) + 1)
+    def units(self, example: Example) -> int:
+        return int(example.label.sum())
+
+    def losses(self, output: Tensor, target: Target) -> Tensor:
+        likeliest = target["soft_labels"][:, 1:].argmax(1) + 1
+        return functional.cross_entropy(output, likeliest, reduction="none")
 
     def measure(self, output: Tensor, target: Target) -> dict[str, Tensor | int]:
         right = output[:, 1:].argmax(1) == target["soft_labels"][:, 1:].argmax(1)
-        count = len(output)
-        return {"loss": self.loss(output, target) * count, "acc": right.sum(), "count": count}
+        return {"loss": self.losses(output, target).sum(), "acc": right.sum(), "count": len(output)}
 
 
 class RegionDistribution(RegionClassification):
     """Predict the detector's whole distribution."""
 
-    def loss(self, output: Tensor, target: Target) -> Tensor:
+    def losses(self, output: Tensor, target: Target) -> Tensor:
         labels = target["soft_labels"].float()
-        return functional.kl_div(output.log_softmax(1), labels, reduction="none").mean()
+        return functional.kl_div(output.log_softmax(1), labels, reduction="none").mean(1)
 
     def measure(self, output: Tensor, target: Target) -> dict[str, Tensor | int]:
         # As in the original, validation sums over the classes where training averages.
-        loss = self.loss(output, target) * output.numel()
+        loss = self.losses(output, target).sum() * output.size(1)
         right = output.argmax(1) == target["soft_labels"].argmax(1)
         return {"loss": loss, "acc": right.sum(), "count": len(output)}
 
@@ -117,7 +124,7 @@ class Matching(Objective):
                 target[f"{side}_mask"] = present(counts)
                 target[f"{side}_slots"] = np.flatnonzero(present(counts))
         inputs = _inputs_for("match", packing, np.concatenate(picks))
-        return Microbatch(inputs, target, len(examples))
+        return Microbatch(inputs, target)
 
     def distances(self, states: Tensor, target: Target) -> Tensor:
         word_count = len(target["word_slots"])
@@ -125,13 +132,12 @@ class Matching(Objective):
         regions = pad(states[word_count:], target["region_mask"], target["region_slots"])
         return transport_distance(words, target["word_mask"], regions, target["region_mask"])
 
-    def loss(self, output: tuple[Tensor, Tensor], target: Target) -> Tensor:
+    def losses(self, output: tuple[Tensor, Tensor], target: Target) -> Tensor:
         (logits, states), labels = output, target["labels"]
-        loss = functional.cross_entropy(logits, labels)
+        losses = functional.cross_entropy(logits, labels, reduction="none")
         if not self._transport_weight:
-            return loss
-        signed = self.distances(states, target) * (2 * labels - 1)
-        return loss + self._transport_weight * signed.mean()
+            return losses
+        return losses + self._transport_weight * self.distances(states, target) * (2 * labels - 1)
 
     def measure(self, output: tuple[Tensor, Tensor], target: Target) -> dict[str, Tensor | int]:
         (logits, states), labels = output, target["labels"]

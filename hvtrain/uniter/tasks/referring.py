@@ -18,7 +18,8 @@ from hvtrain.uniter.data.examples import Concatenation, Examples
 from hvtrain.uniter.data.sampler import FixedSize
 from hvtrain.uniter.data.source import Objective, Source, Target
 from hvtrain.uniter.files import as_text, read_json, write_json
-from hvtrain.uniter.model.encoder import Encoding, pad
+from hvtrain.uniter.model.attention import pad
+from hvtrain.uniter.model.encoder import Encoding
 from hvtrain.uniter.model.network import Backbone, Head, two_layer_scorer
 from hvtrain.uniter.tasks.base import Outcome, Task
 
@@ -111,19 +112,19 @@ class Grounding(Objective):
             "true_box": np.array([example.label.true_box for example in examples], np.float64),
             "region_boxes": boxes,
         }
-        return Microbatch(packing.inputs(packing.regions), target, len(examples))
+        return Microbatch(packing.inputs(packing.regions), target)
 
     def scores(self, output: Tensor, target: Target) -> Tensor:
         return pad(output, target["mask"], target["slots"], _PADDING_SCORE)
 
-    def loss(self, output: Tensor, target: Target) -> Tensor:
+    def losses(self, output: Tensor, target: Target) -> Tensor:
         scores, region = self.scores(output, target), target["region"]
         if self._options.train_loss == "cls":
-            return functional.cross_entropy(scores, region, reduction="sum")
+            return functional.cross_entropy(scores, region, reduction="none")
         hardest = scores.detach().scatter(1, region[:, None], -torch.inf).argmax(1)
         rival = torch.where(target["rival"] == _HARDEST, hardest, target["rival"])
         right, wrong = scores.gather(1, torch.stack([region, rival], 1)).sigmoid().unbind(1)
-        return (self._options.margin + wrong - right).clamp(min=0).sum()
+        return (self._options.margin + wrong - right).clamp(min=0)
 
     def _chosen_boxes(self, output: Tensor, target: Target) -> Tensor:
         best = self.scores(output, target).argmax(1)

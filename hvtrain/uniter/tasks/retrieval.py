@@ -32,11 +32,11 @@ class Ranking(Objective):
 
     def collate(self, examples: Sequence[Example]) -> Microbatch:
         rows = [len(example.rows) for example in examples]
-        return Microbatch(pooled_inputs(examples), {"rows": rows}, len(examples))
+        return Microbatch(pooled_inputs(examples), {"rows": rows})
 
-    def loss(self, output: Tensor, target: Target) -> Tensor:
+    def losses(self, output: Tensor, target: Target) -> Tensor:
         scores = output.sigmoid().view(len(target["rows"]), -1)
-        return (self._margin + scores[:, 1:] - scores[:, :1]).clamp(min=0).mean()
+        return (self._margin + scores[:, 1:] - scores[:, :1]).clamp(min=0).mean(1)
 
     def measure(self, output: Tensor, target: Target) -> dict[str, Tensor | int]:
         return {"count": len(target["rows"])}  # recall needs the scores of all replicas

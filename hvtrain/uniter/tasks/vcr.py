@@ -103,10 +103,11 @@ class Choosing(Objective):
             "second": np.array([example.label[-1] for example in examples]),
             "is_right": (first[:, None] == np.arange(CHOICES)).flatten().astype(np.int64),
         }
-        return Microbatch(pooled_inputs(examples), target, len(examples))
+        return Microbatch(pooled_inputs(examples), target)
 
-    def loss(self, output: Tensor, target: Target) -> Tensor:
-        return functional.cross_entropy(output, target["is_right"])
+    def losses(self, output: Tensor, target: Target) -> Tensor:
+        of_rows = functional.cross_entropy(output, target["is_right"], reduction="none")
+        return of_rows.view(-1, CHOICES).mean(1)
 
     def measure(self, output: Tensor, target: Target) -> dict[str, Tensor | int]:
         answer, rationale = target["first"], target["second"]
