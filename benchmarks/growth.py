@@ -12,8 +12,9 @@ from torch import nn
 
 import hvtrain
 from benchmarks.workload import loss_fn, own_device, sgd
-from hvtrain.pipeline.schedules import SCHEDULES, build_schedule
-from hvtrain.pipeline.timeline import issue_order, simulate
+from hvtrain.pipeline.schedule import SCHEDULES
+from hvtrain.pipeline.schedule.lowering import lower
+from hvtrain.pipeline.schedule.timeline import simulate
 
 STAGES, REPEATS = 4, 7
 # Tiny layers, so that a step's time is overhead. Ten times the parameters is 3.16 times the width.
@@ -39,8 +40,8 @@ def modelled_bubbles() -> dict[int, dict[str, float]]:
     """The idle share with four micro-batches a device. No device is involved."""
 
     def bubble(name: str, devices: int) -> float:
-        stages = devices * (2 if name == "interleaved" else 1)
-        return simulate(build_schedule(name, devices, stages, 4 * devices)).bubble
+        stages = devices * SCHEDULES[name].stages_per_worker
+        return simulate(SCHEDULES[name].build(devices, stages, 4 * devices)).bubble
 
     return {n: {name: bubble(name, n) for name in SCHEDULES} for n in (2, 4, 8, 16, 32, 64)}
 
@@ -51,8 +52,8 @@ def _costs(kind: str, layers: int, microbatches: int, width: int) -> dict[str, f
     batch = torch.randn(2, microbatches, width, device=device)
 
     def plan() -> hvtrain.Pipeline:
-        issue_order.cache_clear()
-        issue_order("1f1b", STAGES, STAGES, microbatches)
+        timeline = simulate(SCHEDULES["1f1b"].build(STAGES, STAGES, microbatches))
+        lower(timeline.spans, STAGES, (), reduces=True)
         return hvtrain.Pipeline(model, [device] * STAGES, microbatches=microbatches)
 
     def trained() -> hvtrain.Trainer:

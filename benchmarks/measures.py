@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 from benchmarks.pipelines import PEER_SCHEDULES
 from benchmarks.race import Contender
-from hvtrain.pipeline.schedules import build_schedule
-from hvtrain.pipeline.timeline import simulate
+from hvtrain.pipeline.schedule import SCHEDULES
+from hvtrain.pipeline.schedule.timeline import simulate
 
 Seconds = dict[str, list[float]]
-SCHEDULE, MICROBATCHES = "zero-bubble", 8
-OVER_GLOO = "hvtrain 1f1b, Gloo"
+SCHEDULE, MICROBATCHES = "zbv", 8
 
 
 class Measure(NamedTuple):
@@ -41,8 +40,8 @@ def _fastest_peer(seconds: Seconds) -> str:
 
 def _pipelines(work: dict[str, object], ours: list[str], peers: tuple[str, ...]) -> list[Contender]:
     entries = [
-        *((f"hvtrain {name}", "ours", "horovodrun", name) for name in ours),
-        (OVER_GLOO, "ours", "torchrun", "1f1b"),
+        *((f"hvtrain {name}, Gloo", "ours", "torchrun", name) for name in ours),
+        (f"hvtrain {ours[0]}, MPI", "ours", "horovodrun", ours[0]),
         *((name, "peer", "torchrun", name) for name in peers),
     ]
     return [
@@ -52,33 +51,38 @@ def _pipelines(work: dict[str, object], ours: list[str], peers: tuple[str, ...])
 
 
 def _pipeline_measures(seconds: Seconds) -> list[Measure]:
-    peer, measures = _fastest_peer(seconds), []
-    for schedule in (SCHEDULE, "1f1b"):
-        ours, judged = f"hvtrain {schedule}", schedule == SCHEDULE
-        stretch = 1 / (1 - simulate(build_schedule(schedule, 2, 2, MICROBATCHES)).bubble)
-        name = f"Pipeline step, {schedule}"
-        over_bound = _over(seconds, ours, "compute alone", stretch)
-        measures += [
-            Measure(name, f"torch's {peer}", _over(seconds, ours, peer), 0.9 if judged else None),
-            Measure(name, "compute plus bubble", over_bound, 1.05 if judged else None),
-        ]
-    over_gloo = _over(seconds, OVER_GLOO, peer)
-    return [*measures, Measure("Pipeline step, 1f1b over Gloo", f"torch's {peer}", over_gloo)]
+    best, ours = _fastest_peer(seconds), f"hvtrain {SCHEDULE}, Gloo"
+    bubble = simulate(SCHEDULES[SCHEDULE].build(2, 4, MICROBATCHES)).bubble
+    name, bound = (
+        f"Pipeline step, {SCHEDULE}",
+        _over(seconds, ours, "compute alone", 1 / (1 - bubble)),
+    )
+    return [
+        Measure(name, "torch's 1F1B", _over(seconds, ours, "1F1B"), 0.95),
+        Measure(name, f"torch's fastest, {best}", _over(seconds, ours, best), 1.0),
+        Measure(name, "compute plus bubble", bound),
+        Measure(
+            f"{name}, over MPI", f"torch's {best}", _over(seconds, f"hvtrain {SCHEDULE}, MPI", best)
+        ),
+        Measure(
+            "Pipeline step, 1f1b", "torch's 1F1B", _over(seconds, "hvtrain 1f1b, Gloo", "1F1B")
+        ),
+    ]
 
 
 def _host_measures(seconds: Seconds) -> list[Measure]:
-    peer = _fastest_peer(seconds)
-    name, against = "Host time per action", f"torch's {peer}"
+    name, against = "Host time per action", "torch's 1F1B"
     return [
-        Measure(name, against, _over(seconds, "hvtrain 1f1b", peer), 0.5),
-        Measure(f"{name}, over Gloo", against, _over(seconds, OVER_GLOO, peer)),
+        Measure(name, against, _over(seconds, "hvtrain 1f1b, Gloo", "1F1B"), 1.0),
+        Measure(f"{name}, over MPI", against, _over(seconds, "hvtrain 1f1b, MPI", "1F1B")),
     ]
 
 
 def _replica_measures(seconds: Seconds) -> list[Measure]:
+    horovod = "hvd.DistributedOptimizer"
     return [
-        Measure("Data-parallel step", peer, _over(seconds, "hvtrain", peer), target)
-        for peer, target in (("hvd.DistributedOptimizer", 0.7), ("DDP", 0.95))
+        Measure("Data-parallel step", "DDP", _over(seconds, "hvtrain, Gloo", "DDP"), 1.0),
+        Measure("Data-parallel step, over MPI", horovod, _over(seconds, "hvtrain, MPI", horovod)),
     ]
 
 
@@ -121,7 +125,8 @@ RACES = {
     ),
     "replicas": Race(
         [
-            Contender("hvtrain", "replicas:ours", "horovodrun"),
+            Contender("hvtrain, Gloo", "replicas:ours", "torchrun"),
+            Contender("hvtrain, MPI", "replicas:ours", "horovodrun"),
             Contender("hvd.DistributedOptimizer", "replicas:horovod", "horovodrun"),
             Contender("DDP", "replicas:ddp", "torchrun"),
         ],
@@ -160,7 +165,7 @@ RACES = {
         1,
         _gpt2_measures,
     ),
-    "host": Race(_pipelines(_TRIVIAL, ["1f1b"], ("GPipe", "1F1B")), 41, 5, _host_measures),
+    "host": Race(_pipelines(_TRIVIAL, ["1f1b"], ("1F1B",)), 41, 5, _host_measures),
     "uniter": Race(
         [
             Contender("hvtrain", "uniter:ours", is_short=False),

@@ -21,6 +21,7 @@ from benchmarks.operations import OperationCounter
 from benchmarks.workload import Step, own_device
 from hvtrain import amp
 from hvtrain.tree import map_tensors
+from hvtrain.uniter.commands.runner import keep_freed_memory
 from hvtrain.uniter.config.architecture import BERT_CASED_VOCABULARY, Architecture
 from hvtrain.uniter.data.batch import Example, Row
 from hvtrain.uniter.data.image_db import Regions
@@ -38,6 +39,7 @@ RATE, BETAS, EPSILON, DECAY, GRAD_NORM = 1e-5, (0.9, 0.98), 1e-6, 0.01, 2.0
 
 
 def _model() -> UniterModel:
+    keep_freed_memory()  # as `hvtrain train` does; the textbook form gets it too
     torch.manual_seed(0)
     backbone, width = Backbone(SIZES, DROPOUT), SIZES.hidden_size
     scorer = two_layer_scorer(width, 2 * width, VQA_V2_ANSWERS)

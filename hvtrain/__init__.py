@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from hvtrain.comm.job import Job, init
     from hvtrain.pipeline.batches import Microbatches
     from hvtrain.pipeline.pipeline import Pipeline
+    from hvtrain.training.step import StepResult
     from hvtrain.training.trainer import Trainer
-    from hvtrain.training.update import StepResult
-    from hvtrain.training.watch import watch
+    from hvtrain.watching.loop import watch
 
 __all__ = [
     "InputError",
@@ -34,8 +34,8 @@ _HOMES = {
     "Microbatches": "hvtrain.pipeline.batches",
     "Pipeline": "hvtrain.pipeline.pipeline",
     "Trainer": "hvtrain.training.trainer",
-    "StepResult": "hvtrain.training.update",
-    "watch": "hvtrain.training.watch",
+    "StepResult": "hvtrain.training.step",
+    "watch": "hvtrain.watching.loop",
 }
 
 

@@ -1,4 +1,4 @@
-"""The two exceptions that hvtrain raises on purpose, and the common checks of arguments."""
+"""The exceptions that hvtrain raises on purpose, and the common checks of arguments."""
 
 from collections.abc import Collection
 from difflib import get_close_matches
@@ -9,6 +9,15 @@ _Error = TypeVar("_Error", bound=BaseException)
 
 class InputError(ValueError):
     """An argument, file or set-up that cannot work. The message gives the remedy."""
+
+
+class DamagedCheckpointError(InputError):
+    pass
+
+
+class PeerAbortedError(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__("Another rank gave this pass up; its log has the cause.")
 
 
 class TrainingFault(RuntimeError):

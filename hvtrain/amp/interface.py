@@ -16,10 +16,9 @@ from hvtrain.amp.casts import Casting
 from hvtrain.amp.models import CastModels
 from hvtrain.amp.optimizers import Scaling, overflowed, scaling_of
 from hvtrain.amp.overrides import choose_level, require_dtype
-from hvtrain.amp.scaler import LossScaler
-from hvtrain.comm.exchange import gather_bytes
 from hvtrain.comm.job import current_job
 from hvtrain.errors import InputError, require_count
+from hvtrain.optim.scaler import LossScaler
 
 log = logging.getLogger("hvtrain")
 _Item = TypeVar("_Item")
@@ -117,7 +116,7 @@ def scale_loss(
         return
     gradients = [gradient for scaling in scalings for gradient in scaling.unscale()]
     for scaling in scalings:
-        scaling.models.settle(current_job())
+        scaling.models.settle(current_job().mesh.world)
     if delay_overflow_check:
         return
     if scaler.update(overflow=scaler.dynamic and _on_any_rank(overflowed(gradients))):
@@ -155,9 +154,8 @@ def load_state_dict(state_dict: Mapping[str, Any]) -> None:
 
 
 def _on_any_rank(overflow: bool) -> bool:
-    job = current_job()
-    with job._progress.collective("the overflow check"):
-        return any(flag[0] for flag in gather_bytes(job._engine, bytes([overflow])))
+    flags = current_job().mesh.world.gather_bytes(bytes([overflow]), "the overflow check")
+    return any(flag[0] for flag in flags)
 
 
 def _initialized(call: str) -> _State:

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from hvtrain.amp.casts import autocast
-from hvtrain.amp.levels import OptLevel, widen
-from hvtrain.amp.masters import MasterWeights
-from hvtrain.comm.job import Job
+from hvtrain.comm.group import Group
+from hvtrain.internals import replica_for_data_parallel, running_ddp, tensor_tables
+from hvtrain.optim.levels import OptLevel, widen
+from hvtrain.optim.masters import MasterWeights
 from hvtrain.tree import map_tensors
 
 
@@ -41,10 +41,10 @@ class CastModels:
         ):
             if _own_tensors(module):  # through the base class, which TorchScript does not block
                 nn.Module.register_state_dict_post_hook(module, partial(self._save))
-                nn.Module._register_load_state_dict_pre_hook(module, self._load, with_module=True)
+                nn.Module.register_load_state_dict_pre_hook(module, self._load)
 
     @torch.no_grad()
-    def settle(self, job: Job) -> None:
+    def settle(self, world: Group) -> None:
         """Before the first update, follow edits to the model, such as DDP's broadcast.
 
         The root of a broadcast sees no edit, and must drop its extra bits as the others do.
@@ -54,7 +54,7 @@ class CastModels:
         self._settled, pairs = True, self.masters.pairs()
         self._follow_masters()
         own = [index for index, pair in enumerate(pairs) if not _agree(*pair)]
-        for index in {index for edited in job.gather(own) for index in edited}:
+        for index in {index for edited in world.gather(own) for index in edited}:
             weight, master = pairs[index]
             master.copy_(weight)
 
@@ -64,7 +64,7 @@ class CastModels:
     def _replicate(self, model: nn.Module) -> nn.Module:
         """nn.DataParallel's replicas would otherwise all call the original, on its device."""
         self._follow_masters()  # before the replicas' threads could
-        replica = type(model)._replicate_for_data_parallel(model)
+        replica = replica_for_data_parallel(model)
         self._cast_calls(replica, MethodType(type(model).forward, replica))
         return replica
 
@@ -78,7 +78,7 @@ class CastModels:
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         level, dtype = self._level, self._output_dtype
         self._follow_masters()
-        if torch.is_grad_enabled() and (ddp := DistributedDataParallel._active_ddp_module):
+        if torch.is_grad_enabled() and (ddp := running_ddp()):
             self.reduction_deferred = not ddp.require_backward_grad_sync
         args, kwargs = level.cast_inputs((args, kwargs))
         with autocast(level.autocast_dtype) if level.autocast_dtype else nullcontext():
@@ -105,7 +105,7 @@ class CastModels:
 
 
 def _own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
-    tensors = [*module._parameters.items(), *module._buffers.items()]
+    tensors = [item for table in tensor_tables(module) for item in table.items()]
     return [(name, tensor) for name, tensor in tensors if tensor is not None]
 
 

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hvtrain.amp.models import CastModels
-from hvtrain.amp.scaler import LossScaler
-from hvtrain.devices.memory import allocation_of
+from hvtrain.devices.choose import device_of
+from hvtrain.devices.foreach import grouped, multiply_all, norms_of
 from hvtrain.errors import InputError
+from hvtrain.optim.scaler import LossScaler
 
 _ATTRIBUTE = "_hvtrain_scaling"
 
@@ -52,22 +53,21 @@ class Scaling:
         if self.must_skip and self._held_scale is None:
             self._clear()  # or the same overflow would halve the scale again
         if (factor := scaler.scale / (self._held_scale or 1.0)) != 1:
-            _multiply([w.grad for w, _ in self.pairs() if w.grad is not None], factor)
+            multiply_all([w.grad for w, _ in self.pairs() if w.grad is not None], factor)
         self._held_scale = self.latest_scale = scaler.scale
         self.dynamic = scaler.dynamic
-        if self._is_horovod:
-            self._optimizer._synchronized = False
+        self._expect_reduction()
 
     @torch.no_grad()
     def unscale(self) -> list[Tensor]:
         """Returns the gradients that the optimizer will see."""
-        if self._is_horovod and not self._optimizer._synchronized:
+        if self._is_horovod and not self._optimizer._synchronized:  # noqa: SLF001
             self._optimizer.synchronize()  # or its thread would write while this one reads
             self._reduced_here = True
         factor, self._held_scale = 1 / (self._held_scale or 1.0), None
         pairs = self.pairs()
         if factor != 1:
-            _multiply([w.grad for w, own in pairs if w is own and w.grad is not None], factor)
+            multiply_all([w.grad for w, own in pairs if w is own and w.grad is not None], factor)
         for weight, master in pairs:
             if master is not weight and weight.grad is not None:
                 gradient = weight.grad.to(master.dtype, copy=True).mul_(factor)
@@ -78,6 +78,10 @@ class Scaling:
     @property
     def _is_horovod(self) -> bool:
         return hasattr(self._optimizer, "skip_synchronize")
+
+    def _expect_reduction(self) -> None:
+        if self._is_horovod:
+            self._optimizer._synchronized = False  # noqa: SLF001
 
     def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         pairs = self.pairs()
@@ -102,9 +106,9 @@ class Scaling:
 
     def _skip(self) -> None:
         self.must_skip = False
-        self._optimizer._opt_called = True  # or a scheduler warns that it was stepped first
-        if self._is_horovod:
-            self._optimizer._synchronized = False
+        # Or a scheduler warns that it was stepped first.
+        self._optimizer._opt_called = True  # noqa: SLF001
+        self._expect_reduction()
         try:
             for listener in self.on_skip:
                 listener()
@@ -126,30 +130,10 @@ class Scaling:
 def overflowed(gradients: list[Tensor]) -> bool:
     """One read from each device, after all have been given their work."""
     by_device = defaultdict(list)
-    for alike in _grouped(gradients):
-        largest = torch.stack(torch._foreach_norm(alike, torch.inf))
-        by_device[_device_of(alike[0])].append(largest.isfinite().all())
+    for alike in grouped(gradients):
+        by_device[device_of(alike[0])].append(norms_of(alike, torch.inf).isfinite().all())
     finite = [torch.stack(flags).all() for flags in by_device.values()]
     return not all(finite)
-
-
-def _multiply(gradients: list[Tensor], factor: float) -> None:
-    for alike in _grouped(gradients):
-        torch._foreach_mul_(alike, factor)
-
-
-def _grouped(gradients: list[Tensor]) -> list[list[Tensor]]:
-    groups = defaultdict(list)
-    for gradient in gradients:
-        dense = gradient._values() if gradient.is_sparse else gradient
-        if dense.numel():
-            groups[_device_of(dense), dense.dtype].append(dense)
-    return list(groups.values())
-
-
-def _device_of(tensor: Tensor) -> object:
-    simulated = allocation_of(tensor)
-    return simulated.device if simulated else tensor.device
 
 
 def _wrap(optimizer: Optimizer, name: str, handler: Callable[..., Any]) -> None:

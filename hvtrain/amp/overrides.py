@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from hvtrain.amp.levels import OptLevel, find_level
 from hvtrain.errors import InputError
+from hvtrain.optim.levels import OptLevel, find_level
 
 
 def choose_level(

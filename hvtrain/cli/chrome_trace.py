@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from hvtrain.pipeline.schedules import Kind
-from hvtrain.pipeline.timeline import Timeline
+from hvtrain.pipeline.schedule.actions import Kind
+from hvtrain.pipeline.schedule.timeline import Timeline
 
 TRACE_VERSION = 1
 TRACE_MARK = "hvtrain_timeline_version"

@@ -18,7 +18,7 @@ PIPELINE_FLAGS = """Pipeline flags, also valid as config keys:
 --pipeline_stages N
 --pipeline_executor in-process|process
 --pipeline_microbatches N
---pipeline_schedule gpipe|1f1b|interleaved|zero-bubble
+--pipeline_schedule gpipe|1f1b|interleaved|zero-bubble|zbv
 --pipeline_split MODULE...
 --pipeline_recompute
 --keep_effective_batch

@@ -8,8 +8,7 @@ import socket
 import time
 from typing import Any
 
-from hvtrain.comm.engine import Engine
-from hvtrain.comm.exchange import gather_json, open_meeting_point
+from hvtrain.comm.mesh import Mesh
 from hvtrain.errors import InputError
 
 _CONNECT_SECONDS = 30.0
@@ -53,27 +52,27 @@ class Line:
             return []
 
 
-def connect(engine: Engine) -> dict[int, Line]:
+def connect(mesh: Mesh) -> dict[int, Line]:
     """Rank 0's line to each other rank, or another rank's line to rank 0. All call this together.
 
     The secret travels by the job's own collectives, so only its ranks can give it. The port is
     closed as soon as they have.
     """
-    listener, hosts, port = open_meeting_point(engine)
-    secret = gather_json(engine, secrets.token_hex(16))[0]
+    listener, host, port = mesh.open_meeting_point()
+    secret = mesh.world.gather(secrets.token_hex(16))[0]
     lines, problem = {}, None
     if listener is None:
         try:
-            lines[0] = Line(socket.create_connection((hosts[0], port), _CONNECT_SECONDS))
-            lines[0].send([secret, engine.rank])
+            lines[0] = Line(socket.create_connection((host, port), _CONNECT_SECONDS))
+            lines[0].send([secret, mesh.rank])
         except OSError as error:
-            problem = f"rank {engine.rank} cannot reach rank 0 at {hosts[0]}:{port} ({error})"
+            problem = f"rank {mesh.rank} cannot reach rank 0 at {host}:{port} ({error})"
     else:
         with listener:
-            lines = admit(listener, secret, set(range(1, engine.size)), _CONNECT_SECONDS)
-        if len(lines) < engine.size - 1:
+            lines = admit(listener, secret, set(range(1, mesh.size)), _CONNECT_SECONDS)
+        if len(lines) < mesh.size - 1:
             problem = "some ranks did not reach rank 0"
-    if problems := [found for found in gather_json(engine, problem) if found]:
+    if problems := [found for found in mesh.world.gather(problem) if found]:
         raise InputError(
             f"The watchdog could not start: {problems[-1]}. Set HVTRAIN_HOST on rank 0's host to "
             "an address that the other hosts can reach."

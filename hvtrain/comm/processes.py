@@ -1,6 +1,7 @@
 """The processes around this one: its launcher, its children, and its peers on this host."""
 
 import contextlib
+import ctypes
 import logging
 import multiprocessing
 import os
@@ -54,6 +55,16 @@ def kill_if_here(identity: Identity | None) -> None:
     if identity is not None and is_running_here(identity):
         with contextlib.suppress(OSError):
             os.kill(identity[0], signal.SIGKILL)
+
+
+def delay_aborts() -> None:
+    """Give the training thread six seconds to report a device error that another thread has met.
+
+    Horovod's and NCCL's threads abort the process on one. As a handler, C's `sleep` is given the
+    signal's number, which is 6, and when it returns the abort goes on.
+    """
+    libc = ctypes.CDLL(None)
+    libc.signal(signal.SIGABRT.value, libc.sleep)
 
 
 def exit_now(code: int) -> NoReturn:

@@ -2,12 +2,14 @@
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
-from hvtrain.comm.engine import Ranks
+from hvtrain.comm.backends.base import Ranks
 from hvtrain.comm.polling import raise_if_ended
 from hvtrain.devices.base import Event
+
+_FOR_NO_ONE = nullcontext()
 
 
 class Position(NamedTuple):
@@ -30,34 +32,36 @@ class Progress:
         # A device runs behind the host, and can no longer be asked once it has failed.
         self.finished: Position | None = None
         self.unfinished: Position | None = None
-        self._issued: deque[tuple[Position, Event]] = deque()
+        self._issued: deque[tuple[Position, Event, AbstractContextManager[None]]] = deque()
 
-    def at(self, phase: str, stage: int | None = None, microbatch: int | None = None) -> None:
+    def at(self, phase: str, stage: int | None = None, microbatch: int | None = None) -> Position:
         self.position = Position(phase, stage, microbatch)
         self.waiting_in = None
         self.moves += 1
         raise_if_ended()
+        return self.position
 
-    def issued(self, event: Event) -> None:
-        """`event` follows the work of the current position."""
-        self._issued.append((self.position, event))
+    def issued(self, event: Event, waiting: AbstractContextManager[None] = _FOR_NO_ONE) -> None:
+        """`event` follows the work of the current position, which may be `waiting` for a peer."""
+        self._issued.append((self.position, event, waiting))
         self.follow_devices(block=False)
 
     def follow_devices(self, *, block: bool) -> None:
         while self._issued:
-            self.unfinished, event = self._issued[0]
+            self.unfinished, event, waiting = self._issued[0]
             if block:
-                event.synchronize()
+                with waiting:
+                    event.synchronize()
             elif not event.query():
                 return
             self.finished, self.unfinished = self._issued.popleft()[0], None
             self.moves += 1
 
+    def forget_devices(self) -> None:
+        self._issued.clear()
+
     def waiting(self, call: str, ranks: Ranks | None) -> AbstractContextManager[None]:
         return _Waiting(self, call, ranks)
-
-    def collective(self, call: str, ranks: Ranks | None = None) -> AbstractContextManager[None]:
-        return self.waiting(call, ranks)
 
     @contextmanager
     def busy(self) -> Iterator[None]:

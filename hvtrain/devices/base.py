@@ -27,6 +27,7 @@ class Device(ABC):
 
     name: str
     torch_device: torch.device
+    launch_bytes: int  # the most that is quicker to copy than to give an operation of its own
 
     @abstractmethod
     def new_stream(self, *, for_copies: bool = False) -> Stream: ...
@@ -55,8 +56,8 @@ class Device(ABC):
         """Start a copy to this device. It holds up the current streams of both devices."""
 
     @abstractmethod
-    def copy_to_host(self, tensor: Tensor) -> Tensor:
-        """Start a copy to the host. The result may be read once a later event has completed."""
+    def copy_to_host(self, tensor: Tensor, into: Tensor) -> None:
+        """Start a copy into a `host_buffer`. It may be read once a later event has completed."""
 
     @abstractmethod
     def host_buffer(self, size: int) -> Tensor:
@@ -71,8 +72,8 @@ class Device(ABC):
         """The generators that code running on this device draws from."""
 
     @abstractmethod
-    def hand_over(self, tensor: Tensor, *, knows_streams: bool = True) -> None:
-        """Declare that a library outside PyTorch is about to read and write the tensor.
+    def hand_over(self, tensor: Tensor, *, write: bool = True, knows_streams: bool = True) -> None:
+        """Declare, for the race checker, that a library outside PyTorch is about to use it.
 
         Horovod and NCCL wait for the current stream; MPI waits for nothing.
         """

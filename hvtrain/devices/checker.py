@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from hvtrain.devices.memory import allocate, allocation_of
 from hvtrain.devices.streams import Host, StreamRaceError, barrier
+from hvtrain.internals import TorchDispatchMode, schema_of
 
 _BLOCKS_THE_HOST = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero"}
 
@@ -95,7 +95,7 @@ def checking(
 
 @cache
 def _signature(func: Any) -> tuple[str, list[str], set[str]]:
-    arguments = func._schema.arguments
+    arguments = schema_of(func).arguments
     written = {a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write}
     return func.overloadpacket.__name__, [a.name for a in arguments], written
 

@@ -1,15 +1,30 @@
-"""Turn the user's device names into workers."""
+"""Turn the user's device names into workers, and find the device of the user's tensors."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import torch
+from torch import Tensor
 
+from hvtrain.devices.base import Device
 from hvtrain.devices.cuda import CudaDevice
+from hvtrain.devices.memory import allocation_of
 from hvtrain.devices.simulated import SimulatedDevice
 from hvtrain.devices.worker import Worker
 from hvtrain.errors import InputError
 
 DeviceName = str | int | torch.device
+
+HOST = SimulatedDevice(0)
+HOST.name = "cpu"
+_gpu = cache(CudaDevice)
+
+
+def device_of(tensor: Tensor) -> Device:
+    if tensor.is_cuda:
+        return _gpu(tensor.device.index)
+    allocation = allocation_of(tensor)
+    return HOST if allocation is None or allocation.device.name == "host" else allocation.device
 
 
 def share_of_gpus(gpus: int, local_rank: int, local_size: int) -> list[int]:
@@ -38,9 +53,7 @@ def make_workers(names: Sequence[DeviceName]) -> list[Worker]:
         return [Worker(SimulatedDevice(index)) for index in range(len(devices))]
     if any(device.type != "cuda" for device in devices):
         raise InputError(f"devices={names!r} must be all CUDA devices, or all 'cpu'.")
-    indices = [_gpu_index(device) for device in devices]
-    gpus = {index: CudaDevice(index) for index in set(indices)}
-    return [Worker(gpus[index]) for index in indices]
+    return [Worker(_gpu(_gpu_index(device))) for device in devices]
 
 
 def _parse(name: DeviceName) -> torch.device:

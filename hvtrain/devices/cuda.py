@@ -12,6 +12,8 @@ _LARGEST_PINNED = 2**28  # bytes; PyTorch keeps pinned blocks for good
 
 
 class CudaDevice(Device):
+    launch_bytes = 2**25
+
     def __init__(self, index: int) -> None:
         torch.cuda.init()  # fills torch.cuda.default_generators
         self.torch_device = torch.device("cuda", index)
@@ -44,9 +46,8 @@ class CudaDevice(Device):
     def copy_from(self, tensor: Tensor, source: Device) -> Tensor:
         return self.upload(tensor)
 
-    def copy_to_host(self, tensor: Tensor) -> Tensor:
-        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-        return pinned.copy_(tensor, non_blocking=True)
+    def copy_to_host(self, tensor: Tensor, into: Tensor) -> None:
+        into.copy_(tensor, non_blocking=True)
 
     def host_buffer(self, size: int) -> Tensor:
         # The pinned allocator reuses a block only after the copies that read it have finished.
@@ -59,5 +60,5 @@ class CudaDevice(Device):
         # Layer drop and the like draw on the host even when the model is on a GPU.
         return [torch.cuda.default_generators[self.torch_device.index], torch.default_generator]
 
-    def hand_over(self, tensor: Tensor, *, knows_streams: bool = True) -> None:
+    def hand_over(self, tensor: Tensor, *, write: bool = True, knows_streams: bool = True) -> None:
         """Only the simulated back end can check this."""

@@ -17,6 +17,7 @@ from hvtrain.devices.checker import Operands, RaceChecker, _tensors
 from hvtrain.devices.memory import Allocation
 from hvtrain.devices.patching import intercepted
 from hvtrain.devices.streams import SimulatedEvent, SimulatedStream, barrier
+from hvtrain.internals import activate_gpu_trace, current_node
 
 
 class CudaRaceChecker(RaceChecker):
@@ -38,7 +39,7 @@ class CudaRaceChecker(RaceChecker):
             (_gpu_trace.StreamSynchronizationCallbacks, self._stream_done),
             (_gpu_trace.DeviceSynchronizationCallbacks, self._all_done),
         ]
-        torch._C._activate_gpu_trace()
+        activate_gpu_trace()
         with ExitStack() as stack:
             for registry, callback in callbacks:
                 registry.add_callback(callback)
@@ -95,7 +96,7 @@ class CudaRaceChecker(RaceChecker):
         self, memory: Allocation, stream: SimulatedStream, name: str, write: bool, tick: int | None
     ) -> None:
         memory.access(stream, name, write=write, tick=tick)
-        if torch._C._current_autograd_node() is not None:
+        if current_node() is not None:
             memory.recorded.add(stream)  # autograd calls record_stream where no mode can see it
 
     def _allocation(self, tensor: Tensor) -> Allocation:

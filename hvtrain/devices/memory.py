@@ -78,9 +78,9 @@ _allocations: dict[int, tuple[Allocation, weakref.ref[Any]]] = {}
 
 def allocation_of(tensor: Tensor) -> Allocation | None:
     """None for a tensor on the host."""
-    if tensor.layout is not torch.strided:
+    if not _allocations or tensor.layout is not torch.strided:
         return None
-    entry = _allocations.get(tensor.untyped_storage()._cdata)
+    entry = _allocations.get(id(tensor.untyped_storage()))
     return entry[0] if entry else None
 
 
@@ -88,7 +88,7 @@ def allocate(tensor: Tensor, device: Any, stream: SimulatedStream, operation: st
     while stream.freed:
         stream.freed.pop().reuse(operation)
     storage = tensor.untyped_storage()
-    key, allocation = storage._cdata, Allocation(device, stream)
+    key, allocation = id(storage), Allocation(device, stream)
     live = _allocations  # bound here, because module globals are gone at interpreter exit
     live[key] = allocation, weakref.ref(storage, lambda _: live.pop(key)[0].free())
     return allocation

@@ -11,13 +11,16 @@ from hvtrain.devices.base import Device
 from hvtrain.devices.checker import RaceChecker, checking
 from hvtrain.devices.memory import allocate, allocation_of
 from hvtrain.devices.streams import LateCopy, SimulatedStream, barrier
+from hvtrain.internals import no_dispatch
 
 
 class SimulatedDevice(Device):
+    launch_bytes = 2**16
+
     def __init__(self, index: int) -> None:
         self.name = f"cpu:{index}"
         self.torch_device = torch.device("cpu")
-        self._current = SimulatedStream(f"{self.name} default")
+        self.current = SimulatedStream(f"{self.name} default")
         self._streams_made = 0
 
     def new_stream(self, *, for_copies: bool = False) -> SimulatedStream:
@@ -26,7 +29,7 @@ class SimulatedDevice(Device):
         return SimulatedStream(name, lazy=for_copies)
 
     def current_stream(self) -> SimulatedStream:
-        return self._current
+        return self.current
 
     def use(self, stream: SimulatedStream) -> AbstractContextManager[None]:
         return _Use(self, stream)
@@ -39,7 +42,7 @@ class SimulatedDevice(Device):
     def place(self, tensor: Tensor) -> Tensor:
         allocation = allocation_of(tensor)
         if allocation is None or allocation.device is not self:
-            allocate(tensor, self, self._current, "place")
+            allocate(tensor, self, self.current, "place")
         return tensor
 
     def upload(self, tensor: Tensor) -> Tensor:
@@ -54,25 +57,23 @@ class SimulatedDevice(Device):
         # As in PyTorch's CUDA copy: it runs on the source's stream, between two barriers.
         stream: Any = source.current_stream()
         target = _poisoned_like(tensor)
-        barrier(stream, self._current)
+        barrier(stream, self.current)
         if RaceChecker.active:
-            allocate(target, self, self._current, "copy").access(stream, "copy", write=True)
+            allocate(target, self, self.current, "copy").access(stream, "copy", write=True)
         self._start_copy(tensor, target, stream)
-        barrier(self._current, stream)
+        barrier(self.current, stream)
         return target
 
-    def copy_to_host(self, tensor: Tensor) -> Tensor:
-        target = _poisoned_like(tensor)
-        self._start_copy(tensor, target, self._current)
-        return target
+    def copy_to_host(self, tensor: Tensor, into: Tensor) -> None:
+        self._start_copy(tensor, into, self.current)
 
     def host_buffer(self, size: int) -> Tensor:
-        with torch._C._DisableTorchDispatch():
+        with no_dispatch():
             return torch.empty(size, dtype=torch.uint8, device="cpu")
 
     def read(self, tensor: Tensor) -> Tensor:
-        value = self.copy_to_host(tensor)
-        self._current.synchronize()
+        self.copy_to_host(tensor, value := _poisoned_like(tensor))
+        self.current.synchronize()
         if RaceChecker.active:
             RaceChecker.active.host_reads.append(self.name)
         return value
@@ -80,10 +81,10 @@ class SimulatedDevice(Device):
     def generators(self) -> list[torch.Generator]:
         return [torch.default_generator]
 
-    def hand_over(self, tensor: Tensor, *, knows_streams: bool = True) -> None:
+    def hand_over(self, tensor: Tensor, *, write: bool = True, knows_streams: bool = True) -> None:
         if RaceChecker.active and (allocation := allocation_of(tensor)):
-            stream = self._current if knows_streams else SimulatedStream("host")
-            allocation.access(stream, "a communication library", write=True)
+            stream = self.current if knows_streams else SimulatedStream("host")
+            allocation.access(stream, "a communication library", write=write)
             if not knows_streams:
                 stream.synchronize()
 
@@ -107,15 +108,15 @@ class _Use:
         self._device, self._stream = device, stream
 
     def __enter__(self) -> None:
-        self._previous, self._device._current = self._device._current, self._stream
+        self._previous, self._device.current = self._device.current, self._stream
         RaceChecker.current_devices.append(self._device)
 
     def __exit__(self, *_: object) -> None:
         RaceChecker.current_devices.pop()
-        self._device._current = self._previous
+        self._device.current = self._previous
 
 
 def _poisoned_like(tensor: Tensor) -> Tensor:
     inexact = tensor.is_floating_point() or tensor.is_complex()
-    with torch._C._DisableTorchDispatch():
+    with no_dispatch():
         return torch.full_like(tensor, torch.nan if inexact else 1)

@@ -3,8 +3,9 @@
 import weakref
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from hvtrain.internals import no_dispatch
 
 
 class StreamRaceError(RuntimeError):
@@ -35,7 +36,7 @@ class LateCopy:
         self.target = self.retained = None
         if target is None or storage is None:  # a freed source leaves the poison in place
             return
-        with torch._C._DisableTorchDispatch():
+        with no_dispatch():
             target.copy_(target.new_empty(0).set_(storage, *self._layout))
 
 

@@ -1,12 +1,17 @@
 """A device with a compute stream of its own, and the protocol that moves tensors between two."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from hvtrain.devices.base import Device, Event
+from hvtrain.devices.base import Device, Event, Stream
+
+
+class InFlight(NamedTuple):
+    tensors: list[Tensor]
+    copied: Event
 
 
 class Worker:
@@ -25,10 +30,25 @@ class Worker:
         # The caller's stream will read the gradients and outputs.
         self.device.current_stream().wait_event(self.stream.record_event())
 
+    @contextmanager
+    def lend(self, tensors: Sequence[Tensor], stream: Stream) -> Iterator[None]:
+        """A block that reads the worker's results on another stream, while the worker goes on."""
+        # The reading must not start before they have been computed.
+        stream.wait_event(self.stream.record_event())
+        with self.device.use(stream):
+            yield
+        for tensor in tensors:
+            # The worker may drop the tensor, and reuse its memory, while the reading is pending.
+            self.device.record_stream(tensor, stream)
 
-class InFlight(NamedTuple):
-    tensors: list[Tensor]
-    copied: Event
+    def take(self, in_flight: InFlight) -> list[Tensor]:
+        """Tensors that another stream is filling."""
+        # Waiting here, not when they set out, lets the worker do other things in the meantime.
+        self.stream.wait_event(in_flight.copied)
+        for tensor in in_flight.tensors:
+            # It belongs to that stream, which would reuse it while the worker still reads.
+            self.device.record_stream(tensor, self.stream)
+        return in_flight.tensors
 
 
 class Link:
@@ -43,23 +63,12 @@ class Link:
         self._incoming = self._outgoing if one_device else target.device.new_stream(for_copies=True)
 
     def send(self, tensors: Sequence[Tensor]) -> InFlight:
-        source, target = self.source.device, self.target.device
-        # The copy must not start before its source has been computed.
-        self._outgoing.wait_event(self.source.stream.record_event())
-        with source.use(self._outgoing), target.use(self._incoming):
+        with self.source.lend(tensors, self._outgoing), self.target.device.use(self._incoming):
             copies = [self._copy(tensor) for tensor in tensors]
-        for tensor in tensors:
-            # The producer may drop the tensor, and reuse its memory, while the copy is pending.
-            source.record_stream(tensor, self._outgoing)
         return InFlight(copies, self._incoming.record_event())
 
     def receive(self, in_flight: InFlight) -> list[Tensor]:
-        # Waiting here, not in `send`, lets the consumer do its other work in the meantime.
-        self.target.stream.wait_event(in_flight.copied)
-        for tensor in in_flight.tensors:
-            # It belongs to the copy stream, which would reuse it while the consumer still reads.
-            self.target.device.record_stream(tensor, self.target.stream)
-        return in_flight.tensors
+        return self.target.take(in_flight)
 
     def _copy(self, tensor: Tensor) -> Tensor:
         if self._through_host:

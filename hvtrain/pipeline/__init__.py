@@ -1,1 +1,1 @@
-"""Splitting, balancing, schedules, stages and their executors."""
+"""A model as stages: where it is split, what runs when, and how tensors pass between them."""

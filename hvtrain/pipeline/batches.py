@@ -14,8 +14,11 @@ from hvtrain.tree import flatten, unflatten
 class Microbatches:
     """A batch that the caller has cut into `(inputs, target)` pairs; it is never cut again.
 
-    `weights` multiply the losses as given, before the average over replicas; without them, losses
-    are weighted by examples. `loss_id` picks the loss scaler, as in apex.
+    Args:
+        pairs: The micro-batches.
+        weights: They multiply the losses as given, before the average over replicas. Without
+            them, losses are weighted by examples.
+        loss_id: Picks the loss scaler, as in apex.
     """
 
     max_shrink = 8  # how many times less may be put in flight after running out of memory

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from hvtrain.internals import tensor_tables
+
 
 class Slot(NamedTuple):
     module: nn.Module
@@ -18,11 +20,11 @@ class Slot(NamedTuple):
 
 
 def buffer_slots(roots: Iterable[nn.Module]) -> list[Slot]:
-    return _slots(roots, "_buffers")
+    return _slots(roots, 1)
 
 
 def all_slots(roots: Sequence[nn.Module]) -> list[Slot]:
-    return _slots(roots, "_parameters") + buffer_slots(roots)
+    return _slots(roots, 0) + buffer_slots(roots)
 
 
 def tensors_of(roots: Sequence[nn.Module]) -> list[Tensor]:
@@ -55,10 +57,10 @@ def _substituted(slots: Sequence[Slot], tensors: Sequence[Tensor]) -> Iterator[N
             slot.table[slot.key] = tensor
 
 
-def _slots(roots: Iterable[nn.Module], table: str) -> list[Slot]:
+def _slots(roots: Iterable[nn.Module], table: int) -> list[Slot]:
     return [
-        Slot(module, getattr(module, table), key)
+        Slot(module, tensor_tables(module)[table], key)
         for module in dict.fromkeys(module for root in roots for module in root.modules())
-        for key, tensor in getattr(module, table).items()
+        for key, tensor in tensor_tables(module)[table].items()
         if tensor is not None
     ]

@@ -10,32 +10,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvtrain.comm.job import Job
+from hvtrain.comm.group import Group
 from hvtrain.errors import InputError
-from hvtrain.pipeline.placement import Placement
+from hvtrain.pipeline.partition.placement import Placement
 
 Source = Mapping[str, Any] | str | PathLike[str]
 MasterOf = Callable[[Tensor], Tensor]
 
 
 class WholeModel:
-    def __init__(self, placement: Placement, job: Job) -> None:
-        self._placement, self._job = placement, job
+    def __init__(self, placement: Placement, replica: Group) -> None:
+        self._model, self._replica = placement.model, replica
+        holders, self._column_of = placement.partition.holders, placement.layout.column_of
         # By name, because a module may replace a buffer with a new tensor.
-        self.stages_of = {
-            name: placement.holders[tensor]
+        self._first_stages = {
+            name: holders[tensor][0]
             for name, tensor in self.entries().items()
-            if isinstance(tensor, Tensor) and tensor in placement.holders
+            if isinstance(tensor, Tensor) and tensor in holders
         }
 
     def entries(self) -> dict[str, Any]:
-        return self._placement.model.state_dict(keep_vars=True)
+        return self._model.state_dict(keep_vars=True)
+
+    def owner(self, name: str) -> int:
+        """The column of the mesh that speaks for this entry."""
+        return self._column_of(self._first_stages.get(name, 0))
 
     def collect(self, master_of: MasterOf, widen: Callable[[Tensor], Tensor]) -> dict[str, Any]:
         """Each replica gets its own values, so one without peers needs no communication."""
-        job, state = self._job, self.entries()
+        state = self.entries()
         copies: dict[Tensor, Tensor] = {}
-        by_owner: list[list[Tensor]] = [[] for _ in range(job.stages)]
+        by_owner: list[list[Tensor]] = [[] for _ in self._replica.ranks]
         for name, tensor in state.items():
             if not isinstance(tensor, Tensor):
                 continue
@@ -44,11 +49,10 @@ class WholeModel:
                 copies[tensor] = torch.empty(full.shape, dtype=full.dtype, device="cpu")
                 if not tensor.is_meta:
                     copies[tensor].copy_(full)
-                by_owner[self.stages_of.get(name, [0])[0] % job.stages].append(copies[tensor])
+                by_owner[self.owner(name)].append(copies[tensor])
             state[name] = copies[tensor]
-        replica = job._ranks_of_replica(job.replica)
-        for owner, tensors in zip(replica, by_owner, strict=True):
-            job._broadcast(tensors, owner, replica)
+        for owner, tensors in zip(self._replica.ranks, by_owner, strict=True):
+            self._replica.broadcast(tensors, owner)
         return state
 
     @torch.no_grad()
@@ -80,7 +84,7 @@ class WholeModel:
                 master_of(tensor).copy_(value)
                 tensor.copy_(value)
         for name in present.keys() - tensors.keys():
-            owner = self._placement.model.get_submodule(name.rpartition(".")[0])
+            owner = self._model.get_submodule(name.rpartition(".")[0])
             owner.set_extra_state(state[name])
         return missing, unexpected
 

@@ -1,1 +1,1 @@
-"""Evidence and verdicts: probes, fingerprints and fault reports."""
+"""Evidence: probes, fingerprints, and the one readout. `faults` draws the conclusions."""

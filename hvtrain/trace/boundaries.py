@@ -9,10 +9,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from hvtrain.bits import in_memory_order
 from hvtrain.devices.worker import Worker
-from hvtrain.trace.fingerprint import Fingerprinter
+from hvtrain.trace.fingerprint import Fingerprinter, as_hex
 from hvtrain.trace.observer import Crossing, Names, Observer
-from hvtrain.trace.readout import Readings, Readout
+from hvtrain.trace.readout import Readout
 
 _RANGED_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _fingerprinters: WeakKeyDictionary[Worker, Fingerprinter] = WeakKeyDictionary()
@@ -21,10 +22,10 @@ _fingerprinters: WeakKeyDictionary[Worker, Fingerprinter] = WeakKeyDictionary()
 @dataclass
 class _Probe:
     names: Names
-    sent: Readings
-    received: Readings | None = None
+    sent: Sequence[int]
+    received: Sequence[int] = ()
     ranged: Sequence[int] = ()
-    ranges: Readings | None = None
+    limits: Sequence[float] = ()
 
 
 class BoundaryProbes(Observer):
@@ -41,7 +42,7 @@ class BoundaryProbes(Observer):
         ranged = [i for i, tensor in enumerate(tensors) if has_range(tensor)]
         limits = [limit for i in ranged for limit in torch.aminmax(tensors[i])]
         sent, ranges = (self._readout.add(worker.device, scalars) for scalars in (prints, limits))
-        self._probes[crossing] = _Probe(names, sent, None, ranged, ranges)
+        self._probes[crossing] = _Probe(names, sent, (), ranged, ranges)
         return prints
 
     def received(
@@ -53,7 +54,7 @@ class BoundaryProbes(Observer):
         sent_fingerprints: Sequence[Tensor] | None,
     ) -> None:
         if sent_fingerprints is not None:
-            sent = self._readout.add(worker.device, list(sent_fingerprints))
+            sent = self._readout.add(worker.device, sent_fingerprints)
             self._probes[crossing] = _Probe(names, sent)
         prints = _fingerprints(worker, tensors)
         self._probes[crossing].received = self._readout.add(worker.device, prints)
@@ -61,12 +62,10 @@ class BoundaryProbes(Observer):
     def mismatches(self) -> list[dict[str, Any]]:
         """The tensors that arrived with other bits than they left with."""
         return [
-            _where(crossing, probe, index) | {"sent": _hex(sent), "received": _hex(received)}
+            _where(crossing, probe, index) | {"sent": as_hex(sent), "received": as_hex(received)}
             for crossing, probe in self._probes.items()
-            if probe.received is not None and probe.received.values != probe.sent.values
-            for index, (sent, received) in enumerate(
-                zip(probe.sent.values, probe.received.values, strict=False)
-            )
+            if probe.received != probe.sent
+            for index, (sent, received) in enumerate(zip(probe.sent, probe.received, strict=False))
             if sent != received
         ]
 
@@ -80,7 +79,7 @@ class BoundaryProbes(Observer):
 
     def ranges(self) -> Iterator[tuple[Crossing, int, float, float]]:
         for crossing, probe in self._probes.items():
-            limits = probe.ranges.values if probe.ranges else []
+            limits = probe.limits
             for index, low, high in zip(probe.ranged, limits[::2], limits[1::2], strict=True):
                 yield crossing, index, low, high
 
@@ -93,12 +92,8 @@ def _fingerprints(worker: Worker, tensors: Sequence[Tensor]) -> list[Tensor]:
     if worker not in _fingerprinters:
         _fingerprinters[worker] = Fingerprinter()
     fingerprint = _fingerprinters[worker]
-    return [fingerprint(tensor) for tensor in tensors]
+    return [fingerprint(in_memory_order(tensor)) for tensor in tensors]  # a transfer keeps strides
 
 
 def _where(crossing: Crossing, probe: _Probe, index: int) -> dict[str, Any]:
     return crossing._asdict() | {"tensor": probe.names()[index]}
-
-
-def _hex(fingerprint: int) -> str:
-    return f"{fingerprint % 2**64:016x}"

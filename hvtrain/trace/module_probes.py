@@ -1,7 +1,7 @@
 """`trace="module"`: the range of every module's output in every step, not only in a replay."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -9,24 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hvtrain.comm.progress import Position
+from hvtrain.comm.progress import Position, Progress
+from hvtrain.devices.worker import Worker
+from hvtrain.internals import current_node, version_of
 from hvtrain.trace.boundaries import has_range
-from hvtrain.trace.readout import Readings
+from hvtrain.trace.readout import Readings, Readout
 from hvtrain.tree import flatten
-
-Defer = Callable[[Position, list[Tensor]], Readings]
 
 
 class ModuleProbes:
-    def __init__(self, model: nn.Module, position: Callable[[], Position], defer: Defer) -> None:
-        self._model, self._position, self._defer = model, position, defer
+    def __init__(self, progress: Progress, workers: dict[int, Worker], readout: Readout) -> None:
+        self._progress, self._workers, self._readout = progress, workers, readout
         self._probes: list[tuple[str, Position, Readings]] = []
         self._latest: tuple[Tensor, int] | None = None
 
     @contextmanager
-    def attached(self) -> Iterator[None]:
+    def attached(self, model: nn.Module) -> Iterator[None]:
         with ExitStack() as hooks:
-            for name, module in self._model.named_modules():
+            for name, module in model.named_modules():
                 if not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_hook(partial(self._probe, name)))
             yield
@@ -35,19 +35,22 @@ class ModuleProbes:
     def first_nonfinite(self) -> dict[str, Any] | None:
         """-inf alone does not count, since masks hold it."""
         for name, position, readings in self._probes:
-            if not all(high < math.inf for high in readings.values):
+            if not all(high < math.inf for high in readings):
                 return position._asdict() | {"module": name}
         return None
 
     def _probe(self, name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
-        if torch._C._current_autograd_node() is not None:
+        if current_node() is not None:
             return  # a recomputation
-        position, highest = self._position(), []
+        position, highest = self._progress.position, []
         for tensor in [output] if isinstance(output, Tensor) else flatten(output)[0]:
             latest = self._latest
-            handed_up = latest is not None and latest[0] is tensor and latest[1] == tensor._version
+            handed_up = (
+                latest is not None and latest[0] is tensor and latest[1] == version_of(tensor)
+            )
             if not handed_up and tensor.layout is torch.strided and has_range(tensor):
                 highest.append(tensor.detach().amax())
-                self._latest = tensor, tensor._version
+                self._latest = tensor, version_of(tensor)
         if highest:
-            self._probes.append((name, position, self._defer(position, highest)))
+            device = self._workers[position.stage or 0].device
+            self._probes.append((name, position, self._readout.add(device, highest)))

@@ -6,7 +6,7 @@ Every non-finite tensor carries its origin, inherited from the operand that made
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import count
@@ -15,10 +15,16 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from hvtrain.comm.progress import Position
+from hvtrain import internals
+from hvtrain.comm.progress import Progress
 from hvtrain.devices.worker import Worker
+from hvtrain.internals import (
+    TorchDispatchMode,
+    current_node,
+    no_dispatch,
+    no_function_modes,
+)
 from hvtrain.trace.boundaries import has_range
 from hvtrain.trace.observer import Crossing, Names, Observer
 from hvtrain.tree import flatten
@@ -40,13 +46,11 @@ class _Operand(NamedTuple):
 class OriginTracker(TorchDispatchMode, Observer):
     serialise = True
 
-    def __init__(
-        self, model: nn.Module, position: Callable[[], Position], boundaries: Observer
-    ) -> None:
+    def __init__(self, model: nn.Module, progress: Progress, boundaries: Observer) -> None:
         super().__init__()
         self._boundaries = boundaries
         self.sent: dict[str, Origin] = {}
-        self._model, self._position = model, position
+        self._model, self._progress = model, progress
         self._taints: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
         self._names = {
             id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())
@@ -80,7 +84,7 @@ class OriginTracker(TorchDispatchMode, Observer):
 
     def origin_of(self, tensor: Tensor) -> Origin | None:
         """None if the tensor is finite."""
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        with no_dispatch(), no_function_modes():
             operand = _inspect(tensor)
             return self._source(tensor, operand) if operand.severity else None
 
@@ -117,14 +121,15 @@ class OriginTracker(TorchDispatchMode, Observer):
         name = func.overloadpacket.__name__
         if func.is_view or name.startswith(_UNINITIALISED):
             return func(*args, **kwargs)
-        with torch._C.DisableTorchFunction():
-            operands = _tensors(func._schema.arguments, args) + flatten(kwargs)[0]
+        schema = internals.schema_of(func)
+        with no_function_modes():
+            operands = _tensors(schema.arguments, args) + flatten(kwargs)[0]
             if name in ("copy_", "fill_", "zero_"):
                 operands = operands[1:]  # its old contents are of no account
             # An in-place operation is about to destroy the evidence.
-            before = [_inspect(t) for t in operands] if func._schema.is_mutable else None
+            before = [_inspect(t) for t in operands] if schema.is_mutable else None
             result = func(*args, **kwargs)
-            returns = func._schema.returns
+            returns = schema.returns
             for output in _tensors(returns, result if len(returns) > 1 else [result]):
                 if (made := _inspect(output)).severity:
                     before = before or [_inspect(tensor) for tensor in operands]
@@ -144,14 +149,13 @@ class OriginTracker(TorchDispatchMode, Observer):
     def _source(self, tensor: Tensor, operand: _Operand) -> Origin:
         if origin := self._taints.get(tensor.untyped_storage()):
             return origin
-        base = tensor if tensor._base is None else tensor._base
-        if name := self._names.get(id(base)):
+        if name := self._names.get(id(tensor)) or self._names.get(id(internals.base_of(tensor))):
             return self._born("weight", operand, name=name)
         return self._born("operation", operand, operation="a constant or an extension", inputs=[])
 
     def _born(self, cause: str, made: _Operand, **details: Any) -> Origin:
-        position = self._position()
-        node = None if self._modules else torch._C._current_autograd_node()
+        position = self._progress.position
+        node = None if self._modules else current_node()
         return {
             "cause": cause,
             "value": _VALUES[made.severity],
@@ -172,7 +176,7 @@ class OriginTracker(TorchDispatchMode, Observer):
         if hasattr(node, "variable"):
             name = self._names.get(id(node.variable))
             return name and name.rpartition(".")[0]
-        index = bisect_right(self._first_nodes, node._sequence_nr())
+        index = bisect_right(self._first_nodes, internals.node_number(node))
         return self._node_owners[index - 1] if index else None
 
     def _enter(self, name: str, *_: Any) -> None:
@@ -185,8 +189,8 @@ class OriginTracker(TorchDispatchMode, Observer):
         self._mark_graph()
 
     def _mark_graph(self) -> None:
-        if torch._C._current_autograd_node() is None:  # nodes are numbered thread by thread
-            self._first_nodes.append(torch.autograd._get_sequence_nr())
+        if current_node() is None:  # nodes are numbered thread by thread
+            self._first_nodes.append(internals.next_node_number())
             self._node_owners.append(self._current_module())
 
 
@@ -199,7 +203,7 @@ def _inspect(tensor: Tensor) -> _Operand:
     readable = tensor.layout is torch.strided and not tensor.is_meta and not tensor.is_nested
     if not readable or not has_range(tensor):
         return _Operand(_FINITE, {})
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    with no_dispatch(), no_function_modes():
         low, high = (limit.item() for limit in torch.aminmax(tensor.detach()))
     description = {
         "shape": list(tensor.shape),

@@ -1,1 +1,1 @@
-"""The update, the loop, replay and checkpoints."""
+"""The Trainer: its loop, its step, and evaluation."""

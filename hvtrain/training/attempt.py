@@ -1,191 +1,217 @@
-"""One try at a step: the pass, the reduction, one read from each device, and the verdict."""
+"""One try at a step on this rank: its pass, and the evidence that it leaves."""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import torch
 
-from hvtrain.comm.progress import Position
-from hvtrain.errors import InputError
-from hvtrain.pipeline.batches import Microbatch, Microbatches, cut
-from hvtrain.pipeline.plan import Failure, PeerAbortedError, Plan
+from hvtrain.bits import as_flat
+from hvtrain.faults.evidence import Evidence, Findings
+from hvtrain.faults.exceptions import is_out_of_memory, own_error
+from hvtrain.faults.origins import oversized_report
+from hvtrain.faults.races import vanished_report
+from hvtrain.faults.report import Report, make_report, place_of
+from hvtrain.faults.status import Flag, Row
+from hvtrain.pipeline.batches import Microbatches
+from hvtrain.pipeline.passes import Pass
 from hvtrain.trace.boundaries import BoundaryProbes
-from hvtrain.trace.error_faults import is_out_of_memory
 from hvtrain.trace.fingerprint import Fingerprinter
 from hvtrain.trace.module_probes import ModuleProbes
 from hvtrain.trace.observer import Observer
+from hvtrain.trace.origins import OriginTracker
 from hvtrain.trace.readout import Readings, Readout
-from hvtrain.trace.weight_checks import PRIME, Checked, WeightCheck
-from hvtrain.training.losses import Losses, LossFunction
+from hvtrain.trace.weights import PRIME
+from hvtrain.training.batch import Batch
+from hvtrain.training.losses import Losses, Weighting
 from hvtrain.training.model_state import ModelState
-from hvtrain.training.verdict import Flag, Row, Verdict
 from hvtrain.tree import flatten
 
-Batch = tuple[Any, Any]
 _TARGET_SAMPLE = 4096  # elements
+_EXAMPLES_NAMED = 5
 
 
-class Work(NamedTuple):
-    """This replica's share of a step."""
+class Attempt(Evidence):
+    """`flags` are those that are known beforehand."""
 
-    rounds: list[list[Microbatch]]
-    loss_id: int = 0
-    failure: Failure | None = None  # from loading or cutting it; the peers must still be told
-    given: Sequence[Microbatches] = ()  # the batches that the caller has cut
+    closing = False
 
-    @property
-    def microbatches(self) -> list[Microbatch]:
-        return [microbatch for batch in self.rounds for microbatch in batch]
-
-    @property
-    def weighted(self) -> bool:
-        return any(microbatch.weight is not None for microbatch in self.microbatches)
-
-
-def prepare_work(batches: list[Batch], pieces: int, shrink: int = 1) -> Work:
-    """With `shrink`, that many times less is in flight at once."""
-    try:
-        rounds = []
-        for inputs, target in batches:
-            finer = inputs.finer(shrink) if isinstance(inputs, Microbatches) else inputs
-            parts = cut(finer, target, pieces * shrink)
-            size = max(1, len(parts) // shrink)
-            rounds += [parts[start : start + size] for start in range(0, len(parts), size)]
-        loss_ids = {getattr(inputs, "loss_id", 0) for inputs, _ in batches} or {0}
-        if len(loss_ids) > 1 or len({p.weight is None for parts in rounds for p in parts}) > 1:
-            raise InputError(
-                "The batches of one update must share a loss_id, and all or none have weights."
-            )
-        given = [inputs for inputs, _ in batches if isinstance(inputs, Microbatches)]
-        return Work(rounds, loss_ids.pop(), given=given)
-    except InputError as error:
-        return Work([], failure=Failure(error, Position("input")))
-
-
-@dataclass(frozen=True)
-class Task:
-    """All that a replay needs in order to repeat a try."""
-
-    work: Work
-    loss_fn: LossFunction
-    step: int
-    seed: int
-    scale: float
-    expected_count: float
-
-    def plan(self, state: ModelState, observer: Observer) -> tuple[Plan, Losses]:
-        losses = Losses(
-            self.loss_fn,
-            self.work.microbatches,
-            observer,
-            scale=self.scale,
-            expected=self.expected_count,
-            replicas=state.pipe._job.replicas,
+    def __init__(
+        self,
+        state: ModelState,
+        batch: Batch,
+        weighting: Weighting,
+        seed: int,
+        step: int,
+        flags: Flag,
+    ) -> None:
+        super().__init__(state.model.mesh, step, (), state.without_masks)
+        self.batch, self.weighting = batch, weighting
+        self._state, self._model, self._gradients = state, state.model, state.update.gradients
+        self._seed, self._flags = (seed, step, self.mesh.replica), flags
+        self.probes = BoundaryProbes(self.readout)
+        self._module_probes = ModuleProbes(
+            self.mesh.progress, self._model.layout.workers, self.readout
         )
-        plan = Plan(self.work.rounds, losses.conclude, True, self.step, self.seed)
-        plan.observer = observer
-        return plan, losses
+        self._targets: Readings = []
 
-
-class Attempt:
-    """Making one runs it. Every rank must make one, even with no data."""
-
-    def __init__(self, state: ModelState, task: Task, trace: str, stop_requested: bool) -> None:
-        self.task, self._state = task, state
-        self.last_stage = state.pipe.num_stages - 1
-        self._readout = readout = Readout()
-        self.probes = BoundaryProbes(readout)
-        self.module_probes = self._make_module_probes()
-        plan, self.losses = task.plan(state, Observer() if trace == "off" else self.probes)
-        plan.gradients = state.buckets
-        state.buckets.begin()
-        with self.module_probes.attached() if trace == "module" else nullcontext():
-            self.failure = state.pipe._run(plan) or task.work.failure
-        state.pipe._job._progress.at("verdict")
-        self._read(traced=trace != "off" and self.failure is None)
-        row = self._row(Flag.STOP_REQUESTED if stop_requested else Flag(0))
-        self.verdict = Verdict(state.pipe._job, row, state.buckets.used, state.parameter_count)
-
-    @property
-    def own_error(self) -> Exception | None:
-        """None too if this rank only stopped because another did."""
-        error = self.failure.error if self.failure else None
-        return None if isinstance(error, PeerAbortedError) else error
-
-    def _make_module_probes(self) -> ModuleProbes:
-        pipe = self._state.pipe
-        workers, readout = pipe._placement.workers, self._readout
-        return ModuleProbes(
-            pipe.model,
-            lambda: pipe._job._progress.position,
-            lambda position, scalars: readout.add(workers[position.stage or 0].device, scalars),
+    def run(self, trace: str) -> None:
+        """The schedule and the allreduce. Every rank runs one, even with no data."""
+        model, readout = self._model, self.readout
+        current, self.losses = self._pass(
+            self.weighting, Observer() if trace == "off" else self.probes
         )
-
-    def _read(self, *, traced: bool) -> None:
-        state, readout = self._state, self._readout
-        if last := state.pipe._placement.workers.get(self.last_stage):
+        current.gradients = self._gradients
+        self._gradients.begin()
+        with self._module_probes.attached(model.model) if trace == "module" else nullcontext():
+            self.failure = model.run(current) or self.batch.failure
+        self.mesh.progress.at("verdict")
+        self.used = self._gradients.used
+        if last := model.layout.workers.get(model.layout.stages - 1):
             self.losses.defer(readout, last.device)
-        buckets = state.buckets.buckets
-        norms = [readout.add(bucket.worker.device, [bucket.norm()]) for bucket in buckets]
-        checked = state.checked + state.buffers.now() if traced else []
-        self.weights = WeightCheck(checked, readout, thorough=False)
-        self._targets = self._fingerprint_targets() if traced else Readings([])
-        readout.fetch()
-        self._squares = [
-            (b, n.values[0] * n.values[0]) for b, n in zip(buckets, norms, strict=True)
-        ]
-        suspects = self.weights.suspects()
-        self.suspect_weights = [item for item in suspects if item.role != "buffer"]
-        if traced:
-            self.suspect_weights = state.without_masks(self.suspect_weights)
-        self.suspect_buffers: list[Checked] = state.buffers.newly_suspect(
-            [item for item in suspects if item.role == "buffer"]
-        )
+        self._norms = {b: readout.add(b.worker.device, [b.norm()]) for b in self._gradients.buckets}
+        if trace != "off" and self.failure is None:
+            self.weights, self.buffers = self._state.checked, self._state.buffers.now()
+            self._targets = self._fingerprint_targets()
 
-    def _fingerprint_targets(self) -> Readings:
-        """The first stage's inputs must belong to the last stage's targets."""
-        pipe, parts = self._state.pipe, self.task.work.microbatches
-        device = pipe._placement.distinct_workers()[0].device
-        targets = flatten(parts[0].target)[0] if parts and pipe._job.stages > 1 else []
-        samples = [
-            t.detach().flatten()[:_TARGET_SAMPLE] for t in targets if t.layout is torch.strided
+    def row(self) -> Row:
+        batch, rank, flags = self.batch, self.mesh.rank, self._flags
+        if error := own_error(self.failure):
+            # A loader that has raised cannot be asked again: a generator would just be empty.
+            can_retry = is_out_of_memory(error) and batch.failure is None
+            flags |= Flag.OUT_OF_MEMORY if can_retry else Flag.ERROR
+        self.mismatches = [
+            found
+            | {"order": _order(found), "sender": self._model.layout.rank_of(found["source"], rank)}
+            for found in self.probes.mismatches()
         ]
-        fingerprint = Fingerprinter()
-        return self._readout.add(device, [fingerprint(device.upload(s)) for s in samples])
+        symptoms = {
+            Flag.TRANSFER_CHANGED: self.mismatches,
+            Flag.NONFINITE_LOSS: self.losses.nonfinite(),
+            Flag.NONFINITE_GRADIENT: not all(map(math.isfinite, self.stage_norms().values())),
+        }
+        return Row(
+            self.step,
+            flags | sum(flag for flag, present in symptoms.items() if present),
+            len(batch.microbatches),
+            batch.loss_id,
+            any(microbatch.weight is not None for microbatch in batch.microbatches),
+            max([Microbatches.max_shrink, *(part.max_shrink for part in batch.given)]),
+            sum(self._targets) % PRIME,
+            0,
+            *self.losses.totals(),
+            sum(n * n for bucket, [n] in self._norms.items() if bucket.group.ranks[0] == rank),
+        )
 
     def stage_norms(self) -> dict[int, float]:
         """Of the reduced gradients, still scaled."""
         squares: dict[int, float] = defaultdict(float)
-        for bucket, square in self._squares:
-            squares[bucket.stage] += square
+        for bucket, [norm] in self._norms.items():
+            squares[bucket.stage] += norm * norm
         return {stage: math.sqrt(square) for stage, square in squares.items()}
 
-    def _row(self, flags: Flag) -> Row:
-        rank, work = self._state.pipe._job.rank, self.task.work
-        if error := self.own_error:
-            # A loader that has raised cannot be asked again: a generator would just be empty.
-            can_retry = is_out_of_memory(error) and work.failure is None
-            flags |= Flag.OUT_OF_MEMORY if can_retry else Flag.ERROR
-        symptoms = {
-            Flag.TRANSFER_CHANGED: self.probes.mismatches(),
-            Flag.NONFINITE_LOSS: self.losses.nonfinite(),
-            Flag.NONFINITE_GRADIENT: not all(math.isfinite(s) for _, s in self._squares),
-            Flag.SUSPECT_WEIGHT: self.suspect_weights,
-            Flag.SUSPECT_BUFFER: self.suspect_buffers,
+    def replay(self, *, unscaled: bool = False) -> Findings:
+        probes, buckets = BoundaryProbes(readout := Readout()), self._gradients.buckets
+        tracker = OriginTracker(self._model.model, self.mesh.progress, probes)
+        weighting = replace(self.weighting, scale=1.0) if unscaled else self.weighting
+        current, losses = self._pass(weighting, tracker)
+        self._state.buffers.restore()
+        self._gradients.begin(reduce=False)
+        with tracker.tracking():
+            failure = self._model.run(current)
+        readout.fetch()
+        self._state.buffers.restore()
+        with self.mesh.progress.busy():
+            examples = [name for part in self.batch.given for name in part.describe_nonfinite()]
+        return {
+            "error": failure and f"{type(failure.error).__name__}: {failure.error}",
+            "mismatches": probes.mismatches(),
+            "sent": tracker.sent,
+            "losses": [o for loss in losses.tensors.values() if (o := tracker.origin_of(loss))],
+            "gradients": [o for bucket in buckets if (o := tracker.origin_of(bucket.summable))],
+            "oversized": any(bucket.is_oversized() for bucket in buckets),
+            "examples": examples[:_EXAMPLES_NAMED],
         }
-        return Row(
-            self.task.step,
-            flags | sum(flag for flag, present in symptoms.items() if present),
-            len(work.microbatches),
-            work.loss_id,
-            work.weighted,
-            max([Microbatches.max_shrink, *(batch.max_shrink for batch in work.given)]),
-            sum(self._targets.values) % PRIME,
-            self.weights.drift(rank),
-            *self.losses.totals(),
-            sum(square for bucket, square in self._squares if bucket.ranks[0] == rank),
+
+    def explain(self, symptom: str, findings: list[Findings], *, scaled: bool) -> Report | None:
+        if scaled:
+            return None
+        ranks, seen = self.first_sighting()
+        if symptom == "gradients" and any(found["oversized"] for found in findings):
+            return oversized_report(self.step, ranks, seen.get("stage"))
+        phase = "forward" if symptom == "losses" else "backward"
+        for error in filter(None, (found["error"] for found in findings)):
+            return make_report(  # an error inside diagnosis must not hide the fault
+                f"nonfinite-{phase}",
+                f"the {phase} pass made a value that is not finite. The replay that would have "
+                f"named its cause failed with {error}",
+                "Run with trace='module' to see the module without a replay.",
+                step=self.step,
+                ranks=ranks,
+                evidence={"replay_error": error},
+                **place_of(seen | {"phase": phase}),
+            )
+        return vanished_report(self.step, ranks, symptom, seen, own_loop=False)
+
+    def first_sighting(self) -> tuple[list[int], dict[str, Any]]:
+        """Where the step's own probes first met a non-finite value, and on which ranks."""
+        own = min(self._sightings(), key=lambda seen: seen["order"], default=None)
+        found = {rank: seen for rank, seen in enumerate(self.mesh.world.gather(own)) if seen}
+        if not found:
+            return list(range(self.mesh.size)), {}
+        first = min(seen["order"] for seen in found.values())
+        ranks = [rank for rank, seen in found.items() if seen["order"] == first]
+        return ranks, found[ranks[0]]
+
+    def context(self) -> dict[str, Any]:
+        """What a report's page needs in order to draw the step."""
+        layout = self._model.layout
+        return {
+            "stages": layout.stages,
+            "workers": layout.worker_count,
+            "schedule": layout.schedule.name,
+            "microbatches": len(self.batch.microbatches),
+            "nonfinite_transfers": self.probes.nonfinite(),
+            "nonfinite_losses": self.losses.nonfinite(),
+        }
+
+    def _pass(self, weighting: Weighting, observer: Observer) -> tuple[Pass, Losses]:
+        losses, precision = (
+            Losses(weighting, self.batch.microbatches, observer),
+            self._model.precision,
         )
+        rounds = self.batch.rounds
+        return Pass(rounds, losses.compute, precision, self._seed, observer, training=True), losses
+
+    def _fingerprint_targets(self) -> Readings:
+        """The first stage's inputs must belong to the last stage's targets."""
+        parts, device = self.batch.microbatches, self._model.layout.distinct_workers()[0].device
+        targets = flatten(parts[0].target)[0] if parts and self.mesh.columns > 1 else []
+        samples = [as_flat(t)[:_TARGET_SAMPLE] for t in targets if t.layout is torch.strided]
+        fingerprint = Fingerprinter()
+        return self.readout.add(device, [fingerprint(device.upload(s)) for s in samples])
+
+    def _sightings(self) -> list[dict[str, Any]]:
+        """Their orders are causal: forward before backward, then along the stages."""
+        sightings: list[dict[str, Any]] = []
+        if seen := self._module_probes.first_nonfinite():
+            sightings.append(seen | {"order": [0, seen["microbatch"], seen["stage"], 0]})
+        for seen in self.probes.nonfinite():
+            is_mask = seen["phase"] == "forward" and seen["max"] < math.inf
+            if seen["microbatch"] is not None and not is_mask:
+                sightings.append(seen | {"stage": seen["source"], "order": [*_order(seen), 1]})
+        last = self._model.layout.stages - 1
+        for index in self.losses.nonfinite():
+            place = {"stage": last, "microbatch": index, "phase": "forward"}
+            sightings.append(place | {"order": [0, index, last, 1]})
+        for stage, norm in self.stage_norms().items():
+            if not math.isfinite(norm):
+                sightings.append({"stage": stage, "phase": "backward", "order": [2, 0, -stage, 1]})
+        return sightings
+
+
+def _order(seen: dict[str, Any]) -> list[int]:
+    backward = seen["phase"] == "backward"
+    return [int(backward), seen["microbatch"] or 0, -seen["source"] if backward else seen["source"]]

@@ -6,59 +6,63 @@ from typing import Any
 
 from torch import Tensor
 
-from hvtrain.comm.progress import Position
 from hvtrain.errors import InputError, TrainingFault
-from hvtrain.pipeline.batches import as_pair, cut
-from hvtrain.pipeline.pipeline import Pipeline
-from hvtrain.pipeline.plan import Failure, PeerAbortedError, Plan
-from hvtrain.trace.error_faults import describe_failure, error_report, raise_bad_input
+from hvtrain.faults.checks.changed_transfer import transfer_report
+from hvtrain.faults.checks.different_work import unequal_batches
+from hvtrain.faults.exceptions import Failure, own_error, shared_report
+from hvtrain.faults.log import FaultLog
+from hvtrain.pipeline.batches import Microbatch, as_pair, cut
+from hvtrain.pipeline.passes import Pass
+from hvtrain.pipeline.split_model import SplitModel
+from hvtrain.trace.boundaries import BoundaryProbes
 from hvtrain.trace.readout import Readings, Readout
-from hvtrain.trace.transfer_faults import transfer_report
-from hvtrain.training.diagnosis import diagnose_unequal_batches
-from hvtrain.training.fault_log import FaultLog
 
 MetricsFunction = Callable[[Any, Any], Mapping[str, Any]]
 
 
 class Evaluation:
-    def __init__(self, pipe: Pipeline, metrics_fn: MetricsFunction, step: int, seed: int) -> None:
-        self._pipe, self._metrics_fn, self._step, self._seed = pipe, metrics_fn, step, seed
+    def __init__(
+        self, model: SplitModel, metrics_fn: MetricsFunction, step: int, seed: int
+    ) -> None:
+        self._model, self._metrics_fn, self._step = model, metrics_fn, step
+        self._seed = seed, step, model.mesh.replica
+        self._device = model.layout.distinct_workers()[-1].device
         self._totals: dict[str, float] = defaultdict(float)
-        self._on_device: list[tuple[str, Tensor]] = []
         self._microbatches = 0
+        self._readout = Readout()
         self._readings: list[tuple[str, Readings]] = []
         self._failure: Failure | None = None
         self._mismatches: list[dict[str, Any]] = []
 
-    def run(self, loader: Iterable[Any], faults: FaultLog) -> dict[str, float]:
-        pipe, job = self._pipe, self._pipe._job
-        layers = [layer for layers in pipe._placement.layers.values() for layer in layers]
-        modes = {m: m.training for root in (pipe.model, *layers) for m in root.modules()}
-        pipe.eval()
+    def run(self, loader: Iterable[Any], microbatches: int, faults: FaultLog) -> dict[str, float]:
+        roots, progress = self._model.roots(), self._model.mesh.progress
+        modes = {module: module.training for root in roots for module in root.modules()}
         try:
-            job._progress.at("loading")
+            for root in roots:
+                root.eval()
+            progress.at("loading")
             for item in loader:
-                self._evaluate_batch(*as_pair(item))
-                job._progress.at("loading")
+                self._evaluate(cut(*as_pair(item), microbatches))
+                progress.at("loading")
         finally:
             for module, training in modes.items():
                 module.training = training
         return self._agree(faults)
 
-    def _evaluate_batch(self, inputs: Any, target: Any) -> None:
-        pipe = self._pipe
-        plan = Plan([cut(inputs, target, pipe.microbatches)], self._measure)
-        self._microbatches += len(plan.rounds[0])
-        plan.step, plan.seed = self._step, self._seed
-        if self._failure is not None:
-            # Earlier stages do not know, and go on sending; this rank goes on declining.
-            plan.abandoned = True
-        with pipe._checked():
-            failure, mismatches = pipe._run_probed(plan, self._defer)
+    def _evaluate(self, batch: list[Microbatch]) -> None:
+        model, probes = self._model, BoundaryProbes(self._readout)
+        self._microbatches += len(batch)
+        current = Pass([batch], self._measure, model.precision, self._seed, probes)
+        # Earlier stages do not know of a failure, and go on sending; this rank goes on declining.
+        current.abandoned = self._failure is not None
+        with model.race_checked():
+            failure = model.run(current)
+            self._readout.fetch()
         self._failure = self._failure or failure
-        self._mismatches = self._mismatches or mismatches
-        for name, readings in self._readings:
-            self._totals[name] += readings.values[0]
+        self._mismatches = self._mismatches or probes.mismatches()[:1]
+        for name, [value] in self._readings:
+            self._totals[name] += float(value)
+        self._readings = []
 
     def _measure(self, _: int, output: Any, target: Any) -> None:
         metrics = self._metrics_fn(output, target)
@@ -69,39 +73,22 @@ class Evaluation:
         for name, value in metrics.items():
             if isinstance(value, Tensor) and value.numel() != 1:
                 raise InputError(f"metrics_fn gave shape {list(value.shape)} for {name!r}; sum it.")
-            if isinstance(value, Tensor) and value.device == self._pipe.devices[-1]:
-                self._on_device.append((name, value.detach().reshape(())))
-            else:
-                self._totals[name] += float(value)
-
-    def _defer(self, readout: Readout) -> None:
-        device = self._pipe._placement.distinct_workers()[-1].device
-        self._readings = [(name, readout.add(device, [value])) for name, value in self._on_device]
-        self._on_device = []
+            number = value.detach().reshape(()) if isinstance(value, Tensor) else float(value)
+            self._readings.append((name, self._readout.add(self._device, [number])))
 
     def _agree(self, faults: FaultLog) -> dict[str, float]:
-        error = self._failure.error if self._failure else None
-        own = None
-        if self._failure and not isinstance(error, PeerAbortedError):
-            own = describe_failure(self._failure.error, _in_evaluation(self._failure.position))
-        rows = self._pipe._job.gather([self._totals, own, self._mismatches[:1]])
-        counts = [f"{n} micro-batches" for n in self._pipe._job.gather(self._microbatches)]
-        if any(failure for _, failure, _ in rows):
-            failures = [failure for _, failure, _ in rows]
-            raise_bad_input(failures, error)
-            report = faults.file(error_report(self._step, failures), [])
-            raise TrainingFault(report) from (error if own else None)
-        if unequal := diagnose_unequal_batches(self._pipe._job, self._step, counts):
-            raise TrainingFault(faults.file(unequal, []))
+        mesh, step, failure = self._model.mesh, self._step, self._failure
+        if failure:
+            failure = Failure(failure.error, failure.position._replace(phase="evaluation"))
+        report = shared_report(mesh.world, step, failure)
+        rows = mesh.world.gather([self._totals, self._microbatches, self._mismatches])
+        report = report or unequal_batches(mesh, step, [f"{row[1]} micro-batches" for row in rows])
         totals: dict[str, float] = defaultdict(float)
         for rank, (sums, _, mismatches) in enumerate(rows):
-            if mismatches:
-                report = transfer_report(self._step, rank, mismatches[0], None)
-                raise TrainingFault(faults.file(report, []))
+            for mismatch in mismatches:
+                report = report or transfer_report(step, rank, mismatch)
             for name, value in sums.items():
                 totals[name] += value
+        if report:
+            raise TrainingFault(faults.file(report, [])) from own_error(failure)
         return dict(totals)
-
-
-def _in_evaluation(position: Position) -> Position:
-    return position._replace(phase="evaluation")

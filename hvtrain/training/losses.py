@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from hvtrain.amp.levels import widen
 from hvtrain.devices.base import Device
 from hvtrain.errors import InputError
+from hvtrain.optim.levels import widen
 from hvtrain.pipeline.batches import Microbatch
 from hvtrain.trace.observer import Observer
 from hvtrain.trace.readout import Readings, Readout
@@ -16,63 +17,57 @@ from hvtrain.trace.readout import Readings, Readout
 LossFunction = Callable[[Any, Any], Any]
 
 
+@dataclass(frozen=True)
+class Weighting:
+    loss_fn: LossFunction
+    scale: float
+    expected_count: float  # see `LossScaling`
+    replicas: int
+
+
 class Losses:
-    """The true global count is known only after the pass. So losses are divided by `expected`, a
-    count that all ranks share, which keeps float16 in range; the update corrects for the rest."""
+    """Those of one pass."""
 
     def __init__(
-        self,
-        loss_fn: LossFunction,
-        microbatches: Sequence[Microbatch],
-        observer: Observer,
-        *,
-        scale: float,
-        expected: float,
-        replicas: int,
+        self, weighting: Weighting, microbatches: Sequence[Microbatch], observer: Observer
     ) -> None:
-        self._loss_fn, self._microbatches, self._observer = loss_fn, microbatches, observer
-        self._scale, self._expected, self._replicas = scale, expected, replicas
+        self._weighting, self._microbatches, self._observer = weighting, microbatches, observer
         self.tensors: dict[int, Tensor] = {}
         self._terms: dict[int, tuple[float, Tensor | float]] = {}
         self._readings: dict[int, Readings] = {}
 
-    def conclude(self, index: int, output: Any, target: Any) -> Tensor:
+    def compute(self, index: int, output: Any, target: Any) -> Tensor:
+        weighting = self._weighting
         with self._observer.inside("loss_fn"):
-            loss, count = _as_sum_and_count(self._loss_fn(output, target))
+            loss, count = _as_sum_and_count(weighting.loss_fn(output, target))
         microbatch = self._microbatches[index]
         if microbatch.weight is not None:
             if count is not None:
                 loss = loss / (count.clamp(min=1e-12) if isinstance(count, Tensor) else count or 1)
-            factor, count, divisor = microbatch.weight / self._replicas, 0.0, 1.0
+            factor, count, divisor = microbatch.weight / weighting.replicas, 0.0, 1.0
         elif count is None:
-            factor, count, divisor = microbatch.examples, microbatch.examples, self._expected
+            factor, count, divisor = (
+                microbatch.examples,
+                microbatch.examples,
+                weighting.expected_count,
+            )
         else:
-            factor, divisor = 1.0, self._expected
+            factor, divisor = 1.0, weighting.expected_count
         # A clone, because a reduced loss may still own the memory of the unreduced one.
         self.tensors[index], self._terms[index] = loss.detach().clone(), (factor, count)
-        return loss * (factor * self._scale / divisor)
+        return loss * (factor * weighting.scale / divisor)
 
     def defer(self, readout: Readout, device: Device) -> None:
         for index, (_, count) in self._terms.items():
-            on_device = isinstance(count, Tensor) and count.device == device.torch_device
-            scalars: list[Any] = (
-                [self.tensors[index], count] if on_device else [self.tensors[index]]
-            )
-            self._readings[index] = readout.add(device, scalars)
+            self._readings[index] = readout.add(device, [self.tensors[index], count])
 
     def totals(self) -> tuple[float, float]:
         """The weighted sum of the losses, and the sum of the counts."""
-        loss = count = 0.0
-        for index, readings in self._readings.items():
-            factor, given = self._terms[index]
-            loss += factor * readings.values[0]
-            count += readings.values[1] if len(readings.values) > 1 else float(given)
-        return loss, count
+        loss = sum(self._terms[index][0] * loss for index, (loss, _) in self._readings.items())
+        return loss, sum(count for _, count in self._readings.values())
 
     def nonfinite(self) -> list[int]:
-        return [
-            i for i, found in self._readings.items() if not all(map(math.isfinite, found.values))
-        ]
+        return [i for i, found in self._readings.items() if not all(map(math.isfinite, found))]
 
 
 def _as_sum_and_count(result: Any) -> tuple[Tensor, Tensor | float | None]:

@@ -11,25 +11,25 @@ from typing import Any
 
 import torch
 
-from hvtrain.amp.levels import find_level
-from hvtrain.amp.scaler import LossScaler
+from hvtrain.checkpoint.contents import Checkpointer
+from hvtrain.checkpoint.data_position import DataPosition
+from hvtrain.checkpoint.run_folder import RunFolder, find_checkpoint
 from hvtrain.comm.progress import Position
 from hvtrain.errors import InputError, require_choice, require_count, shared
+from hvtrain.faults.exceptions import Failure, is_device_error
+from hvtrain.faults.log import FaultLog
+from hvtrain.faults.watchdog import guard
+from hvtrain.optim.levels import find_level
+from hvtrain.optim.scaler import LossScaler
+from hvtrain.optim.scaling import LossScaling
 from hvtrain.pipeline.batches import Microbatches
 from hvtrain.pipeline.pipeline import Pipeline
-from hvtrain.pipeline.plan import Failure
-from hvtrain.trace.error_faults import is_device_error
-from hvtrain.trace.watchdog import guard
-from hvtrain.training.attempt import Batch
-from hvtrain.training.checkpoint import Checkpointer
-from hvtrain.training.checkpoint_files import MANIFEST, replaced_copy, together
-from hvtrain.training.data_position import DataPosition
+from hvtrain.training.batch import Loaded
 from hvtrain.training.evaluation import Evaluation, MetricsFunction
-from hvtrain.training.fault_log import FaultLog
 from hvtrain.training.losses import LossFunction
 from hvtrain.training.model_state import ModelState
-from hvtrain.training.run_folder import RunFolder, list_checkpoints
-from hvtrain.training.update import Options, StepResult, Updater
+from hvtrain.training.recovery import Recovery
+from hvtrain.training.step import StepOptions, Stepper, StepResult
 from hvtrain.tree import map_tensors
 
 log = logging.getLogger("hvtrain")
@@ -38,7 +38,23 @@ log = logging.getLogger("hvtrain")
 class Trainer:
     """Trains a pipeline. Every rank makes one, and calls its methods in the same order.
 
-    docs/training.md explains the arguments.
+    Args:
+        pipe: The model, as a `Pipeline`.
+        optimizer: Over `pipe.parameters()`; None to evaluate only.
+        loss_fn: From `(output, target)` to a mean, or to `(sum, count)`.
+        opt_level: "O0" to "O3", as in apex, or "bf16".
+        grad_norm: The limit on the gradient's norm over all stages, after the allreduce.
+        scheduler: Stepped after every step.
+        accumulate: Batches in an update.
+        seed: For dropout and other randomness in the model.
+        save_every: Steps between checkpoints; needs `output_dir`.
+        trace: "stage", "off" or "module": how much is checked in every step.
+        on_fault: "raise", or "skip" to drop a batch that gives a non-finite loss or gradient.
+        output_dir: For checkpoints and fault reports.
+        timeout: Seconds without progress that make a hang.
+        loss_scale: A number or "dynamic", in place of the opt level's.
+        max_skips: How many batches `on_fault="skip"` may drop in a run.
+        keep_checkpoints: How many of the newest stay in `output_dir`.
     """
 
     def __init__(
@@ -73,43 +89,54 @@ class Trainer:
         scaler = LossScaler(level.loss_scale if loss_scale is None else loss_scale)
         skips = max_skips if on_fault == "skip" else 0
         scale = "dynamic" if scaler.dynamic else scaler.scale
-        options = Options(loss_fn, level, scale, grad_norm, seed, trace, skips)
 
         self.pipe, self.optimizer, self.scheduler = pipe, optimizer, scheduler
-        self._job = job = pipe._job
+        self._model = model = pipe.split_model
+        self._mesh = mesh = model.mesh
         self._accumulate, self._seed, self._save_every = accumulate, seed, save_every
         self._timeout, self._output_dir = timeout, Path(output_dir) if output_dir else None
-        self._pending: list[Batch] = []
+        self._pending: list[tuple[Any, Any]] = []
         self._saved_step: int | None = None
+        self._state, self._folder = ModelState(model, optimizer), None
         shared_options = (opt_level, scale, grad_norm, accumulate, save_every, trace, skips)
         with self._guarded("set-up"):
-            job._require_agreement(pipe._description() | {"Trainer's options": str(shared_options)})
-            folder = self._output_dir
-            self._folder = None if folder is None else RunFolder(job, folder, keep_checkpoints)
-            self._state = ModelState(pipe, optimizer, level)
-        self._faults = FaultLog(job, self._output_dir)
-        self._updater = Updater(self._state, options, self._faults)
-        self._data = DataPosition()
-        self._checkpointer = Checkpointer(self._state, self._updater, scheduler, self._data)
+            description = model.description(pipe.microbatches)
+            mesh.world.require_agreement(description | {"Trainer's options": str(shared_options)})
+            if self._output_dir is not None:
+                self._folder = RunFolder(mesh, self._output_dir, keep_checkpoints)
+                self._folder.open()
+            self._state.set_up(level)
+        self._faults, self._data = FaultLog(mesh, self._output_dir), DataPosition()
+        layout = [pipe.num_stages, pipe.microbatches, pipe.schedule, mesh.replicas]
+        recovery, scaling = Recovery(self._faults, skips, layout), LossScaling(scale)
+        options = StepOptions(loss_fn, grad_norm, seed, trace)
+        self._stepper = Stepper(self._state, options, scaling, recovery, self._faults)
+        self._checkpointer = Checkpointer(model, optimizer, scheduler, self._data, self._stepper)
         if self._folder is not None and optimizer is not None and save_every:
             self._checkpointer.require_encodable()
-        if level.uses_float16 and pipe.devices[0].type == "cpu" and job.rank == 0:
+        if level.uses_float16 and pipe.devices[0].type == "cpu" and mesh.rank == 0:
             log.warning("float16 is slow on a CPU; opt_level 'bf16' or 'O0' is faster there")
 
     @property
     def steps_done(self) -> int:
         """Skipped steps count too."""
-        return self._updater.steps_done
+        return self._stepper.steps_done
 
     def step(self, inputs: Any, target: Any = None) -> StepResult:
-        """Train on this replica's batch. With `accumulate=N`, every Nth call does the work."""
+        """Train on this replica's batch. With `accumulate=N`, every Nth call does the work.
+
+        Args:
+            inputs: A tensor, the model's arguments as a tuple or a dict, or `Microbatches`.
+            target: What `loss_fn` gets beside the output.
+        """
         self._state.require_optimizer()
         if len(self._pending) + 1 < self._accumulate:
             self._pending.append(_private_copy(inputs, target))
-            return StepResult(self.steps_done, None, None, self._updater.scalers[0].scale, False)
+            scale = self._stepper.scaling.scalers[0].scale
+            return StepResult(self.steps_done, None, None, scale, False)
         batches, self._pending = [*self._pending, (inputs, target)], []
         with self._guarded("input"):
-            result = self._update(batches, None)
+            result = self._update(batches)
             if result is None:
                 raise shared(InputError("The batch is empty on every rank."))
             self._after_step()
@@ -121,7 +148,13 @@ class Trainer:
         steps: int,
         on_step: Callable[[StepResult], None] | None = None,
     ) -> None:
-        """Train until `steps` steps are done in all, from the newest checkpoint if there is one."""
+        """Train, from the newest checkpoint if there is one and no step is done yet.
+
+        Args:
+            loader: Yields this replica's `(inputs, target)` pairs, and starts again for each epoch.
+            steps: How many are to be done in all.
+            on_step: Called with each step's result.
+        """
         require_count("steps", steps, minimum=0)
         self._state.require_optimizer()
         if self.steps_done == 0:
@@ -131,11 +164,11 @@ class Trainer:
         with self._guarded("loading"):
             empty_epochs = 0
             while self.steps_done < steps:
-                result = self._update(*self._load(loader))
+                result = self._update(self._load(loader))
                 if result is not None:
                     empty_epochs = 0
                     if on_step is not None:
-                        self._job._progress.at("on_step")
+                        self._mesh.progress.at("on_step")
                         on_step(result)
                     self._after_step()
                     continue
@@ -148,10 +181,15 @@ class Trainer:
                 self._verify()
 
     def evaluate(self, loader: Iterable[Any], metrics_fn: MetricsFunction) -> dict[str, float]:
-        """The sums of `metrics_fn(output, target)` over all batches and replicas."""
+        """The sums of some metrics over all batches and replicas.
+
+        Args:
+            loader: Yields this replica's `(inputs, target)` pairs.
+            metrics_fn: From `(output, target)` to a dict of sums.
+        """
         with self._guarded("evaluation"):
-            evaluation = Evaluation(self.pipe, metrics_fn, self.steps_done, self._seed)
-            return evaluation.run(loader, self._faults)
+            evaluation = Evaluation(self._model, metrics_fn, self.steps_done, self._seed)
+            return evaluation.run(loader, self.pipe.microbatches, self._faults)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a checkpoint to the folder `path`, replacing one that is there."""
@@ -162,38 +200,40 @@ class Trainer:
     def load(self, path: str | PathLike[str]) -> None:
         """Go on from a checkpoint, or from the newest in an output folder, under any split."""
         with self._guarded("loading a checkpoint"):
-            found = together(self._job, lambda: _find_checkpoint(Path(path).absolute()))[0]
+            found = self._mesh.world.from_first(lambda: str(find_checkpoint(Path(path).absolute())))
             self._checkpointer.load(Path(found))
+        self._state.forget_placement()
         self._pending, self._saved_step = [], None
 
     def resume(self) -> bool:
         """Go on from the newest intact checkpoint in `output_dir`; say whether there was one."""
         with self._guarded("loading a checkpoint"):
             resumed = self._folder is not None and self._folder.resume(self._checkpointer)
+        self._state.forget_placement()
         self._saved_step = self.steps_done if resumed else self._saved_step
         return resumed
 
     def _guarded(self, phase: str) -> AbstractContextManager[None]:
-        self._job._progress.at(phase)
-        return guard(self._job, self._timeout, self._output_dir)
+        self._mesh.progress.at(phase)
+        return guard(self._mesh, self._timeout, self._output_dir)
 
-    def _load(self, loader: Iterable[Any]) -> tuple[list[Batch], Failure | None]:
-        progress = self._job._progress
+    def _load(self, loader: Iterable[Any]) -> Loaded:
+        progress = self._mesh.progress
         progress.step = self.steps_done + 1
         progress.at("loading")
         try:
-            return self._data.take(loader, self._accumulate), None
+            return self._data.take(loader, self._accumulate)
         except Exception as error:
             if progress.waiting_in is not None or is_device_error(error):
                 raise
-            return [], Failure(error, Position("loading"))
+            return Failure(error, Position("loading"))
 
-    def _update(self, batches: list[Batch], failure: Failure | None) -> StepResult | None:
-        progress = self._job._progress
+    def _update(self, loaded: Loaded) -> StepResult | None:
+        progress = self._mesh.progress
         progress.step = self.steps_done + 1
         wants_stop = self._folder is not None and self._folder.wants_stop()
-        with self.pipe._checked():
-            result = self._updater.update(batches, failure, wants_stop)
+        with self._model.race_checked():
+            result = self._stepper.step(loaded, self.pipe.microbatches, wants_stop)
         if result is not None and self.scheduler is not None:
             with warnings.catch_warnings():  # the first step may have been skipped
                 warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
@@ -202,10 +242,10 @@ class Trainer:
         return result
 
     def _after_step(self) -> None:
-        if self._updater.stop_requested and self._folder is not None:
+        if self._stepper.stop_requested and self._folder is not None:
             self._save_to_folder(must_succeed=True)
             self._folder.clear_stop()
-            if self._job.rank == 0:
+            if self._mesh.rank == 0:
                 log.warning("stopped on request after step %d, and saved", self.steps_done)
             raise SystemExit(0)
         if self._save_every and self.steps_done % self._save_every == 0:
@@ -214,7 +254,7 @@ class Trainer:
     def _save_to_folder(self, *, must_succeed: bool) -> None:
         if self._folder is None or self._saved_step == self.steps_done:
             return
-        self._job._progress.at("saving")
+        self._mesh.progress.at("saving")
         self._verify()
         try:
             self._folder.save(self._checkpointer, self.steps_done)
@@ -222,14 +262,14 @@ class Trainer:
         except OSError as error:
             if must_succeed:
                 raise
-            if self._job.rank == 0:
+            if self._mesh.rank == 0:
                 log.warning(
                     "could not save step %d; older checkpoints stay: %s", self.steps_done, error
                 )
 
     def _verify(self) -> None:
-        with self.pipe._checked():
-            self._updater.verify()
+        with self._model.race_checked():
+            self._stepper.verify()
 
 
 _NO_DATA = (
@@ -238,22 +278,12 @@ _NO_DATA = (
 )
 
 
-def _private_copy(inputs: Any, target: Any) -> Batch:
+def _private_copy(inputs: Any, target: Any) -> tuple[Any, Any]:
     """The caller may refill its tensors before the update that uses them."""
     if isinstance(inputs, Microbatches):
         pairs = map_tensors(torch.clone, inputs.pairs)
         return Microbatches(pairs, inputs.weights, inputs.loss_id), target
     return map_tensors(torch.clone, (inputs, target))
-
-
-def _find_checkpoint(path: Path) -> str:
-    for folder in (path, replaced_copy(path), *reversed(list_checkpoints(path))):
-        if (folder / MANIFEST).is_file():
-            return str(folder)
-    raise InputError(
-        f"{path} holds no checkpoint. Name a folder that Trainer.save wrote, or an output_dir; "
-        "for bare weights, use pipe.load_state_dict."
-    )
 
 
 def _check_parts(pipe: Any, optimizer: Any, loss_fn: Any, scheduler: Any) -> None:
@@ -267,6 +297,14 @@ def _check_parts(pipe: Any, optimizer: Any, loss_fn: Any, scheduler: Any) -> Non
             "Trainer reduces the gradients itself. Drop hvd.DistributedOptimizer and "
             "DistributedDataParallel, or keep your own loop and use hvtrain.watch."
         )
+    own = set(pipe.model.parameters())
+    for tensor in (t for group in getattr(optimizer, "param_groups", ()) for t in group["params"]):
+        if tensor not in own:
+            raise InputError(
+                f"The optimizer holds a tensor of shape {list(tensor.shape)} that is not a "
+                "parameter of the pipeline's model, so its gradient would not be reduced. Make it "
+                "part of the model, and build a new optimizer from pipe.parameters()."
+            )
     if not callable(loss_fn):
         raise InputError("loss_fn must be a function of (output, target).")
     if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from hvtrain import InputError, amp
 from hvtrain.amp import interface
-from hvtrain.devices.by_hand import simulate
+from tests.by_hand import simulate
 from tests.toys import WIDTH, assert_close, assert_identical, mlp, sgd, vector_batch
 
 HALF, FULL = torch.float16, torch.float32

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import hvtrain
-from hvtrain.amp.scaler import LossScaler
+from hvtrain.optim.scaler import LossScaler
 from tests.toys import (
     WIDTH,
     LanguageModel,

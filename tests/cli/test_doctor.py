@@ -14,7 +14,7 @@ from hvtrain.cli.doctor.horovod import Build, judge_horovod, probe_horovod
 from hvtrain.cli.doctor.ranks import judge_placement
 from hvtrain.cli.doctor.software import judge_apex, judge_versions
 from hvtrain.cli.main import main
-from hvtrain.comm.torch_engine import TorchEngine
+from hvtrain.comm.backends.torch_distributed import TorchBackend
 from hvtrain.devices.simulated import SimulatedDevice
 from tests.launch import ROOT, launch, on_ranks
 
@@ -59,13 +59,13 @@ def test_a_healthy_job_passes_and_rank_0_speaks_for_it(launcher, tmp_path):
 def doctor_with_a_faulty_rank(path):
     if os.environ["RANK"] == "1":
         os.environ["NCCL_ALGO"] = "Tree"
-        honest = TorchEngine.allreduce
+        honest = TorchBackend.allreduce
 
         def lossy(self, tensor, *arguments):
             tensor[7] += 1
             return honest(self, tensor, *arguments)
 
-        TorchEngine.allreduce = lossy
+        TorchBackend.allreduce = lossy
     sys.argv = ["hvtrain", "doctor", "--output", path]
     main()
 

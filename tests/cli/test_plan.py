@@ -4,11 +4,11 @@ from itertools import pairwise
 import pytest
 import torch
 
+from hvtrain.cli.plan.dry_run import largest_microbatches
 from hvtrain.cli.plan.forecast import make_forecast
 from hvtrain.cli.plan.picture import draw
-from hvtrain.cli.plan.rehearsal import largest_microbatches
-from hvtrain.pipeline.schedules import SCHEDULES, build_schedule
-from hvtrain.pipeline.timeline import simulate
+from hvtrain.pipeline.schedule import SCHEDULES
+from hvtrain.pipeline.schedule.timeline import simulate
 from hvtrain.uniter.commands.runner import build_pipeline
 from tests.cli.in_process import hvtrain_command
 from tests.launch import ROOT
@@ -107,12 +107,12 @@ def test_without_databases_it_says_what_is_left_out(data):
 
 
 def test_the_picture_shows_each_action_in_its_place():
-    *rows, _ = draw(simulate(build_schedule("1f1b", 2, 2, 3)))
+    *rows, _ = draw(simulate(SCHEDULES["1f1b"].build(2, 2, 3)))
     assert [row.split()[-1][::4] for row in rows] == ["01..aa2bb.cc", ".0aa1bb2cc.."]
 
 
 def test_a_long_picture_keeps_its_start_and_end():
-    lines = list(draw(simulate(build_schedule("1f1b", 2, 2, 500))))
+    lines = list(draw(simulate(SCHEDULES["1f1b"].build(2, 2, 500))))
     assert len(lines) == 6
     assert lines[0].split()[-1].startswith("01..aa")
     assert lines[3].endswith("ii.jj")

@@ -14,7 +14,7 @@ from torch import nn
 import hvtrain
 from hvtrain.cli.report import charts
 from hvtrain.cli.report.reading import read_faults
-from hvtrain.trace.report import make_report, write_report
+from hvtrain.faults.report import make_report, write_report
 from tests.cli.in_process import hvtrain_command
 from tests.launch import ROOT, launch, on_ranks
 

@@ -2,19 +2,18 @@ import json
 import pickle
 import socket
 
-from hvtrain.comm.engine import LocalEngine
-from hvtrain.comm.exchange import open_meeting_point
+import hvtrain
 from hvtrain.comm.heartbeat import admit
 
 
 def test_one_host_listens_on_loopback_and_admits_only_its_own_ranks():
-    listener, hosts, port = open_meeting_point(LocalEngine())
-    assert listener.getsockname() == (hosts[0], port) == ("127.0.0.1", port)
+    listener, host, port = hvtrain.init().mesh.open_meeting_point()
+    assert listener.getsockname() == (host, port) == ("127.0.0.1", port)
     listener.listen(16)
     strangers = [["wrong", 1], ["secret", 7], ["sécret", 1], "secret"]
     greetings = [json.dumps(greeting).encode() + b"\n" for greeting in strangers]
     greetings += [pickle.dumps(["secret", 1]) + b"\n", b"x" * 1000, b"", b'["secret", 1]\n']
-    clients = [socket.create_connection((hosts[0], port)) for _ in greetings]
+    clients = [socket.create_connection((host, port)) for _ in greetings]
     for client, greeting in zip(clients, greetings, strict=True):
         client.sendall(greeting)
     with listener:

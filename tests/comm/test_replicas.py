@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hvtrain
-from hvtrain.comm import buckets
 from hvtrain.comm.job import find_launcher
+from hvtrain.optim import buckets
 from tests.launch import launch, on_ranks
 from tests.toys import (
     WIDTH,
@@ -52,7 +52,7 @@ def matches_one_device(job):
             with pytest.MonkeyPatch.context() as patch:
                 patch.setenv("HVTRAIN_CHECK_STREAMS", str(int(stages == 2)))
                 assert_trains_like_one_device(LanguageModel(), text_loss, pipeline, grad_norm=1.0)
-    for schedule in ("zero-bubble", "interleaved"):
+    for schedule in ("zero-bubble", "interleaved", "zbv"):
         model = LanguageModel(tied=True)
         assert_trains_like_one_device(model, text_loss_sum, {"schedule": schedule}, steps=2)
     assert_trains_like_one_device(Unmodified(tied=True), text_loss_sum, {}, steps=2)
@@ -101,11 +101,14 @@ def overlaps_the_last_backward_pass(job):
     model, events = mlp(), []
     for index in (0, 2):
         model[index][0].weight.register_hook(lambda _, index=index: events.append(index))
-    allreduce = job._engine.allreduce
+    allreduce = job.mesh.backend.allreduce
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(buckets, "BUCKET_BYTES", 4 * WIDTH * (WIDTH + 1))
-        patch.setattr(job._engine, "allreduce", lambda *a: events.append("sum") or allreduce(*a))
+        patch.setattr(
+            job.mesh.backend, "allreduce", lambda *a: events.append("sum") or allreduce(*a)
+        )
         trainer = make_trainer(model, pipeline={"microbatches": 2, "schedule": "gpipe"})
+        events.clear()  # of the trial at set-up
         trainer.step(*vector_batch(job.rank))
     # Each layer is a bucket. Layer 3's sum starts before layer 2's last gradient is computed.
     second_gradient = [index for index, event in enumerate(events) if event == 2][1]

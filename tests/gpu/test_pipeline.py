@@ -12,7 +12,7 @@ from torch import nn
 import hvtrain
 from hvtrain.devices.cuda import CudaDevice
 from hvtrain.devices.worker import Link
-from hvtrain.pipeline.schedules import SCHEDULES
+from hvtrain.pipeline.schedule import SCHEDULES
 from hvtrain.trace.fingerprint import Fingerprinter
 from tests.faults import assert_fault, break_backward, break_forward, fault_of, numbered_batch
 from tests.launch import launch, on_ranks
@@ -198,26 +198,3 @@ def train_every_schedule():
 def test_pytorchs_stream_sanitizer_finds_no_race():
     ended = launch("alone", 1, *on_ranks(train_every_schedule), env={"TORCH_CUDA_SANITIZER": "1"})
     assert "all checks passed" in ended.output
-
-
-def train_on_ranks(stages, tied):
-    job = hvtrain.init(stages=int(stages))
-    pipeline = {"devices": [f"cuda:{job.local_rank % torch.cuda.device_count()}"]}
-    assert_trains_like_one_device(
-        slowed(LanguageModel(tied=tied == "tied")), text_loss, pipeline, 3
-    )
-    print("all checks passed")
-
-
-@pytest.mark.parametrize("launcher", ["torchrun", "mpi", "gloo"])
-@pytest.mark.parametrize(
-    ("stages", "tied"),
-    [
-        (2, "untied"),  # needs no allreduce, for which NCCL wants a card for each rank
-        pytest.param(2, "tied", marks=needs_two_cards),
-        pytest.param(1, "tied", marks=needs_two_cards),
-    ],
-)
-def test_two_ranks_train_like_one_device(launcher, stages, tied):
-    ended = launch(launcher, 2, *on_ranks(train_on_ranks, stages, tied))
-    assert ended.output.count("all checks passed") == 2

@@ -8,7 +8,7 @@ from torch import nn
 
 import hvtrain
 from hvtrain.devices.checker import checking
-from hvtrain.pipeline.schedules import SCHEDULES
+from hvtrain.pipeline.schedule import SCHEDULES
 from tests.toys import (
     WIDTH,
     LanguageModel,
@@ -56,7 +56,7 @@ def train_with_dropout(kind, schedule, recompute, seed=0, **options):
     model = kind(dropout=0.5)
     prefix = "inner." if kind is Unmodified else ""
     pipeline = {
-        "devices": ["cpu"] * (2 if schedule == "interleaved" else 4),
+        "devices": ["cpu"] * (4 // SCHEDULES[schedule].stages_per_worker),
         "split": [f"{prefix}blocks.{index}" for index in (1, 2, 3)],
         "microbatches": 3,
         "schedule": schedule,
@@ -184,7 +184,7 @@ def test_every_operand_is_on_its_stages_device_and_each_device_is_read_once(kind
     trainer = make_trainer(kind(tied=True), text_loss_sum, {"devices": ["cpu"] * 3}, opt_level="O2")
     trainer.step(*text_batch(0))
     batch = text_batch(1)
-    trainer._updater.scalers[0].scale = 8.0
+    trainer._stepper.scaling.scalers[0].scale = 8.0
     with checking(strict=True) as checker:
         assert not trainer.step(*batch).skipped
     assert sorted(checker.host_reads) == ["cpu:0", "cpu:1", "cpu:2"]

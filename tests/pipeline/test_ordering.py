@@ -4,7 +4,6 @@ import ast
 import importlib
 import inspect
 from collections import deque
-from concurrent.futures import Future
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,28 +12,34 @@ import torch
 from torch import nn
 
 import hvtrain
-from hvtrain.comm.buckets import GradientBuckets, Weight
+from hvtrain.comm.mailbox import Mailbox
 from hvtrain.comm.progress import Progress
 from hvtrain.devices.checker import checking
 from hvtrain.devices.choose import make_workers
 from hvtrain.devices.streams import Host, StreamRaceError
 from hvtrain.devices.worker import Link
-from hvtrain.pipeline.schedules import SCHEDULES, build_schedule
-from hvtrain.pipeline.timeline import simulate, unit_cost
-from hvtrain.pipeline.wire import Receiver, Sender
+from hvtrain.optim.buckets import GradientBuckets, Weight
+from hvtrain.pipeline.channels.base import Label
+from hvtrain.pipeline.channels.device import DeviceChannel
+from hvtrain.pipeline.channels.host import HostChannel
+from hvtrain.pipeline.partition import profile
+from hvtrain.pipeline.schedule import SCHEDULES
+from hvtrain.pipeline.schedule.timeline import simulate, unit_cost
+from hvtrain.trace.observer import Crossing, Observer
+from hvtrain.trace.readout import Readout
+from hvtrain.tree import SINGLE_TENSOR
+from hvtrain.watching.probes import Probe
 from tests.toys import WIDTH, LanguageModel, assert_trains_like_one_device, make_trainer, text_loss
 
 PACKAGE = Path(hvtrain.__file__).parent
-RUNTIME = [
-    "devices/worker.py",
-    "comm/buckets.py",
-    *(
-        f"pipeline/{p.name}"
-        for p in sorted((PACKAGE / "pipeline").glob("*.py"))
-        if p.name != "survey.py"
-    ),
-]
-ORDERING_CALLS = {"wait_event", "record_stream", "synchronize"}
+ORDERING_CALLS = {"wait_event", "wait_stream", "record_stream", "synchronize"}
+# The race checker itself, which test_simulated.py and test_cuda_checker.py test.
+INSTRUMENTS = {f"devices/{name}.py" for name in ("simulated", "streams", "checker", "cuda_checker")}
+BEYOND_SIMULATION = {
+    "devices/cuda.py: tensor.record_stream(stream)",  # tests/gpu
+    "watching/copies.py: torch.cuda.synchronize(index)",  # tests/gpu
+    "amp/optimizers.py: self._optimizer.synchronize()",  # Horovod's; test_apex_ranks.py
+}
 
 
 def training():
@@ -42,54 +47,87 @@ def training():
     assert_trains_like_one_device(LanguageModel(blocks=2, tied=True), text_loss, pipeline, steps=2)
 
 
-class Mailbox:
+class Loopback:
     """Like MPI, it reads a buffer's memory whenever it likes: here, at once."""
 
-    def __init__(self, takes_device_memory):
-        self.takes_device_memory, self._messages = takes_device_memory, deque()
+    def __init__(self, knows_streams=False):
+        self.knows_streams, self._sent = knows_streams, deque()
 
-    def send(self, buffer, rank, tag):
-        self._messages.append(buffer.numpy().copy())
-        sent = Future()
-        sent.set_result(None)
-        return sent
+    def send(self, buffer):
+        self._sent.append(buffer.numpy().copy())
 
-    def receive(self, buffer, rank, tag):
-        buffer.numpy()[:] = self._messages.popleft()
-        return lambda: None
+    def receive(self, buffer):
+        def wait():
+            sent = self._sent.popleft()
+            buffer.numpy()[: len(sent)] = sent
+
+        return wait
+
+    def poll(self):
+        pass
 
 
 def messages():
-    for takes_device_memory in (False, True):
-        mailbox, (here, there) = Mailbox(takes_device_memory), make_workers(["cpu", "cpu"])
-        sender = Sender(mailbox, 1, 0, here, Progress())
-        receiver = Receiver(mailbox, 0, 0, there, Progress())
-        sender.begin(1, 1, 2)
-        receiver.begin(1, 1, 2)
+    for line in (None, Loopback(), Loopback(knows_streams=True)):
+        host_line, ends = Loopback(), []
+        for worker in make_workers(["cpu", "cpu"]):
+            mailbox = Mailbox(host_line, 0, 0, Progress(), worker.device.host_buffer)
+            mailbox.begin(1, 1, 2, used=True)
+            device_channel = line and DeviceChannel(worker, mailbox, line, Progress())
+            ends.append(device_channel or HostChannel(worker, mailbox))
+        (sender, receiver), crossing = ends, Crossing(0, 1, 0, "forward")
+        values = torch.rand(2).tolist()  # not those that freed memory may still hold
         with checking():
-            with here.active():
-                for value in (1.0, 2.0):
-                    sender.send([torch.full((3,), value)], None)
-            sender.post(block=True)
-            with there.active():
-                assert [receiver.receive()[0][0].sum().item() for _ in range(2)] == [3, 6]
+            with sender.worker.active():
+                for value in values:
+                    tensors = [torch.full((1,), value)]
+                    sender.send(crossing, tensors, Label("x", SINGLE_TENSOR), Observer())
+            sender.poll(block=True)
+            with receiver.worker.active():
+                for value in values:
+                    receiver.expect()
+                    assert receiver.receive(crossing, Observer())[0][0].item() == value
 
 
 def buckets():
     (worker,) = make_workers(["cpu"])
     tensor = nn.Parameter(worker.device.place(torch.ones(3)))
-    engine = SimpleNamespace(allreduce=lambda flat, *_: lambda: flat.mul_(2))
-    job = SimpleNamespace(_engine=engine, _progress=Progress())
-    gradients = GradientBuckets([Weight(0, "w", tensor, 0, worker, (0, 1), False)], job)
+    group = SimpleNamespace(ranks=(0, 1), size=2, allreduce=lambda flat, _: lambda: flat.mul_(2))
+    gradients = GradientBuckets([Weight(0, "w", tensor, 0, worker, group, False)])
     with checking():
         gradients.begin()
         worker.enter()
         with worker.active():
             tensor.sum().backward()
-        gradients.start_remaining()
         gradients.finish()
         worker.leave()
         assert tensor.grad.sum().item() == 6
+
+
+def probe_on_a_users_stream():
+    (worker,), readout = make_workers(["cpu"]), Readout()
+    with checking():
+        with worker.active():
+            probe = Probe.on(worker.device, torch.ones(2).sum())
+        readings = probe.read(readout)
+        readout.fetch()
+    assert readings == [2]
+
+
+def following_a_device():
+    (worker,), progress = make_workers(["cpu"]), Progress()
+    with checking():
+        progress.issued(event := worker.stream.record_event())
+        progress.follow_devices(block=True)
+        assert event.query()
+
+
+def timing_a_layer():
+    (worker,) = make_workers(["cpu"])
+    with pytest.MonkeyPatch.context() as patch, checking(cost=lambda name: float(name == "addmm")):
+        patch.setattr(profile, "time", SimpleNamespace(perf_counter=lambda: Host.time))
+        [(seconds, _)] = profile.measure_layers([nn.Linear(2, 2)], torch.ones(1, 2), worker.device)
+    assert seconds == 1
 
 
 class Workspace(nn.Module):
@@ -112,27 +150,35 @@ def serialised_replay():
     assert caught.value.report["kind"] == "stream-race"
 
 
-SCENARIOS = (messages, buckets, training, serialised_replay)
+SCENARIOS = (
+    *(messages, buckets, probe_on_a_users_stream, following_a_device, timing_a_layer),
+    *(training, serialised_replay),
+)
 
 
 def is_ordering(node, path):
-    if isinstance(node, ast.With):  # in buckets, the current stream is what the engine waits for
+    if isinstance(node, ast.With):  # in buckets, the current stream is what the library waits for
         return path.endswith("buckets.py") and ".active()" in ast.unparse(node.items[0])
     call = node.value if isinstance(node, ast.Expr) else None
     return isinstance(call, ast.Call) and getattr(call.func, "attr", "") in ORDERING_CALLS
 
 
-def ordering_statements():
+def all_ordering_statements():
+    paths = {str(path.relative_to(PACKAGE)) for path in PACKAGE.rglob("*.py")}
     return [
         pytest.param(path, node.lineno, id=f"{path}: {ast.unparse(node).splitlines()[0]}")
-        for path in RUNTIME
+        for path in sorted(paths - INSTRUMENTS)
         for node in ast.walk(ast.parse((PACKAGE / path).read_text()))
         if is_ordering(node, path)
     ]
 
 
+def ordering_statements():
+    return [found for found in all_ordering_statements() if found.id not in BEYOND_SIMULATION]
+
+
 def remove_statement(monkeypatch, path, line):
-    module = importlib.import_module("hvtrain." + path.removesuffix(".py").replace("/", "."))
+    owner = module = importlib.import_module("hvtrain." + path[:-3].replace("/", "."))
 
     class Remove(ast.NodeTransformer):
         def visit(self, node):
@@ -140,16 +186,21 @@ def remove_statement(monkeypatch, path, line):
                 return getattr(node, "body", None) or ast.copy_location(ast.Pass(), node)
             return self.generic_visit(node)
 
-    tree = ast.parse(inspect.getsource(module))
-    owner = next(node for node in tree.body if node.lineno <= line <= node.end_lineno)
-    method = next(node for node in owner.body if node.lineno <= line <= node.end_lineno)
-    scope = dict(vars(module))
-    exec(compile(ast.Module([Remove().visit(method)], []), path, "exec"), scope)
-    monkeypatch.setattr(getattr(module, owner.name), method.name, scope[method.name])
+    def around_line(parent):
+        return next(node for node in parent.body if node.lineno <= line <= node.end_lineno)
+
+    function = around_line(ast.parse(inspect.getsource(module)))
+    if isinstance(function, ast.ClassDef):
+        owner, function = getattr(module, function.name), around_line(function)
+    mutants = {}
+    exec(compile(ast.Module([Remove().visit(function)], []), path, "exec"), vars(module), mutants)
+    monkeypatch.setattr(owner, function.name, mutants[function.name])
 
 
 def test_the_scenarios_pass_with_every_wait_in_place():
-    assert len(ordering_statements()) >= 13
+    found = {statement.id for statement in all_ordering_statements()}
+    assert found > BEYOND_SIMULATION
+    assert {"watching/probes.py", "comm/progress.py"} < {name.partition(":")[0] for name in found}
     for scenario in SCENARIOS:
         scenario()
 
@@ -177,7 +228,7 @@ class Stack(nn.Module):
 
 def virtual_makespan(schedule, unmodified=False, depths=(1, 1, 1, 1)):
     """Against the cost model's. Each matrix product takes one virtual second."""
-    depths *= 2 if schedule == "interleaved" else 1
+    depths *= SCHEDULES[schedule].stages_per_worker
     layers = [
         nn.Sequential(nn.LayerNorm(WIDTH), *(nn.Linear(WIDTH, WIDTH) for _ in range(depth)))
         for depth in depths
@@ -192,7 +243,7 @@ def virtual_makespan(schedule, unmodified=False, depths=(1, 1, 1, 1)):
         began = Host.time
         trainer.step(*batch)
     modelled = simulate(
-        build_schedule(schedule, 4, len(depths), 8),
+        SCHEDULES[schedule].build(4, len(depths), 8),
         lambda action: depths[action.stage] * unit_cost(action),
     )
     return (Host.time - began) / modelled.makespan
@@ -207,7 +258,7 @@ UNEVEN = (2, 1, 3, 2)
     [*((name, False) for name in SCHEDULES), ("gpipe", True), ("1f1b", True)],
 )
 def test_the_issued_events_give_the_cost_models_makespan(schedule, unmodified, depths):
-    assert virtual_makespan(schedule, unmodified, depths) == pytest.approx(1, abs=0.05)
+    assert virtual_makespan(schedule, unmodified, depths) == pytest.approx(1)
 
 
 @pytest.mark.parametrize(
@@ -222,4 +273,4 @@ def test_the_issued_events_give_the_cost_models_makespan(schedule, unmodified, d
 def test_a_needless_wait_shows_in_the_makespan(monkeypatch, needless):
     send = Link.send
     monkeypatch.setattr(Link, "send", lambda link, tensors: needless(link) or send(link, tensors))
-    assert virtual_makespan("1f1b") > 1.05
+    assert virtual_makespan("1f1b", depths=UNEVEN) > 1.02

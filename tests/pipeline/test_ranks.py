@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import hvtrain
-from hvtrain.pipeline.schedules import SCHEDULES
+from hvtrain.pipeline.schedule import SCHEDULES
 from tests.launch import launch, on_ranks
 from tests.toys import (
     LanguageModel,

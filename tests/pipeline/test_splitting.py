@@ -8,8 +8,8 @@ from torch import nn
 
 import hvtrain
 from hvtrain import InputError, Pipeline
-from hvtrain.pipeline.balance import UnitCost, balance, memory_bytes, total
 from hvtrain.pipeline.batches import cut
+from hvtrain.pipeline.partition.balance import UnitCost, balance, memory_bytes, total
 from tests.toys import (
     LanguageModel,
     Unmodified,
@@ -59,7 +59,7 @@ class Clocked(nn.Linear):
 
 @pytest.mark.parametrize("unmodified", [False, True])
 def test_balance_by_time_follows_the_clock_unless_memory_forbids(monkeypatch, unmodified):
-    monkeypatch.setattr("hvtrain.pipeline.survey.time.perf_counter", lambda: Clocked.now)
+    monkeypatch.setattr("hvtrain.pipeline.partition.profile.time.perf_counter", lambda: Clocked.now)
 
     def split(**options):
         model = nn.Sequential(*map(Clocked, [9, 1, 1, 1, 1, 1]))

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import hvtrain
 from hvtrain.devices.simulated import SimulatedDevice
-from hvtrain.pipeline.relocation import retarget
+from hvtrain.pipeline.unmodified.relocation import retarget
 from tests.toys import WIDTH, Oracle, assert_close, make_trainer, vector_batch
 
 TEXT = {"vocab_size": 23, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -93,7 +93,7 @@ def test_gradients_match_the_unsplit_model(name, stages, recompute):
         oracle.step(*halves)
         oracle.assert_same_gradients(trainer.pipe)
     oracle.assert_same_weights(trainer.pipe)
-    assert set(trainer.pipe._placement.home.values()) == set(range(stages))
+    assert set(trainer.pipe.split_model.placement.home.values()) == set(range(stages))
     trainer.pipe.eval()
     assert_close(trainer.pipe(inputs)["logits"], oracle.model.eval()(**inputs)["logits"], "", 1e-4)
 

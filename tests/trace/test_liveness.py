@@ -2,7 +2,7 @@
 
 import pytest
 
-from hvtrain.trace.liveness import Peer, judge
+from hvtrain.faults.liveness import Peer, judge
 
 TIMEOUT = 10
 

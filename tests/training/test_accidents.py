@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import time
+from functools import partialmethod
 from pathlib import Path
 
 import pytest
@@ -17,8 +18,9 @@ import torch
 from torch.utils.data import DataLoader
 
 import hvtrain
+from hvtrain.comm.backends.gloo import GlooLine
+from hvtrain.comm.backends.mpi import MpiLine
 from hvtrain.comm.job import current_job
-from hvtrain.pipeline.wire import Sender
 from tests.faults import assert_fault
 from tests.launch import RunningJob, on_ranks
 from tests.toys import make_trainer, mlp, vector_batch
@@ -77,13 +79,11 @@ def train(stages, folder, accident="", victim="-1"):
             (folder / "struck").write_text(str(time.monotonic()))
         return happen is None or happen()
 
-    queue = Sender._queue
-
-    def faulty_link(sender, ready, description, payload):
-        queue(sender, ready, description, payload)
-        if strikes("link"):
-            buffers = sender._outbox[-1][1]
-            buffers[-1:] = [payload[:-32]] if accident == "short message" else []
+    def faulty_link(line, send, buffer):
+        if not strikes("link"):
+            send(line, buffer)
+        elif accident == "short message":
+            send(line, buffer[:-32])
 
     def batches():
         for batch in DataLoader([vector_batch(0)] * 10**6, None, num_workers=1):
@@ -94,7 +94,8 @@ def train(stages, folder, accident="", victim="-1"):
         (folder / f"pid-{job.rank}").write_text(str(os.getpid()))
         strikes("on_step")
 
-    Sender._queue = faulty_link
+    for line in (GlooLine, MpiLine):
+        line.send = partialmethod(faulty_link, line.send)
     model[2 * stage][0].register_forward_hook(lambda *_: strikes("module") or None)
     trainer.optimizer.register_step_pre_hook(lambda *_: strikes("optimizer") or None)
     trainer.fit(batches(), 10**6, on_step)

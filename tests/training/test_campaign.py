@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 import hvtrain
-from hvtrain.devices.simulated import SimulatedDevice
-from hvtrain.pipeline.wire import Receiver
+from hvtrain.comm.job import current_job
+from hvtrain.pipeline.channels.host import HostChannel
+from hvtrain.pipeline.channels.local import LocalChannel
+from hvtrain.pipeline.schedule import SCHEDULES
 from tests.faults import (
     assert_fault,
     break_backward,
@@ -33,50 +35,78 @@ from tests.toys import (
 )
 
 
-def rank_of(job, replica, stage):
-    return replica * job.stages + stage % job.stages
+def rank_of(job, replica, stage, schedule="1f1b"):
+    return replica * job.stages + SCHEDULES[schedule].worker_of(stage, job.stages)
 
 
-def corrupt_link(patch, job, rank, stage, source, microbatch):
-    """Flips one bit of what `stage` gets from `source`."""
-    copy_from, receive = SimulatedDevice.copy_from, Receiver.receive
+def corrupt_link(patch, replica, edge, microbatch):
+    """Flips one bit of what arrives along an edge."""
 
-    def flip(tensor, device):
-        if job.rank == rank and len(tensor) == microbatch + 1:
-            device.current_stream().synchronize()
-            tensor.view(torch.int32)[0, 0] ^= 1
+    def flipping(get):
+        def flip(channel, crossing):
+            parcel = get(channel, crossing)
+            if current_job().replica == replica and crossing[:3] == (*edge, microbatch):
+                for tensor in (tensor for tensor in parcel.tensors if tensor.is_floating_point()):
+                    tensor.view(torch.uint8)[(0,) * tensor.dim()] ^= 1
+            return parcel
 
-    def in_process(device, tensor, origin):
-        copy = copy_from(device, tensor, origin)
-        if (origin.name, device.name) == (f"cpu:{source}", f"cpu:{stage}"):
-            flip(copy, device)
-        return copy
+        return flip
 
-    def between_ranks(receiver):
-        tensors, note = receive(receiver)
-        if receiver._peer == rank_of(job, job.replica, source):
-            flip(tensors[0], receiver._device)
-        return tensors, note
+    for kind in (LocalChannel, HostChannel):
+        patch.setattr(kind, "get", flipping(kind.get))
 
-    patch.setattr(SimulatedDevice, "copy_from", in_process)
-    patch.setattr(Receiver, "receive", between_ranks)
+
+class Residual(nn.Module):
+    """Nothing says that it is a sequence, and its input skips to the end."""
+
+    def __init__(self, layers):
+        super().__init__()
+        self.blocks = nn.ModuleList(mlp(layers))
+
+    def forward(self, x):
+        hidden = x
+        for block in self.blocks:
+            hidden = hidden + block(hidden)
+        return hidden * x
+
+
+class Gpt2(nn.Module):
+    def __init__(self, layers):
+        from transformers import GPT2Config, GPT2Model
+
+        super().__init__()
+        torch.manual_seed(0)
+        sizes = {"n_embd": WIDTH, "n_head": 2, "n_positions": 4, "vocab_size": 4, "n_layer": layers}
+        self.gpt2 = GPT2Model(GPT2Config(use_cache=False, bos_token_id=0, eos_token_id=0, **sizes))
+
+    def forward(self, x):
+        return self.gpt2(inputs_embeds=x[:, None].repeat(1, 3, 1)).last_hidden_state[:, -1]
+
+
+# How to build each from its number of layers, where those are, and the modules within each.
+FAMILIES = [
+    (mlp, "", ["0", "1"]),
+    (Residual, "blocks.", ["0", "1"]),
+    (Gpt2, "gpt2.h.", ["ln_1", "attn.c_attn", "mlp.act"]),
+]
 
 
 def locate_one_fault(job, seed):
     draw = random.Random(seed)
-    stages = job.stages if job.stages > 1 else draw.randint(2, 4)
+    build, prefix, inner = FAMILIES[seed % 3 if job.stages == 1 else 0]
+    schedules = sorted(SCHEDULES) if build is mlp else ["gpipe", "1f1b"]
+    schedule = schedules[seed // (3 if job.stages == 1 else 1) % len(schedules)]
+    workers = job.stages if job.stages > 1 else draw.randint(2, 4)
+    stages = workers * SCHEDULES[schedule].stages_per_worker
     kind = draw.choice(["nonfinite-forward", "nonfinite-backward"] * 2 + ["bad-input", "link"])
-    count, layer, replica = (
-        draw.randint(1, 5),
-        draw.randrange(2 * stages),
-        draw.randrange(job.replicas),
-    )
-    microbatch, name = draw.randrange(count), f"{layer}.{draw.randrange(2)}"
-    stage = 0 if kind == "bad-input" else layer // 2
-    rank, model = rank_of(job, replica, stage), mlp(2 * stages)
+    count, layer = draw.randint(1, 5), draw.randrange(2 * stages)
+    replica, microbatch = draw.randrange(job.replicas), draw.randrange(count)
+    name, stage = f"{prefix}{layer}.{draw.choice(inner)}", 0 if kind == "bad-input" else layer // 2
+    rank, model = rank_of(job, replica, stage, schedule), build(2 * stages)
     pipeline = {
-        "devices": ["cpu"] * (stages // job.stages),
-        "schedule": draw.choice(["gpipe", "1f1b", "zero-bubble"]),
+        "devices": ["cpu"] * (workers // job.stages),
+        "split": [f"{prefix}{2 * later}" for later in range(1, stages)],
+        "schedule": schedule,
         "recompute": draw.random() < 0.3,
     }
     trainer = make_trainer(model, pipeline=pipeline, opt_level=draw.choice(["O0", "bf16"]))
@@ -88,8 +118,8 @@ def locate_one_fault(job, seed):
             batch.pairs[microbatch][0][-1, draw.randrange(WIDTH)] = torch.nan
         elif kind == "link":
             source = draw.choice([s for s in (stage - 1, stage + 1) if 0 <= s < stages])
-            corrupt_link(patch, job, rank, stage, source, microbatch)
-            expected["ranks"] = sorted({rank, rank_of(job, replica, source)})
+            corrupt_link(patch, replica, (source, stage), microbatch)
+            expected["ranks"] = sorted({rank, rank_of(job, replica, source, schedule)})
             expected["phase"] = "forward" if source < stage else "backward"
             kind = "transfer-corrupt"
         elif kind != "bad-input":
@@ -146,7 +176,7 @@ def names_stages_that_read_different_data(job):
 def names_a_rank_that_is_at_another_step(job):
     trainer = make_trainer(mlp())
     trainer.step(*vector_batch(0))
-    trainer._updater.steps_done += job.replica == 1  # as if it had resumed alone
+    trainer._stepper.steps_done += job.replica == 1  # as if it had resumed alone
     report = fault_of(trainer.step, *vector_batch(0))
     assert_fault(report, "collective-mismatch", step=2)
     assert f"rank {job.stages} has step 3" in report["message"]
@@ -181,7 +211,7 @@ def survives_running_out_of_memory(job, folder):
         failing = iter([False] * 7 + [job.rank == rank])
         run_out_of_memory(model[2 * stage][0], phase, lambda _, calls=failing: next(calls, False))
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("hvtrain.comm.buckets.BUCKET_BYTES", 1)
+            patch.setattr("hvtrain.optim.buckets.BUCKET_BYTES", 1)
             trainer = make_trainer(model, output_dir=folder / str(index))
             for step in range(3):
                 batches = [vector_batch(10 * step + r, 16) for r in range(job.replicas)]
@@ -241,9 +271,8 @@ exhaustive = pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("launcher", "ranks", "stages", "first", "count"),
     [
-        ("mpi", 3, 1, 0, 8),
+        ("mpi", 3, 1, 0, 15),
         ("gloo", 4, 2, 15, 6),
-        pytest.param("mpi", 3, 1, 8, 7, marks=exhaustive),
         pytest.param("gloo", 4, 2, 21, 9, marks=exhaustive),
         pytest.param("gloo", 2, 1, 30, 55, marks=exhaustive),
         pytest.param("mpi", 4, 2, 85, 55, marks=exhaustive),

@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorData
 
 import hvtrain
 from hvtrain import InputError
-from hvtrain.training import checkpoint_files
-from hvtrain.training.encoding import decode, encode
+from hvtrain.checkpoint import files as checkpoint_files
+from hvtrain.checkpoint.encoding import decode, encode
 from tests.launch import RunningJob, launch, on_ranks
 from tests.toys import (
     WIDTH,

@@ -242,7 +242,7 @@ def healthy_run(level, trace, steps):
     trainer = make_trainer(model, text_loss, {"microbatches": 2}, opt_level=level, trace=trace)
     results = []
     with unchecked() as patch:
-        patch.setattr("hvtrain.amp.scaler.GROWTH_INTERVAL", 5)  # so that it overflows routinely
+        patch.setattr("hvtrain.optim.scaler.GROWTH_INTERVAL", 5)  # so that it overflows routinely
         trainer.fit(
             [text_batch(seed, 3, 2 + seed % 5) for seed in range(50)], steps, results.append
         )

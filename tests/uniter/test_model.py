@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 
 from hvtrain import InputError
 from hvtrain.uniter.commands.preflight import open_data
+from hvtrain.uniter.data.batch import row_layout
 from hvtrain.uniter.data.prefetch import as_tensors
 from hvtrain.uniter.data.source import Draw
 from hvtrain.uniter.model.weights import write_weights
@@ -82,7 +83,7 @@ def test_bert_initialises_the_text_side(data, tmp_path):
     model = task_of(data, "pretrain", checkpoint=str(tmp_path)).build_model().eval()
     tokens = torch.tensor([1, 7, 9, 2])
     states = model.uniter.embeddings(tokens, torch.arange(4), torch.zeros_like(tokens))
-    layout = {"mask": torch.ones(1, 4).bool(), "slots": torch.arange(4), "picks": None}
+    layout = {name: torch.as_tensor(a) for name, a in row_layout([4]).items()} | {"picks": None}
     for layer in model.uniter.layers:
         states, _ = layer((states, layout))
     torch.testing.assert_close(model.cls["predictions"](states), bert(tokens[None])[0][0])

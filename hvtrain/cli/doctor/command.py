@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from hvtrain.cli.doctor.findings import FINDINGS_MARK, Finding, describe, merge
-from hvtrain.cli.doctor.notebook import Notebook
+from hvtrain.cli.doctor.record import Findings
 from hvtrain.cli.outputs import write_own_file
 from hvtrain.cli.terminal import say
 
@@ -27,13 +27,13 @@ def doctor(
         if output is not None:
             write_own_file(output, json.dumps(result, indent=1) + "\n", FINDINGS_MARK, "--output")
 
-    def give_up(notes: Notebook) -> None:
+    def give_up(notes: Findings) -> None:
         try:
             publish(merge({notes.rank: notes.findings}), notes.size)
         finally:
             os._exit(EXIT_UNFIT)  # the main thread is stuck, and exit hooks would wait for it
 
-    notes = Notebook(timeout, give_up)
+    notes = Findings(timeout, give_up)
     job = None
     try:
         if _has_torch(notes):
@@ -57,7 +57,7 @@ def doctor(
         raise typer.Exit(EXIT_UNFIT)
 
 
-def _has_torch(notes: Notebook) -> bool:
+def _has_torch(notes: Findings) -> bool:
     try:
         import torch  # noqa: F401
     except (ImportError, OSError) as error:

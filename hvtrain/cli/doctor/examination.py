@@ -11,12 +11,12 @@ from hvtrain.cli.doctor.copies import check_copies
 from hvtrain.cli.doctor.findings import Finding
 from hvtrain.cli.doctor.gpus import Gpu, count_driver_gpus, judge_absence, judge_gpus, query_gpus
 from hvtrain.cli.doctor.horovod import judge_horovod, probe_horovod
-from hvtrain.cli.doctor.notebook import Notebook
+from hvtrain.cli.doctor.record import Findings
 from hvtrain.comm.job import Job, find_launcher, init
 from hvtrain.devices.choose import share_of_gpus
 
 
-def examine(notes: Notebook) -> Job | None:
+def examine(notes: Findings) -> Job | None:
     """Returns the job, unless it cannot be joined."""
     engine, notes.size = find_launcher(os.environ)
     versions = software.versions()
@@ -44,7 +44,7 @@ def examine(notes: Notebook) -> Job | None:
     return job
 
 
-def _examine_gpus(notes: Notebook) -> list[Gpu]:
+def _examine_gpus(notes: Findings) -> list[Gpu]:
     with notes.attempt("gpus", "querying the GPUs"):
         if gpus := query_gpus():
             notes.add(*judge_gpus(gpus, torch.cuda.get_arch_list()))
@@ -53,7 +53,7 @@ def _examine_gpus(notes: Notebook) -> list[Gpu]:
     return []
 
 
-def _examine_copies(notes: Notebook, gpus: list[Gpu]) -> None:
+def _examine_copies(notes: Findings, gpus: list[Gpu]) -> None:
     devices = [f"cuda:{gpu.number}" for gpu in gpus] or ["cpu"]
     with notes.attempt("copies", "opening the devices"):
         # With one device, two stages share it.
@@ -61,10 +61,10 @@ def _examine_copies(notes: Notebook, gpus: list[Gpu]) -> None:
             notes.add(finding)
 
 
-def _examine_job(notes: Notebook, job: Job, versions: dict[str, str], gpus: list[Gpu]) -> None:
+def _examine_job(notes: Findings, job: Job, versions: dict[str, str], gpus: list[Gpu]) -> None:
     notes.begin("comparing the ranks")
     notes.add(*ranks.judge_agreement(job.gather(versions | ranks.settings())))
-    share = [gpus[n] for n in share_of_gpus(len(gpus), job.local_rank, job._engine.local_size)]
+    share = [gpus[n] for n in share_of_gpus(len(gpus), job.local_rank, job.mesh.backend.local_size)]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     host = socket.gethostname() + f" (CUDA_VISIBLE_DEVICES={visible})" * bool(visible)
     placement = list(ranks.judge_placement(job.gather(host), job.gather(share)))

@@ -9,7 +9,7 @@ import torch
 from hvtrain.cli.doctor.findings import Finding, well
 from hvtrain.cli.doctor.gpus import Gpu, judge_generations
 from hvtrain.comm.job import Job
-from hvtrain.trace.report import name_ranks
+from hvtrain.faults.report import name_ranks
 
 # Ranks that differ in one of these choose different algorithms, and hang or sum wrongly.
 _SHARED_VARIABLES = (
@@ -23,7 +23,6 @@ _SHARED_VARIABLES = (
     "NCCL_IB_DISABLE",
 )
 _ELEMENTS = 2**20
-_MODULUS = 251
 
 
 def settings() -> dict[str, str]:
@@ -65,14 +64,9 @@ def judge_placement(hosts: Sequence[str], shares: Sequence[Sequence[Any]]) -> It
 
 
 def check_allreduce(job: Job, device: str) -> Finding:
-    """Small whole numbers, so the sum is exact in any order, and differs by rank and position."""
-    positions = torch.arange(_ELEMENTS)
-    expected = sum((positions * (rank + 1) % _MODULUS for rank in range(job.size)), start=0)
-    summed = (positions * (job.rank + 1) % _MODULUS).to(device, torch.float32)
-    kind = summed.device.type
-    job._engine.allreduce(summed, f"hvtrain.doctor.{kind}", tuple(range(job.size)))()
+    kind = torch.device(device).type
     what = f"{job.engine}'s sum of {_ELEMENTS:,} {kind} values over {job.size} ranks"
-    if wrong := int(torch.count_nonzero(summed.cpu() != expected)):
+    if wrong := job.mesh.world.count_wrong_sums(device, _ELEMENTS):
         remedy = (
             "Do not train on this. On GPUs, try NCCL_P2P_DISABLE=1 and then NCCL_IB_DISABLE=1 to "
             "find the faulty transport; on CPUs, try `horovodrun --gloo` and check the network."

@@ -53,7 +53,7 @@ def _table(forecast: "Forecast") -> Iterator[str]:
         kept = stage.activation_bytes
         rows.append(
             [
-                *(str(number), str(number % forecast.timeline.workers), stage.first_module),
+                *(str(number), str(stage.device), stage.first_module),
                 *(f"{stage.parameters:,}", f"{stage.share_of_work:.0%}", _size(stage.state_bytes)),
                 *(["?", "?"] if kept is None else [_size(kept), _size(stage.state_bytes + kept)]),
             ]
@@ -70,8 +70,10 @@ def _remarks(forecast: "Forecast") -> Iterator[str]:
     else:
         yield "Activations are what each stage keeps for backward passes, at the largest batch."
     if len(forecast.stages) > (workers := forecast.timeline.workers):
-        sizes = [stage.state_bytes + (stage.activation_bytes or 0) for stage in forecast.stages]
-        totals = (_size(sum(sizes[worker::workers])) for worker in range(workers))
+        sizes = [0] * workers
+        for stage in forecast.stages:
+            sizes[stage.device] += stage.state_bytes + (stage.activation_bytes or 0)
+        totals = map(_size, sizes)
         yield f"The stages of each device add up to {', '.join(totals)}."
     yield f"Expected bubble: {forecast.timeline.bubble:.1%} of the devices' time is idle."
     if better := forecast.better:

@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from hvtrain.amp.levels import OptLevel, find_level
 from hvtrain.cli.chrome_trace import MAX_ACTIONS
-from hvtrain.cli.plan.rehearsal import Rehearsal, StageCost, largest_microbatches
+from hvtrain.cli.plan.dry_run import DryRun, StageCost, largest_microbatches
 from hvtrain.errors import InputError
-from hvtrain.pipeline.anatomy import layers_of
-from hvtrain.pipeline.balance import STATE_PER_WEIGHT, UnitCost, balance
-from hvtrain.pipeline.layout import count_stages, microbatches_held, recomputed_stages
-from hvtrain.pipeline.partition import Wishes, partition_layers
-from hvtrain.pipeline.schedules import Action, Kind, Schedule, build_schedule
-from hvtrain.pipeline.timeline import Timeline, simulate, unit_cost
+from hvtrain.optim.levels import OptLevel, find_level
+from hvtrain.pipeline.partition.assign import PartitionOptions, partition_layers
+from hvtrain.pipeline.partition.balance import STATE_PER_WEIGHT, UnitCost, balance
+from hvtrain.pipeline.partition.layout import count_stages, microbatches_held, recomputed_stages
+from hvtrain.pipeline.partition.split_points import layers_of
+from hvtrain.pipeline.schedule import SCHEDULES
+from hvtrain.pipeline.schedule.actions import Action, Kind
+from hvtrain.pipeline.schedule.timeline import Timeline, simulate, unit_cost
 from hvtrain.uniter.commands.preflight import update_shape
 from hvtrain.uniter.config.options import Options
 from hvtrain.uniter.data.corpus import Shard
@@ -37,6 +38,7 @@ class Alternative(NamedTuple):
 
 @dataclass(frozen=True)
 class Stage:
+    device: int
     first_module: str
     parameters: int
     share_of_work: float
@@ -60,26 +62,27 @@ class Forecast:
 
 def make_forecast(options: Options) -> Forecast:
     task, level = make_task(options, Shard()), find_level(options.precision)
-    name, workers = options.pipeline_schedule, options.pipeline_stages
-    count = count_stages(workers, options.pipeline_split, name)
+    schedule, workers = SCHEDULES[options.pipeline_schedule], options.pipeline_stages
+    count = count_stages(workers, options.pipeline_split, schedule)
     microbatches = update_shape(task).microbatches
     _require_size(microbatches, count)
     recomputed = recomputed_stages(options.pipeline_recompute, count)
-    held = microbatches_held(name, workers, count, microbatches, recomputed)
-    rehearsal = Rehearsal(task, level)
-    layers = layers_of(rehearsal.model) or []
-    wishes = Wishes(count, options.pipeline_split, "parameters", held, None)
-    partition = partition_layers(rehearsal.model, layers, wishes, None)
+    held = microbatches_held(schedule, workers, count, microbatches, recomputed)
+    dry_run = DryRun(task, level)
+    layers = layers_of(dry_run.model) or []
+    wanted = PartitionOptions(count, options.pipeline_split, "parameters", held, None)
+    partition = partition_layers(dry_run.model, layers, wanted, None)
     members = partition.layers or []
-    runs, work, without_data = _measure(rehearsal, members, task)
+    runs, work, without_data = _measure(dry_run, members, task)
 
-    schedule = build_schedule(name, workers, count, microbatches)
+    actions = schedule.build(workers, count, microbatches)
     starts = list(accumulate(len(stage) for stage in members[:-1]))
     shares = _shares(work, starts)
-    timeline = _simulate(schedule, shares, recomputed)
+    timeline = _simulate(actions, shares, recomputed)
     peaks = timeline.peak_activations()
     stages = [
         Stage(
+            schedule.worker_of(n, workers),
             layers[start][0],
             cost.parameters,
             shares[n],
@@ -89,7 +92,7 @@ def make_forecast(options: Options) -> Forecast:
         for n, (start, cost) in enumerate(zip([0, *starts], partition.costs, strict=True))
     ]
     by_work = balance([UnitCost(0, 0, seconds=own) for own in work], "time", held)
-    bubble = _simulate(schedule, _shares(work, by_work), recomputed).bubble
+    bubble = _simulate(actions, _shares(work, by_work), recomputed).bubble
     alternative = Alternative([layers[start][0] for start in by_work], bubble)
     is_better = bubble < timeline.bubble - _WORTH_SAYING
     return Forecast(
@@ -106,14 +109,14 @@ def _require_size(microbatches: int, stages: int) -> None:
 
 
 def _measure(
-    rehearsal: Rehearsal, stages: list[list[nn.Module]], task: Task[Any]
+    dry_run: DryRun, stages: list[list[nn.Module]], task: Task[Any]
 ) -> tuple[list[list[StageCost]], list[float], str | None]:
     """The stages' costs for each source, each layer's work, and why there is no data, if so."""
     try:
         samples = list(largest_microbatches(task))
     except InputError as error:
         return [], [_linear_weights(layer) for stage in stages for layer in stage], str(error)
-    runs = [rehearsal.run(stages, inputs) for _, inputs in samples]
+    runs = [dry_run.run(stages, inputs) for _, inputs in samples]
     operations = [[float(count) for cost in run for count in cost.operations] for run in runs]
     return runs, np.average(operations, 0, [share for share, _ in samples]).tolist(), None
 
@@ -122,13 +125,15 @@ def _shares(work: Sequence[float], starts: Sequence[int]) -> list[float]:
     return [sum(work[start:end]) / sum(work) for start, end in pairwise([0, *starts, len(work)])]
 
 
-def _simulate(schedule: Schedule, shares: Sequence[float], recomputed: Collection[int]) -> Timeline:
+def _simulate(
+    actions: list[list[Action]], shares: Sequence[float], recomputed: Collection[int]
+) -> Timeline:
     def cost(action: Action) -> float:
         begins_backward = action.kind in (Kind.BACKWARD, Kind.INPUT_GRADIENT)
         passes = unit_cost(action) + (begins_backward and action.stage in recomputed)
         return passes * shares[action.stage] * len(shares)
 
-    return simulate(schedule, cost)
+    return simulate(actions, cost)
 
 
 def _linear_weights(layer: nn.Module) -> float:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from string import ascii_lowercase, ascii_uppercase, digits
 
-from hvtrain.pipeline.schedules import Kind
-from hvtrain.pipeline.timeline import Timeline
+from hvtrain.pipeline.schedule.actions import Kind
+from hvtrain.pipeline.schedule.timeline import Timeline
 
 _WIDTH = 88
 _MOST_BANDS = 3

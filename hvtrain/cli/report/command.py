@@ -15,8 +15,8 @@ from hvtrain.cli.report.reading import Fault, read_faults
 from hvtrain.cli.report.spread import step_shape
 from hvtrain.cli.terminal import say
 from hvtrain.errors import InputError
-from hvtrain.pipeline.schedules import SCHEDULES, build_schedule
-from hvtrain.pipeline.timeline import simulate
+from hvtrain.pipeline.schedule import SCHEDULES
+from hvtrain.pipeline.schedule.timeline import simulate
 
 
 def report(
@@ -68,9 +68,11 @@ def _timeline(fault: Fault) -> str | None:
     name, stages, microbatches = shape
     if name is None or name not in SCHEDULES or stages * microbatches > MAX_ACTIONS:
         return None
-    # Only the interleaved schedule has fewer devices than stages.
-    workers = fault.by_rank("context")[0].get("workers", None if name == "interleaved" else stages)
-    if workers not in range(1, stages + 1):
+    schedule = SCHEDULES[name]
+    # The first release's reports do not give the workers.
+    usual = None if schedule.takes_any_multiple else stages // schedule.stages_per_worker
+    workers = fault.by_rank("context")[0].get("workers", usual)
+    if workers not in range(1, stages + 1) or stages % workers or usual not in (None, workers):
         return None
-    timeline = simulate(build_schedule(name, workers, stages, microbatches))
+    timeline = simulate(schedule.build(workers, stages, microbatches))
     return json.dumps(chrome_trace(timeline, name, "all stages take equal time"))

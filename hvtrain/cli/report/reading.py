@@ -7,7 +7,7 @@ from types import NoneType
 from typing import Any
 
 from hvtrain.errors import InputError
-from hvtrain.trace.report import REPORT_VERSION
+from hvtrain.faults.report import REPORT_VERSION
 from hvtrain.uniter.files import read_json
 
 MAX_REPORT_BYTES = 2**26

@@ -9,7 +9,7 @@ from typing import Any
 from hvtrain.errors import InputError
 from hvtrain.uniter.commands import digits
 from hvtrain.uniter.commands.infer import infer
-from hvtrain.uniter.commands.ranks import join_job, together
+from hvtrain.uniter.commands.ranks import join_job
 from hvtrain.uniter.commands.run_folder import RunFolder
 from hvtrain.uniter.commands.train import train
 from hvtrain.uniter.config.inference import load_inference
@@ -59,10 +59,10 @@ def demo(folder: Path, flags: Mapping[str, Any]) -> None:
     job = join_job(asked)
     # Each host needs the files, and hosts may or may not share a file system: take turns.
     for rank in (rank for rank, local in enumerate(job.gather(job.local_rank)) if local == 0):
-        with together(job):
+        with job.mesh.world.together():
             if job.rank == rank and not (config.is_file() and (folder / _MARKER).is_file()):
                 _prepare(folder)
-    with together(job):
+    with job.mesh.world.together():
         options = load_options(config, flags)
     train(options)
 
@@ -79,10 +79,10 @@ def demo(folder: Path, flags: Mapping[str, Any]) -> None:
         "output_dir": str(run.path),
         "checkpoint": str(options.num_train_steps),
     }
-    with together(job):
+    with job.mesh.world.together():
         inference = load_inference(request | runtime)
     shuffled = infer(inference)
-    with together(job):
+    with job.mesh.world.together():
         if job.rank == 0:
             accuracy = record["validations"][str(options.num_train_steps)]["valid/acc"]
             _summarise(folder / "summary.json", accuracy, shuffled[0]["valid/acc"], record)

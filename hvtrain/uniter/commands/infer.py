@@ -9,7 +9,7 @@ import hvtrain
 from hvtrain.errors import InputError
 from hvtrain.uniter.commands import runner
 from hvtrain.uniter.commands.preflight import make_assembler, try_evaluation
-from hvtrain.uniter.commands.ranks import join_job, together
+from hvtrain.uniter.commands.ranks import join_job
 from hvtrain.uniter.config.inference import Inference
 from hvtrain.uniter.data.corpus import Shard
 from hvtrain.uniter.tasks.referring import score_line
@@ -22,7 +22,7 @@ def infer(inference: Inference) -> list[dict[str, float]]:
     """Write the result files. On rank 0, return each database's scalars, where it has labels."""
     options, tmp_file = inference.options, inference.request.tmp_file
     job = join_job(options)
-    with together(job):
+    with job.mesh.world.together():
         task = make_task(options, Shard(job.replica, job.replicas))
         sources = task.inference_sources(inference)
         try_evaluation(task, sources)
@@ -45,13 +45,13 @@ def infer(inference: Inference) -> list[dict[str, float]]:
     with closing(make_assembler(task, sources)) as assembler:
         for source in sources:
             outcome = runner.evaluate(job, trainer, options, assembler, source)
-            with together(job):
+            with job.mesh.world.together():
                 if job.rank == 0:
                     path = task.write_inference(outcome, inference)
                     found.append(task.scalars(outcome))
                     means.append(outcome.means)
                     logger.info("wrote %s; %s", path, task.headline(outcome, found[-1]))
-    with together(job):
+    with job.mesh.world.together():
         if tmp_file and job.rank == 0:
             _append(Path(tmp_file), score_line([mean["acc"] for mean in means], inference))
     return found

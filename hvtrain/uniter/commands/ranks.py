@@ -2,12 +2,10 @@
 
 import base64
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 
 import numpy as np
 
 import hvtrain
-from hvtrain.errors import InputError
 from hvtrain.uniter.config.options import Runtime
 
 _CHUNK_BYTES = 2**24
@@ -16,19 +14,6 @@ _CHUNK_BYTES = 2**24
 def join_job(options: Runtime) -> "hvtrain.Job":
     is_one_rank_a_stage = options.pipeline_executor == "process"
     return hvtrain.init(stages=options.pipeline_stages if is_one_rank_a_stage else 1)
-
-
-@contextmanager
-def together(job: "hvtrain.Job") -> Iterator[None]:
-    """For work with no collectives in it: bad input that any rank finds is raised on all."""
-    problem = None
-    try:
-        with job.busy():
-            yield
-    except InputError as error:
-        problem = str(error)
-    if problems := [found for found in job.gather(problem) if found is not None]:
-        raise InputError(problems[0])
 
 
 def collect(job: "hvtrain.Job", vectors: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from hvtrain.checkpoint.run_folder import LOCK_FILE, claim
 from hvtrain.errors import InputError
-from hvtrain.training.run_folder import LOCK_FILE, claim
 from hvtrain.uniter.config.options import Runtime
 from hvtrain.uniter.files import read_json, read_settings, write_json
 from hvtrain.uniter.tasks.base import Task

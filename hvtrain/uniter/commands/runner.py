@@ -1,5 +1,6 @@
 """A task's model in a pipeline, and passes over data that do not train it."""
 
+import ctypes
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -8,15 +9,24 @@ import numpy as np
 from torch import Tensor
 
 import hvtrain
-from hvtrain.errors import InputError
-from hvtrain.pipeline.plan import PeerAbortedError
-from hvtrain.uniter.commands.ranks import collect, together
+from hvtrain.errors import InputError, PeerAbortedError
+from hvtrain.uniter.commands.ranks import collect
 from hvtrain.uniter.config.options import Options
 from hvtrain.uniter.data.batch import Microbatch
 from hvtrain.uniter.data.prefetch import Assembler, Order
 from hvtrain.uniter.data.source import Source, Target
 from hvtrain.uniter.model.network import UniterModel
 from hvtrain.uniter.tasks.base import Outcome
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks, as CUDA's allocator does. A joined update's tensors would
+    otherwise be mapped and zeroed afresh, which is a quarter of its time on a CPU."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def build_pipeline(model: UniterModel, options: Options) -> "hvtrain.Pipeline":
@@ -67,7 +77,7 @@ def evaluate(
             problems.append(error)  # the other replicas will be waiting for this one's totals
 
     sums = dict(trainer.evaluate(groups(), measure))
-    with together(job):
+    with job.mesh.world.together():
         if problems:
             raise problems[0]
     examples, count = sums.pop("examples", 0), sums.pop("count", 0)

@@ -21,7 +21,7 @@ from hvtrain.uniter.commands.preflight import (
     device_memory,
     open_data,
 )
-from hvtrain.uniter.commands.ranks import join_job, together
+from hvtrain.uniter.commands.ranks import join_job
 from hvtrain.uniter.commands.run_folder import RunFolder
 from hvtrain.uniter.config.options import Options
 from hvtrain.uniter.data.corpus import Shard
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 def train(options: Options) -> None:
     job = join_job(options)
     folder = RunFolder(Path(options.output_dir))
-    with together(job):
+    with job.mesh.world.together():
         task = make_task(options, Shard(job.replica, job.replicas))
         if job.rank == 0:
             folder.require_usable(task)
@@ -47,11 +47,13 @@ def train(options: Options) -> None:
         logger.info("the run in %s has already finished; nothing to do", folder.path)
         return
     memory = device_memory(job)
-    with together(job):
+    with job.mesh.world.together():
         data = open_data(task, memory)
         model = task.build_model()
     pipe = runner.build_pipeline(model, options)
-    with together(job):
+    if pipe.devices[0].type == "cpu":
+        runner.keep_freed_memory()
+    with job.mesh.world.together():
         if job.rank == 0:
             layout = {"engine": job.engine, "replicas": job.replicas, "stages": pipe.num_stages}
             folder.start(task, layout)
@@ -113,7 +115,7 @@ class _Run:
         if self._validated_step != self._last_step:  # also after a resume at the last step
             self._validate_and_save(self._last_step)
         self._evaluate(self._data.final, self._last_step)
-        with together(self._job):
+        with self._job.mesh.world.together():
             if self._monitor:
                 self._folder.finish()
         logger.info("finished; the weights are in %s", self._folder.ckpt)
@@ -140,7 +142,7 @@ class _Run:
         self._validated_step = step
         scalars = self._evaluate(self._data.validation, step)
         weights = self._pipe.state_dict()
-        with together(self._job):
+        with self._job.mesh.world.together():
             for label in self._labels(step, scalars) if self._monitor else []:
                 name = f"{self._task.checkpoint_prefix}_{label}.pt"
                 write_weights(self._folder.ckpt / name, weights)
@@ -163,7 +165,7 @@ class _Run:
             started = time.monotonic()
             outcome = runner.evaluate(self._job, self._trainer, options, assembler, source)
             seconds = time.monotonic() - started
-            with together(self._job):
+            with self._job.mesh.world.together():
                 if self._monitor:
                     outcome.means["ex_per_s"] = outcome.examples / seconds
                     own = self._task.scalars(outcome)

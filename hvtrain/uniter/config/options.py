@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from hvtrain.pipeline.schedule import SCHEDULES
 from hvtrain.uniter.config.schema import (
     Count,
     Integer,
@@ -28,7 +29,7 @@ class Runtime(Settings):
     pipeline_stages: Annotated[Count, Field(le=1024)] = 1
     pipeline_executor: Literal["in-process", "process"] = "in-process"
     pipeline_microbatches: Count | None = None
-    pipeline_schedule: Literal["gpipe", "1f1b", "interleaved", "zero-bubble"] = "1f1b"
+    pipeline_schedule: Literal[*SCHEDULES] = "1f1b"  # type: ignore[valid-type]
     pipeline_split: list[str] | None = None
     pipeline_recompute: bool = False
     trace: Literal["off", "stage", "module"] = "stage"

@@ -97,7 +97,21 @@ def row_layout(lengths: Sequence[int] | np.ndarray) -> dict[str, np.ndarray]:
         "offsets": np.cumsum([0, *lengths], dtype=np.int32),  # where each begins, and the end
         "mask": mask,
         "slots": np.flatnonzero(mask),  # for each packed position, its place in the mask
+        **share_out(np.asarray(lengths)),
     }
+
+
+def share_out(lengths: np.ndarray) -> dict[str, np.ndarray]:
+    """Rows of unlike lengths, put several to a bin as long as the longest, to spare padding."""
+    width, starts = int(lengths.max()), np.empty_like(lengths)
+    filled = np.zeros_like(lengths)
+    for row in np.argsort(-lengths, kind="stable"):
+        first = np.argmax(filled + lengths[row] <= width)
+        starts[row] = first * width + filled[first]
+        filled[first] += lengths[row]
+    rows = np.full((np.count_nonzero(filled), width), -1, np.int32)
+    rows.flat[slots := _ranges(starts, lengths)] = np.repeat(np.arange(len(lengths)), lengths)
+    return {"bin_rows": rows, "bin_slots": slots}  # the row at each place; each position's place
 
 
 def present(lengths: np.ndarray) -> np.ndarray:

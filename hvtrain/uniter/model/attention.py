@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hvtrain.faults.exceptions import headline
+from hvtrain.internals import flash_attention_forward
 from hvtrain.uniter.data.batch import row_layout
 
 logger = logging.getLogger(__name__)
@@ -32,20 +34,18 @@ def attend(qkv: Tensor, layout: Layout, dropout: float) -> Tensor:
 def flash_attention(qkv: Tensor, layout: Layout, dropout: float) -> Tensor:
     # torch.nn.attention.varlen wraps this operator, but offers no dropout.
     offsets, longest = layout["offsets"], layout["mask"].size(1)
-    return torch.ops.aten._flash_attention_forward(
+    return flash_attention_forward(
         *qkv.unbind(1), offsets, offsets, longest, longest, dropout, False, False
-    )[0]
+    )
 
 
 def padded_attention(qkv: Tensor, layout: Layout, dropout: float) -> Tensor:
-    mask, slots = layout["mask"], layout["slots"]
-    has_padding = len(qkv) < mask.numel()
-    query, key, value = (part.transpose(1, 2) for part in pad(qkv, mask, slots).unbind(2))
-    attended = functional.scaled_dot_product_attention(
-        query, key, value, mask[:, None, None] if has_padding else None, dropout
-    )
-    attended = attended.transpose(1, 2).flatten(0, 1)
-    return attended.index_select(0, slots) if has_padding else attended
+    rows, slots = layout["bin_rows"], layout["bin_slots"]
+    bins = qkv.new_zeros(rows.numel(), *qkv.shape[1:]).index_copy_(0, slots, qkv)
+    query, key, value = (part.transpose(1, 2) for part in bins.unflatten(0, rows.shape).unbind(2))
+    in_one_row = rows[:, None, :, None] == rows[:, None, None, :]
+    attended = functional.scaled_dot_product_attention(query, key, value, in_one_row, dropout)
+    return attended.transpose(1, 2).flatten(0, 1).index_select(0, slots)
 
 
 def pad(packed: Tensor, mask: Tensor, slots: Tensor, fill: float = 0.0) -> Tensor:
@@ -65,7 +65,7 @@ def flash_works(device: torch.device, dtype: torch.dtype, head_size: int, dropou
     if isinstance(error, torch.OutOfMemoryError):
         raise error
     if error is not None:
-        _warn_once(str(error).strip().partition("\n")[0])
+        _warn_once(headline(error))
     return error is None
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hvtrain.internals import mark_size_unknown, promise_compiler
 from hvtrain.uniter.config.architecture import Architecture
 from hvtrain.uniter.model.attention import Layout, attend
 
@@ -91,14 +92,13 @@ class EncoderLayer(nn.Module):
         if not self.compiled:
             return _after_attention(self, attended, states), layout
         for tensor in (attended, states):
-            # The compiler may then assume nothing of this size, so one version serves them all.
-            torch._dynamo.decorators.mark_unbacked(tensor, 0, hint_override=_USUAL_POSITIONS)
+            mark_size_unknown(tensor, _USUAL_POSITIONS)
         return _compiled()(self, attended, states), layout
 
 
 def _after_attention(layer: EncoderLayer, attended: Tensor, states: Tensor) -> Tensor:
     """All of a layer that a compiler can fuse. Only the number of positions varies."""
-    torch._check(attended.size(0) == states.size(0))
+    promise_compiler(attended.size(0) == states.size(0))
     states = layer.attention["output"](attended, states)
     return layer.output(layer.intermediate(states), states)
 

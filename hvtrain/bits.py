@@ -1,0 +1,41 @@
+"""A tensor's memory, seen without regard to what it means."""
+
+import torch
+from torch import Tensor
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it fills a block of memory, in any order. A copy then has the same strides."""
+    return tensor.is_contiguous() or (
+        torch.empty_like(tensor, device="meta").stride() == tensor.stride()
+    )
+
+
+def as_dense(tensor: Tensor) -> Tensor:
+    """The same values, dense and detached. It is copied only if it must be."""
+    # The tests are cheaper than the operations that they save, and this runs for every transfer.
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    return tensor if is_dense(tensor) else tensor.contiguous()
+
+
+def in_memory_order(dense: Tensor) -> Tensor:
+    return dense.as_strided((dense.numel(),), (1,))
+
+
+def as_flat(tensor: Tensor) -> Tensor:
+    """The elements in logical order, side by side in memory."""
+    return in_memory_order(as_dense(tensor).contiguous())
+
+
+def as_words(flat: Tensor, size: int) -> Tensor:
+    """A flat tensor's bits as integers of `size` bytes, or narrower if those do not divide it."""
+    while flat.nbytes % size:
+        size //= 2
+    if not flat.numel():
+        return flat.new_empty(0, dtype=_INTEGERS[size])
+    misaligned = flat.storage_offset() * flat.itemsize % size
+    return (flat.clone() if misaligned else flat).view(_INTEGERS[size])

@@ -1,0 +1,1 @@
+"""Saving and resuming: what a checkpoint holds, its files, and the run's folder."""

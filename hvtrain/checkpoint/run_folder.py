@@ -1,0 +1,162 @@
+"""The output folder: who owns it, its checkpoints, and requests to stop."""
+
+import errno
+import fcntl
+import logging
+import os
+import re
+import shutil
+import signal
+import socket
+import threading
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+from hvtrain.checkpoint.contents import Checkpointer
+from hvtrain.checkpoint.files import MANIFEST, replaced_copy
+from hvtrain.comm.mesh import Mesh
+from hvtrain.errors import DamagedCheckpointError, InputError, shared
+
+log = logging.getLogger("hvtrain")
+
+STOP_FILE, LOCK_FILE = "STOP", ".lock"
+_LOCK_PATIENCE_SECONDS = 5.0  # the ranks of a job that was just killed take a moment to go
+_stop_signal = threading.Event()
+
+
+class RunFolder:
+    def __init__(self, mesh: Mesh, path: Path, keep: int) -> None:
+        self._mesh, self.path, self._keep = mesh, path, keep
+
+    def open(self) -> None:
+        """Every rank calls this."""
+        self._mesh.world.from_first(self._claim)
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        if on_main_thread and signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL:
+            signal.signal(signal.SIGUSR1, lambda *_: _stop_signal.set())
+
+    def wants_stop(self) -> bool:
+        """Local knowledge, for the verdict to share."""
+        return _stop_signal.is_set() or (self._mesh.rank == 0 and (self.path / STOP_FILE).exists())
+
+    def clear_stop(self) -> None:
+        _stop_signal.clear()
+        if self._mesh.rank == 0:
+            (self.path / STOP_FILE).unlink(missing_ok=True)
+
+    def save(self, checkpointer: Checkpointer, step: int) -> Path:
+        folder = self.path / "checkpoints" / f"step-{step:08d}"
+        checkpointer.save(folder)
+        self._mesh.world.from_first(lambda: self._prune(step))
+        return folder
+
+    def resume(self, checkpointer: Checkpointer) -> bool:
+        world = self._mesh.world
+        names = world.from_first(lambda: [p.name for p in list_checkpoints(self.path)])
+        damaged: list[tuple[Path, Exception]] = []
+        for folder in (self.path / "checkpoints" / name for name in reversed(names)):
+            try:
+                checkpointer.load(folder)
+            except DamagedCheckpointError as error:
+                damaged.append((folder, error))
+                continue
+            world.from_first(partial(_announce, folder, damaged))
+            return True
+        if damaged:
+            raise shared(
+                InputError(
+                    f"No checkpoint in {self.path} is intact: {damaged[0][1]}. Restore one from a "
+                    "copy, or move the `checkpoints` folder away to start again."
+                )
+            )
+        return False
+
+    def _claim(self) -> None:
+        self._lock = claim(self.path)
+
+    def _prune(self, step: int) -> None:
+        earlier = [p for p in list_checkpoints(self.path) if _step_of(p) <= step]
+        for folder in earlier[: -self._keep]:
+            # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
+            doomed = folder.with_name(f"{folder.name}.partial")
+            shutil.rmtree(doomed, ignore_errors=True)
+            folder.rename(doomed)
+        for leftover in (self.path / "checkpoints").glob("step-*.partial"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+def claim(path: Path) -> object:
+    """Keep other processes out of the folder for as long as the result is kept."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        key = path.resolve()
+        lock = _locks[key] = _locks.get(key) or _Lock(key / LOCK_FILE)
+    except OSError as error:
+        raise InputError(f"Cannot use output_dir {path}: {error}.") from None
+    return lock
+
+
+def find_checkpoint(path: Path) -> Path:
+    """`path` is a checkpoint, or an output folder, which stands for its newest."""
+    for folder in (path, replaced_copy(path), *reversed(list_checkpoints(path))):
+        if (folder / MANIFEST).is_file():
+            return folder
+    raise InputError(
+        f"{path} holds no checkpoint. Name a folder that Trainer.save wrote, or an output_dir; "
+        "for bare weights, use pipe.load_state_dict."
+    )
+
+
+def list_checkpoints(run: Path) -> list[Path]:
+    """Oldest first."""
+    found = (run / "checkpoints").glob("step-*")
+    return sorted((p for p in found if re.fullmatch(r"step-\d+", p.name)), key=_step_of)
+
+
+def _step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))
+
+
+def _announce(folder: Path, damaged: list[tuple[Path, Exception]]) -> None:
+    for path, error in damaged:
+        aside = path.with_name(f"{path.name}.damaged-{time.time_ns()}")
+        path.rename(aside)
+        log.warning("%s. Moved it to %s, and fell back to an earlier one.", error, aside.name)
+    log.info("resumed from %s", folder)
+
+
+class _Lock:
+    """A record lock: it ends with its process, works over NFS, and is not passed to forks."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
+        while not self._acquire():
+            if time.monotonic() > deadline:
+                owner = os.pread(self._descriptor, 200, 0).decode(errors="replace")
+                raise InputError(
+                    f"Another job ({owner}) is using {path.parent}. Stop it, or choose another "
+                    "output_dir."
+                )
+            time.sleep(0.1)
+        os.ftruncate(self._descriptor, 0)
+        os.write(self._descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+
+    def __del__(self, close: Any = os.close) -> None:
+        if hasattr(self, "_descriptor"):
+            close(self._descriptor)
+
+    def _acquire(self) -> bool:
+        try:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                return False
+            log.warning("this file system has no locks (%s); start only one job here", error)
+        return True
+
+
+_locks: WeakValueDictionary[Path, _Lock] = WeakValueDictionary()

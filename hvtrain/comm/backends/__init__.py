@@ -1,0 +1,1 @@
+"""The libraries that carry bytes between ranks, behind one small interface."""

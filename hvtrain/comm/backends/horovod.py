@@ -1,0 +1,125 @@
+"""Collectives on Horovod, under its MPI or its Gloo controller."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvtrain.comm.backends.base import Backend, Line, Ranks, Wait
+from hvtrain.comm.backends.gloo import GlooLine, join_torch, new_gloo_group
+from hvtrain.comm.backends.mpi import MpiLine, mpi_allgather, own_communicator, start_mpi
+from hvtrain.comm.polling import poll_until
+from hvtrain.errors import InputError
+
+
+class HorovodBackend(Backend):
+    name = "horovod"
+
+    def __init__(self, expected_size: int, *, needs_groups: bool) -> None:
+        # Without this, Open MPI's spinning starves ranks that share a core: 60 ms a call.
+        os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+        self._hvd = hvd = _import_horovod()
+        if not hvd.is_initialized():
+            if needs_groups:
+                _prepare_for_stages()
+            hvd.init(process_sets="dynamic" if needs_groups else None)
+        self.rank, self.size = hvd.rank(), hvd.size()
+        self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
+        if self.size != expected_size:
+            raise InputError(
+                f"The launcher started {expected_size} ranks, but Horovod joined {self.size}, so "
+                "they would train separately. Run `hvtrain install-horovod` with this launcher's "
+                "MPI on the PATH, or launch with `horovodrun --gloo`."
+            )
+        self._sets = {tuple(range(self.size)): hvd.global_process_set}
+        self.reduces_over_nccl, self.has_mpi = bool(hvd.nccl_built()), hvd.mpi_enabled()
+        self._lines: Any = None  # MPI's communicator or Gloo's group for them
+
+    def add_group(self, ranks: Ranks) -> None:
+        if ranks in self._sets:
+            return
+        if not os.environ.get("HOROVOD_DYNAMIC_PROCESS_SETS"):
+            raise InputError(
+                "One rank per stage needs Horovod's dynamic process sets. Call hvtrain.init() "
+                "before hvd.init(), or use hvd.init(process_sets='dynamic')."
+            )
+        self._sets[ranks] = self._hvd.add_process_set(list(ranks))
+
+    def allreduce(self, tensor: Tensor, name: str, ranks: Ranks) -> Wait:
+        if tensor.is_cuda and not self._hvd.cuda_built():
+            raise InputError(
+                "This Horovod was built without CUDA. Install the CUDA toolkit and run "
+                "`hvtrain install-horovod`, or launch with torchrun."
+            )
+        summed = tensor.float() if tensor.dtype == torch.bfloat16 else tensor  # Horovod has none
+        handle = self._hvd.allreduce_async_(
+            summed, name=name, op=self._hvd.Sum, process_set=self._sets[ranks]
+        )
+
+        def wait() -> None:
+            self._finish(handle, tensor)
+            if summed is not tensor:
+                tensor.copy_(summed)
+
+        return wait
+
+    def broadcast(self, data: Tensor, root: int, ranks: Ranks) -> None:
+        name = f"hvtrain.broadcast.{root}.{len(data)}"
+        self._finish(self._hvd.broadcast_async_(data, root, name, process_set=self._sets[ranks]))
+
+    def allgather(self, row: Tensor, ranks: Ranks, *, agreed: bool) -> Tensor:
+        if agreed and self.has_mpi and self._lines is not None and len(ranks) == self.size:
+            return mpi_allgather(self._lines, row)  # it need not wait for Horovod's next cycle
+        name = f"hvtrain.allgather.{len(row)}"
+        return self._finish(self._hvd.allgather_async(row[None], name, self._sets[ranks]))
+
+    def prepare_lines(self, open_store: Callable[[], Any]) -> None:
+        if self._lines is None and self.has_mpi:
+            self._lines = own_communicator()
+        elif self._lines is None:
+            if interface := os.environ.get("HOROVOD_GLOO_IFACE"):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            join_torch(
+                "gloo", lambda: {"store": open_store(), "rank": self.rank, "world_size": self.size}
+            )
+            self._lines = new_gloo_group()
+
+    def line(self, peer: int, tag: int) -> Line:
+        return (MpiLine if self.has_mpi else GlooLine)(self._lines, peer, tag)
+
+    def _finish(self, handle: int, tensor: Tensor | None = None) -> Any:
+        def done() -> bool:
+            if tensor is not None and tensor.is_cuda:
+                torch.cuda.current_stream(tensor.device).query()  # raises if the device has failed
+            return self._hvd.poll(handle)
+
+        poll_until(done)
+        return self._hvd.synchronize(handle)
+
+
+def _prepare_for_stages() -> None:
+    if not torch.cuda.is_available():
+        # Each cycle of Horovod's thread interrupts one stage's work, and so every stage's.
+        os.environ.setdefault("HOROVOD_CYCLE_TIME", "5")
+    if "HOROVOD_GLOO_RENDEZVOUS_ADDR" not in os.environ:
+        # Whichever starts MPI also ends it. Horovod would do so on all ranks as soon as one
+        # exits, and a peer that is waiting for activations would crash.
+        start_mpi()
+
+
+def _import_horovod() -> Any:
+    try:
+        # With its extension missing, Horovod prints a warning and imports an empty shell.
+        with contextlib.redirect_stdout(None):
+            import horovod.torch as hvd
+        if not hasattr(hvd, "init"):
+            raise ImportError("its PyTorch extension was not built")
+    except Exception as error:
+        raise InputError(
+            f"This job was started by horovodrun or mpirun, but Horovod does not load ({error}). "
+            "Run `hvtrain install-horovod`, or launch with torchrun."
+        ) from error
+    return hvd

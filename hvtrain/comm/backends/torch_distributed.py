@@ -1,0 +1,60 @@
+"""Collectives on torch.distributed."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hvtrain.comm.backends.base import PATIENCE, Backend, Line, Ranks, Wait
+from hvtrain.comm.backends.gloo import GlooLine, join_torch, new_gloo_group
+from hvtrain.comm.polling import poll_until
+
+
+class TorchBackend(Backend):
+    name = "torch"
+
+    def __init__(self) -> None:
+        self.reduces_over_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+        join_torch("cpu:gloo,cuda:nccl" if self.reduces_over_nccl else "gloo")
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
+        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
+        self._host_groups: dict[Ranks, Any] = {}
+        self._gpu_groups: dict[Ranks, Any] = {}
+        self._lines: Any = None  # Gloo's group for them
+        self.add_group(tuple(range(self.size)))
+
+    def add_group(self, ranks: Ranks) -> None:
+        if ranks in self._host_groups:
+            return
+        self._host_groups[ranks] = new_gloo_group(list(ranks))
+        if self.reduces_over_nccl:
+            self._gpu_groups[ranks] = dist.new_group(list(ranks), PATIENCE, "nccl")
+
+    def allreduce(self, tensor: Tensor, name: str, ranks: Ranks) -> Wait:
+        groups = self._gpu_groups if tensor.is_cuda and self._gpu_groups else self._host_groups
+        work = dist.all_reduce(tensor, group=groups[ranks], async_op=True)
+
+        def wait() -> None:
+            work.wait()
+            # NCCL holds up only the stream, and the watchdog must see who waits for whom.
+            poll_until(work.is_completed)
+
+        return wait
+
+    def broadcast(self, data: Tensor, root: int, ranks: Ranks) -> None:
+        dist.broadcast(data, root, self._host_groups[ranks])
+
+    def allgather(self, row: Tensor, ranks: Ranks, *, agreed: bool) -> Tensor:
+        rows = row.new_empty(len(ranks), len(row))
+        dist.all_gather(list(rows), row, self._host_groups[ranks])
+        return rows
+
+    def prepare_lines(self, open_store: Callable[[], Any]) -> None:
+        self._lines = self._lines or new_gloo_group()
+
+    def line(self, peer: int, tag: int) -> Line:
+        return GlooLine(self._lines, peer, tag)

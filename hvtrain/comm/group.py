@@ -1,0 +1,131 @@
+"""A set of ranks, and its collectives. Nothing here is unpickled."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvtrain.bits import as_flat, as_words
+from hvtrain.comm.backends.base import Backend, Ranks, Wait
+from hvtrain.comm.progress import Progress
+from hvtrain.errors import DamagedCheckpointError, InputError, shared
+from hvtrain.internals import no_dispatch
+
+_BROADCAST_BYTES = 64 * 2**20
+_SHARED_ERRORS = (DamagedCheckpointError, InputError, OSError)
+
+
+class Group:
+    """All its ranks make the same calls in the same order. It tells the watchdog of its waits."""
+
+    def __init__(self, backend: Backend, ranks: Ranks, progress: Progress) -> None:
+        self.ranks, self.size = ranks, len(ranks)
+        self._backend, self._progress = backend, progress
+        self._rank, self._is_first = backend.rank, backend.rank == ranks[0]
+
+    def gather_bytes(self, data: bytes, call: str, *, agreed: bool = False) -> list[bytes]:
+        """Every rank's `data`. `agreed` vouches for their equal length, and may be quicker."""
+        with self._waiting(call), no_dispatch():  # bookkeeping, of no concern to any probe
+            if self.size == 1:
+                return [data]
+            row = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+            rows = self._backend.allgather(row, self.ranks, agreed=agreed)
+            return [peer.tobytes() for peer in rows.numpy()]
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's JSON value."""
+        text = json.dumps(value).encode()
+        longest = max(map(int.from_bytes, self.gather_bytes(len(text).to_bytes(8), "gather")))
+        # Few distinct widths, because Horovod caches each one.
+        padded = text.ljust(1 << longest.bit_length())
+        return [json.loads(row) for row in self.gather_bytes(padded, "gather")]
+
+    def barrier(self) -> None:
+        self.gather_bytes(b"\0", "barrier")
+
+    @torch.no_grad()
+    def broadcast(self, tensors: Sequence[Tensor], root: int) -> None:
+        """Overwrite `tensors` with the root's, bit for bit, whatever their type and device."""
+        for batch in _batches(tensors) if self.size > 1 else ():
+            sizes = [tensor.nbytes for tensor in batch]
+            data = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
+            parts = list(zip(batch, data.split(sizes), strict=True))
+            for tensor, part in parts if self._rank == root else ():
+                part.copy_(as_words(as_flat(tensor), 1))
+            with self._waiting("broadcast"):
+                self._backend.broadcast(data, root, self.ranks)
+            for tensor, part in () if self._rank == root else parts:
+                tensor.copy_(part.clone().view(tensor.dtype).view(tensor.shape))  # clone: alignment
+
+    def allreduce(self, tensor: Tensor, name: str) -> Wait:
+        """Start an in-place sum, after the current stream. Call the result on that stream."""
+        wait = self._backend.allreduce(tensor, name, self.ranks)
+
+        def finish() -> None:
+            with self._waiting("allreduce"):
+                wait()
+
+        return finish
+
+    def count_wrong_sums(self, device: torch.device | str, elements: int) -> int:
+        """Try an allreduce. The first on a GPU also sets NCCL up, which blocks and allocates."""
+        # Small whole numbers, so that the sum is exact in any order.
+        terms = torch.arange(elements) * (1 + torch.tensor(self.ranks))[:, None] % 251
+        summed = terms[self.ranks.index(self._rank)].to(device, torch.float32)
+        with self._waiting("allreduce"):
+            self._backend.allreduce(summed, f"hvtrain.trial.{summed.device.type}", self.ranks)()
+            return int(torch.count_nonzero(summed.cpu() != terms.sum(0)))
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Around long work with no collective in it: any rank's input or file error is all's."""
+        problem = None
+        try:
+            with self._progress.busy():
+                yield
+        except _SHARED_ERRORS as error:
+            problem = [[isinstance(error, kind) for kind in _SHARED_ERRORS].index(True), str(error)]
+        for kind, message in filter(None, self.gather(problem)):
+            raise shared(_SHARED_ERRORS[kind](message))
+
+    def from_first(self, work: Callable[[], Any]) -> Any:
+        """The JSON result of work that only the first rank does."""
+        with self.together():
+            result = work() if self._is_first else None
+        return self.gather(result)[0]
+
+    def require_agreement(self, settings: dict[str, Any]) -> None:
+        digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()
+        if len(set(self.gather(digest))) == 1:
+            return
+        first, *others = self.gather(settings)
+        difference = next(
+            (
+                f"{key}: rank {self.ranks[0]} has {first.get(key)}, and rank {rank} has "
+                f"{other.get(key)}"
+                for rank, other in zip(self.ranks[1:], others, strict=True)
+                for key in first | other
+                if first.get(key) != other.get(key)
+            ),
+            "the order of their parameters",
+        )
+        message = f"The ranks disagree on {difference}. All must build the same model and options."
+        raise shared(InputError(message))
+
+    def _waiting(self, call: str) -> AbstractContextManager[None]:
+        return self._progress.waiting(call, None if self.size == self._backend.size else self.ranks)
+
+
+def _batches(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    batch, size = [], 0
+    for tensor in (tensor for tensor in tensors if tensor.nbytes):
+        batch.append(tensor)
+        if (size := size + tensor.nbytes) >= _BROADCAST_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,1 @@
+"""One check a file. A module here that defines `CHECK` runs under `Trainer` and `watch`."""

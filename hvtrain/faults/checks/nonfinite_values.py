@@ -1,0 +1,47 @@
+"""A loss or a gradient that is NaN or infinite. A replay finds the operation that made it so."""
+
+from collections import Counter
+
+from hvtrain.faults.check import Check, Numbers
+from hvtrain.faults.evidence import Evidence
+from hvtrain.faults.origins import origin_report, trace_back
+from hvtrain.faults.report import Report
+from hvtrain.faults.status import Flag
+
+_OVERFLOWS_BEFORE_REPLAY = 3
+
+
+class NonfiniteValues(Check):
+    order = 50
+
+    def __init__(self) -> None:
+        self._overflows: Counter[int] = Counter()  # in a row, for each loss_id
+
+    def doubts_overflow(self, loss_id: int = 0) -> bool:
+        """Whether one more overflow will be replayed at scale 1."""
+        return (self._overflows[loss_id] + 1) % _OVERFLOWS_BEFORE_REPLAY == 0
+
+    def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
+        """None too for an overflow that a lower loss scale may cure."""
+        flags, loss_id = evidence.status.flags, evidence.status.loss_id
+        symptom = "losses" if Flag.NONFINITE_LOSS in flags else "gradients"
+        scaled = symptom == "gradients" and Flag.SCALE_CAN_FALL in flags
+        is_finite = not flags & (Flag.NONFINITE_LOSS | Flag.NONFINITE_GRADIENT)
+        if evidence.closing:
+            return None
+        if not is_finite and scaled and not self.doubts_overflow(loss_id):
+            self._overflows[loss_id] += 1
+            return None
+        self._overflows[loss_id] = 0
+        if is_finite:
+            return None
+        findings = evidence.mesh.world.gather(evidence.replay(unscaled=scaled))
+        if birth := trace_back(findings, symptom, evidence.mesh.columns):
+            origin, ranks = birth
+            if origin["cause"] == "input":
+                origin["examples"] = findings[ranks[0]].get("examples", [])
+            return origin_report(evidence.step, ranks, origin, symptom, scaled=scaled)
+        return evidence.explain(symptom, findings, scaled=scaled)
+
+
+CHECK = NonfiniteValues

@@ -1,0 +1,65 @@
+"""Weights that an update has made NaN or infinite. They are seen at the start of the next step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hvtrain.faults.check import Check, Numbers
+from hvtrain.faults.evidence import Evidence
+from hvtrain.faults.report import Report, make_report
+from hvtrain.trace.weights import Checked, confirm_nonfinite, find_suspects
+
+
+class NonfiniteWeights(Check):
+    order, fields = 20, "?"
+
+    def tensors(self, evidence: Evidence) -> Sequence[Checked]:
+        return evidence.weights
+
+    def changed_in(self, evidence: Evidence) -> int:
+        return evidence.step - 1
+
+    def probe(self, evidence: Evidence) -> None:
+        self._found = find_suspects(self.tensors(evidence), evidence.readout)
+
+    def summarise(self, evidence: Evidence) -> Numbers:
+        self._suspects = evidence.without_masks(self._found()) if self.tensors(evidence) else []
+        return (bool(self._suspects),)
+
+    def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
+        if (True,) not in summaries:
+            return None
+        found = evidence.mesh.world.gather(confirm_nonfinite(self._suspects))
+        return nonfinite_report(self.changed_in(evidence), found)
+
+
+def nonfinite_report(step: int, found: Sequence[list[dict[str, Any]]]) -> Report | None:
+    """`found` holds each rank's confirmed tensors, and `step` is the one that changed them."""
+    everything = [item for items in found for item in items]
+    if not everything:
+        return None  # the suspects were only huge
+    first = min(everything, key=lambda item: item["number"])
+    if first["role"] == "buffer":
+        when, advice = "after this step's forward pass", "Check the range of its module's input."
+    elif step == 0:
+        when, advice = "before the first step", "Check the initialisation or the loaded weights."
+    else:
+        when = "after this step's update, although its gradient was finite"
+        advice = (
+            "Check the optimizer: eps=0, or an eps too small for float16, divides zero by zero, "
+            "and too high a rate overflows. No checkpoint holds these values."
+        )
+    return make_report(
+        "nonfinite-update",
+        f"{first['count']} of the {first['of']} values of {first['role']} '{first['name']}' are "
+        f"not finite {when}.",
+        advice,
+        step=step,
+        ranks=[r for r, own in enumerate(found) if first["number"] in (i["number"] for i in own)],
+        stage=first["stage"],
+        module=first["name"],
+        phase="update",
+        evidence={"tensors": sorted({item["name"] for item in everything})[:20]},
+    )
+
+
+CHECK = NonfiniteWeights

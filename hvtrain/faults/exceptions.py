@@ -1,0 +1,152 @@
+"""Reports for exceptions: running out of memory, a failed device, and all the rest."""
+
+import re
+import traceback
+from typing import Any, NamedTuple
+
+import torch
+
+from hvtrain.comm.group import Group
+from hvtrain.comm.mailbox import ProtocolError
+from hvtrain.comm.mesh import Mesh
+from hvtrain.comm.progress import Position
+from hvtrain.devices.memory import UnorderedAccessError
+from hvtrain.errors import InputError, PeerAbortedError, shared
+from hvtrain.faults.races import race_report
+from hvtrain.faults.report import Report, make_report, place_of
+
+# The host's allocator, CUDA's own, and those of cuBLAS, cuDNN and their like.
+_ALLOCATION_FAILURE = re.compile(
+    "can't allocate memory|CUDA error: out of memory|_ALLOC(ATION)?_FAILED"
+)
+_TRACEBACK_CHARACTERS = 8000
+
+
+class Failure(NamedTuple):
+    """An exception that ended this rank's part in a pass."""
+
+    error: Exception
+    position: Position
+
+
+def own_error(failure: Failure | None) -> Exception | None:
+    """None too if this rank only stopped because another did."""
+    return None if failure is None or isinstance(failure.error, PeerAbortedError) else failure.error
+
+
+def headline(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:500]
+
+
+def is_device_error(error: BaseException) -> bool:
+    """After one of these, nothing on the device can be read."""
+    if is_out_of_memory(error):
+        return False
+    return isinstance(error, torch.AcceleratorError) or str(error).startswith("CUDA error")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and bool(_ALLOCATION_FAILURE.search(str(error)))
+    )
+
+
+def ends_the_job(error: BaseException, position: Position) -> bool:
+    """Whether the ranks cannot even agree on it, or an update is left half applied."""
+    half_applied = position.phase == "optimizer"
+    return half_applied or is_device_error(error) or isinstance(error, ProtocolError)
+
+
+def local_report(mesh: Mesh, error: BaseException) -> Report:
+    """For an error that this rank cannot share by a collective."""
+    step, position = mesh.progress.step, mesh.progress.position
+    if position.stage is None and mesh.columns > 1:
+        position = position._replace(stage=mesh.column)
+    failure = describe_failure(error, position)
+    report = _error_report(step, {mesh.rank: failure})
+    if is_device_error(error):
+        return _device_report(mesh, report["evidence"])
+    if isinstance(error, ProtocolError):
+        return make_report(
+            "collective-mismatch",
+            f"rank {mesh.rank} {error}.",
+            "The ranks of one replica must read the same batches, and call step, evaluate and the "
+            "pipeline in the same order. If they do, check the transport.",
+            step=step,
+            ranks=[mesh.rank, error.peer],
+            evidence=report["evidence"],
+            **place_of(failure),
+        )
+    if report["kind"] == "out-of-memory" and position.phase == "optimizer":
+        report["message"] += " The update is half applied, so it cannot be tried again."
+        report["advice"] = "The optimizer's state does not fit. Use more stages."
+    return report
+
+
+def shared_report(world: Group, step: int, failure: Failure | None) -> Report | None:
+    """All ranks call this. One rank's bad input is raised on every rank, and is no fault."""
+    error = own_error(failure)
+    failures = world.gather(describe_failure(*failure) if failure and error else None)
+    found = {rank: failure for rank, failure in enumerate(failures) if failure}
+    bad_inputs = {rank: f["bad_input"] for rank, f in found.items() if f["bad_input"]}
+    for rank, message in bad_inputs.items():
+        whose = "" if len(bad_inputs) == world.size else f"On rank {rank}: "
+        raise shared(InputError(whose + message)) from error
+    return _error_report(step, found) if found else None
+
+
+def _device_report(mesh: Mesh, evidence: dict[str, Any]) -> Report:
+    progress = mesh.progress
+    suspect = (progress.unfinished or progress.position)._asdict()
+    last = progress.finished and progress.finished._asdict()
+    known = "No work is known to have finished before it."
+    if last is not None:
+        known = "The last work known to have finished is the {phase} pass of stage {stage}, "
+        known = known.format(**last) + f"micro-batch {last['microbatch']}."
+    return make_report(
+        "device-error",
+        f"the device failed, and this {suspect['phase']} work is the first that did not finish. "
+        f"{known} The error surfaced as {evidence['error']}",
+        "A device reports errors late, so the traceback may show an innocent call; "
+        "CUDA_LAUNCH_BLOCKING=1 makes it exact. `hvtrain doctor` looks for a display watchdog "
+        "and mixed GPUs. Run the same command again to resume from the last checkpoint.",
+        step=progress.step,
+        ranks=[mesh.rank],
+        evidence=evidence | {"finished": last, "unfinished": suspect},
+        **place_of(suspect),
+    )
+
+
+def describe_failure(error: BaseException, position: Position) -> dict[str, Any]:
+    """As JSON, so that ranks can share it."""
+    failure: dict[str, Any] = position._asdict() | {
+        "error": type(error).__name__ + f": {headline(error)}" * bool(headline(error)),
+        "traceback": "".join(traceback.format_exception(error))[-_TRACEBACK_CHARACTERS:],
+        "out_of_memory": is_out_of_memory(error),
+        "bad_input": str(error) if isinstance(error, InputError) else None,
+    }
+    if isinstance(error, UnorderedAccessError):
+        accesses = {"earlier": str(error.earlier), "later": str(error.later)}
+        failure["race"] = accesses | {"missing": error.remedy}
+    return failure
+
+
+def _error_report(step: int, found: dict[int, dict[str, Any]]) -> Report:
+    worst = {rank: f for rank, f in found.items() if not f["out_of_memory"]} or found
+    rank, first = next(iter(worst.items()))
+    if "race" in first:
+        return race_report(step, rank, first)
+    advice = "Fix the cause of this exception; the other ranks only stopped with it."
+    if first["out_of_memory"] and first["phase"] == "loading":
+        advice = "The loader cannot be tried again. Give it smaller batches, and resume."
+    elif first["out_of_memory"]:
+        advice = "Use more micro-batches or stages, recompute=True, or a smaller batch."
+    return make_report(
+        "out-of-memory" if first["out_of_memory"] else "rank-error",
+        f"during {first['phase']}: {first['error'].rstrip('.')}.",
+        advice,
+        step=step,
+        ranks=worst,
+        evidence={"error": first["error"], "traceback": first["traceback"]},
+        **place_of(first),
+    )

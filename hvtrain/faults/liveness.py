@@ -1,0 +1,157 @@
+"""From what each rank last said, and when, to the one that is at fault. No clocks, no sockets."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from hvtrain.faults.report import Report, make_report, name_ranks
+
+SETTLE_SECONDS = 1.5  # several heartbeats, so that a wait which has just ended is not held to last
+BUSY_PATIENCE = 10  # timeouts of silence; long work in C may keep the GIL from the heartbeat
+
+_LOST_ADVICE = (
+    "Look in that host's system log (`dmesg`) for the out-of-memory killer, and for a crash or a "
+    "pre-emption. Run the same command again to resume from the last checkpoint."
+)
+_HANG_ADVICE = (
+    "Its stack shows where it is stuck. If that work is only slow, put it inside "
+    "`with job.busy():` or raise `timeout`."
+)
+
+
+@dataclass
+class Peer:
+    """`status` is the rank's last heartbeat. The times are on the judge's clock."""
+
+    status: dict[str, Any]
+    heard_at: float
+    moved_at: float
+    closed: bool = False
+
+    def hear(self, status: dict[str, Any], now: float) -> None:
+        if any(status[key] != self.status[key] for key in ("moves", "state")):
+            self.moved_at = now
+        self.status, self.heard_at = status, now
+
+    @property
+    def state(self) -> str:
+        """running, exited, terminated (by a signal), failed, or cut off (by a peer's failure)."""
+        return self.status["state"]
+
+    def waits_for(self, rank: int) -> bool:
+        others = self.status["waiting_for"]
+        return bool(self.status["waiting_in"]) and (others is None or rank in others)
+
+
+def judge(peers: dict[int, Peer], now: float, timeout: float, *, whole: bool) -> Report | None:
+    """`whole` says that `peers` is the whole job, and not just one rank and rank 0."""
+    live = {rank: peer for rank, peer in peers.items() if peer.state in ("running", "cut off")}
+    stuck = all(now - p.moved_at > timeout and not p.status["busy"] for p in live.values())
+    for rank, peer in live.items():
+        if peer.closed:
+            # If Horovod started MPI, one rank's exit ends it, and crashes those that still use it.
+            gone = [other for other, p in peers.items() if p.state == "exited"]
+            if gone and peer.status["training"]:
+                return _left_early(peers, gone[0])
+            return _lost(peers, rank, "died without a word, as after SIGKILL or a crash")
+        # A stopped rank last moved before it last spoke, so it would pass for a hung one first.
+        patience = timeout / 2 if stuck else timeout * (BUSY_PATIENCE if peer.status["busy"] else 1)
+        if (silence := now - peer.heard_at) > patience:
+            return _lost(peers, rank, f"has sent no heartbeat for {silence:.0f} s, as if stopped")
+    if failed := [rank for rank, peer in peers.items() if peer.state == "failed"]:
+        first = peers[min(failed, key=lambda rank: peers[rank].moved_at)]
+        if whole or first.closed:  # else rank 0 is there to announce it
+            return first.status["report"]
+    for rank, peer in peers.items():
+        if peer.state == "exited" and any(_misses(v, rank, peer, now) for v in peers.values()):
+            return _left_early(peers, rank)
+        if live and peer.state == "terminated" and now - peer.moved_at > SETTLE_SECONDS / 2:
+            return _lost(peers, rank, "was ended by a signal that the others did not get")
+    if whole and stuck and any(peer.status["waiting_in"] for peer in live.values()):
+        return _stuck(peers, live, timeout)
+    return None
+
+
+def _misses(victim: Peer, rank: int, gone: Peer, now: float) -> bool:
+    if victim.state == "terminated":  # by the launcher, because of that exit
+        return victim.status["training"]
+    waited = now - max(victim.moved_at, gone.moved_at) > SETTLE_SECONDS
+    return victim.state == "cut off" or (
+        victim.state == "running" and victim.waits_for(rank) and waited
+    )
+
+
+def _lost(peers: dict[int, Peer], rank: int, how: str) -> Report:
+    message = f"this rank {how}. It was last seen {_doing(peers[rank])}."
+    return _report("rank-lost", peers, [rank], message, _LOST_ADVICE)
+
+
+def _left_early(peers: dict[int, Peer], rank: int) -> Report:
+    message = f"this rank exited early, {_doing(peers[rank])}, while the others still needed it."
+    advice = (
+        "Look for sys.exit, a `return` or a shorter loop on this rank. Every rank must make the "
+        "same calls; Trainer.fit and evaluate take care of uneven data."
+    )
+    return _report("rank-error", peers, [rank], message, advice)
+
+
+def _stuck(peers: dict[int, Peer], live: dict[int, Peer], timeout: float) -> Report:
+    waits = "; ".join(
+        f"rank {r} is at step {p.status['step']}, {_doing(p)}" for r, p in live.items()
+    )
+    summary = f"no rank has made progress for {timeout:g} s"
+    if roots := [rank for rank, peer in live.items() if not peer.status["waiting_in"]]:
+        message = f"{summary}, and this one waits for no other: {waits}."
+        return _report("hang", peers, roots, message, _HANG_ADVICE)
+    places = {(peer.status["step"], peer.status["waiting_in"]) for peer in live.values()}
+    receivers = [rank for rank, peer in live.items() if peer.status["waiting_in"] == "receive"]
+    if len({step for step, _ in places}) > 1 or (len(places) > 1 and not receivers):
+        advice = "Every rank must make the same collective calls in the same order."
+        message = f"the ranks wait in different calls: {waits}."
+        return _report("collective-mismatch", peers, live, message, advice)
+    ranks = list(live)
+    if receivers:
+        receiver = min(receivers, key=lambda rank: _earliness(live[rank].status))
+        ranks = [receiver, *live[receiver].status["waiting_for"]]
+    message = f"{summary}. All wait, so a message between {name_ranks(ranks)} was lost: {waits}."
+    advice = "Check the network between these ranks, and run `hvtrain doctor` under the launcher."
+    return _report("hang", peers, ranks, message, advice)
+
+
+def _earliness(status: dict[str, Any]) -> tuple[bool, int, int]:
+    backward, stage = status["phase"] == "backward", status["stage"] or 0
+    return backward, status["microbatch"] or 0, -stage if backward else stage
+
+
+def _doing(peer: Peer) -> str:
+    status = peer.status
+    if status["waiting_in"]:
+        others = [rank for rank in status["waiting_for"] or () if rank != status["rank"]]
+        return f"waiting in {status['waiting_in']} for {name_ranks(others) or 'the others'}"
+    return f"in phase '{status['phase']}'"
+
+
+def _report(
+    kind: str, peers: dict[int, Peer], ranks: Iterable[int], message: str, advice: str
+) -> Report:
+    ranks = list(ranks)
+    root = peers[ranks[0]].status
+    position = root["unfinished"] if kind == "hang" and root["phase"] == "device" else None
+    phase, stage, microbatch = position or (root["phase"], root["stage"], root["microbatch"])
+    stage = root["own_stage"] if stage is None else stage
+    shown = ("state", "step", "phase", "stage", "microbatch", "waiting_in", "waiting_for", "stack")
+    statuses = {
+        rank: {key: peer.status[key] for key in (*shown, "finished", "unfinished")}
+        for rank, peer in sorted(peers.items())
+    }
+    return make_report(
+        kind,
+        message,
+        advice,
+        step=root["step"],
+        ranks=ranks,
+        stage=stage,
+        microbatch=microbatch,
+        phase=phase,
+        evidence={"ranks": statuses} | ({"stack": root["stack"]} if root["stack"] else {}),
+    )

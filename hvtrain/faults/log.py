@@ -1,0 +1,66 @@
+"""Keep the evidence of a fault: the report, each stage's history, and the offending batch."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hvtrain.comm.mesh import Mesh
+from hvtrain.faults.history import History
+from hvtrain.faults.report import Report, strict_json, write_report
+from hvtrain.tree import flatten, tensor_names
+
+BATCH_VERSION = 1
+log = logging.getLogger("hvtrain")
+
+
+class FaultLog:
+    def __init__(self, mesh: Mesh, output_dir: Path | None) -> None:
+        self._mesh, self._output_dir = mesh, output_dir
+        self.history = History()
+
+    def file(
+        self, report: Report, batches: list[Any], context: dict[str, Any] | None = None
+    ) -> Report:
+        """All ranks call this with one report. `context` is this rank's view of the step."""
+        mesh = self._mesh
+        at_fault = mesh.rank in report["ranks"]
+        shown = mesh.replica == report["ranks"][0] // mesh.columns if report["ranks"] else False
+        own = {
+            "batch": self._save_batches(report, batches) if at_fault and batches else None,
+            "history": self.history.steps() if shown else None,
+            "context": context if shown else None,
+        }
+        gathered = mesh.world.gather(strict_json(own))
+        for part in ("batch", "history", "context"):
+            found = {str(rank): own[part] for rank, own in enumerate(gathered) if own[part]}
+            report["evidence"] |= {part: found} if found else {}
+        path = write_report(report, self._output_dir) if mesh.rank == 0 else None
+        if mesh.rank == 0 and not report["fatal"]:
+            log.warning("%s: %s %s", report["kind"], report["message"], report["advice"])
+        elif path is not None:
+            log.error("The fault report is in %s; `hvtrain report` shows it.", path)
+        mesh.world.barrier()  # a launcher kills rank 0 as soon as another rank exits
+        return report
+
+    def _save_batches(self, report: Report, batches: list[Any]) -> str | None:
+        if self._output_dir is None:
+            return None
+        tensors: dict[str, torch.Tensor] = {}
+        for index, batch in enumerate(batches):
+            for part, tree in zip(("inputs", "target"), batch[:2], strict=True):
+                leaves, structure = flatten(tree)
+                names = tensor_names(structure, f"microbatch {index}: {part}")
+                # A view would drag its whole storage, perhaps the data set, into the file.
+                copies = (leaf.detach().to("cpu", copy=True) for leaf in leaves)
+                tensors.update(zip(names, copies, strict=True))
+        name = f"step-{report['step']:08d}-rank-{self._mesh.rank}.batch.pt"
+        try:
+            (self._output_dir / "faults").mkdir(parents=True, exist_ok=True)
+            contents = {"version": BATCH_VERSION, "tensors": tensors}
+            torch.save(contents, self._output_dir / "faults" / name)
+        except (OSError, RuntimeError) as error:
+            log.warning("could not save the offending batch: %s", error)
+            return None
+        return name

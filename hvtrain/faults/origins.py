@@ -1,0 +1,143 @@
+"""From the origins that each rank's replay found to one report."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hvtrain.faults.report import Report, make_report
+from hvtrain.trace.origins import Origin
+
+_SKIP = " on_fault='skip' drops such a batch and goes on."
+_FORWARD_HINTS = {
+    ("log", "sqrt", "pow", "acos", "asin", "atanh"): "Clamp its input to the function's domain.",
+    ("div", "reciprocal", "norm"): "Add an epsilon to the divisor.",
+    ("exp",): "Subtract the maximum first, or use log_softmax or logsumexp.",
+    ("softmax", "attention"): "Check for a row whose positions are all masked.",
+    ("nll_loss",): "If a micro-batch can have only ignored targets, return (sum, count).",
+}
+
+
+def trace_back(
+    findings: Sequence[dict[str, Any]], symptom: str, ranks_per_replica: int
+) -> tuple[Origin, list[int]] | None:
+    """The earliest birth that led to `symptom` ("losses" or "gradients"), and its ranks."""
+    births = [
+        _birthplace(findings, rank, origin, ranks_per_replica)
+        for rank, finding in enumerate(findings)
+        for origin in finding[symptom]
+    ]
+    if not births:
+        return None
+    _, first = min(births, key=lambda birth: _causal_order(birth[1]))
+    site = ("cause", "stage", "module", "phase", "name")
+    alike = [rank for rank, o in births if all(o.get(key) == first.get(key) for key in site)]
+    return first, sorted(set(alike))
+
+
+def origin_report(
+    step: int, ranks: list[int], origin: Origin, symptom: str, *, scaled: bool = False
+) -> Report:
+    cause, value = origin["cause"], origin["value"]
+    module, phase = origin["module"] or None, origin["phase"]
+    if cause == "input":
+        kind, module, phase = "bad-input", None, "input"
+        message = f"{origin['name']} holds {value} before the model has touched it."
+        if examples := origin.get("examples"):
+            message += f" Such values are in {'; '.join(examples)}."
+        advice = "Fix the data or its preprocessing; the model is not at fault." + _SKIP
+    elif cause == "weight":
+        kind, module = "nonfinite-update", origin["name"]
+        message = f"'{module}' held {value} before this step began."
+        advice = "Check the initial weights and the optimizer's settings."
+    elif symptom == "losses":
+        kind = "nonfinite-forward"
+        message, advice = _describe(origin), _forward_advice(origin) + _SKIP
+    else:
+        kind = "nonfinite-backward"
+        message = f"The loss was finite. {_describe(origin)}"
+        message += " It does so at loss scale 1 too, so this is no overflow." * scaled
+        advice = _backward_advice(origin) + _SKIP
+    return make_report(
+        kind,
+        message,
+        advice,
+        step=step,
+        ranks=ranks,
+        stage=origin["stage"],
+        microbatch=origin["microbatch"],
+        module=module,
+        phase=phase,
+        evidence={"origin": origin} | ({"input": origin["name"]} if cause == "input" else {}),
+    )
+
+
+def oversized_report(step: int, ranks: list[int], stage: int | None) -> Report:
+    return make_report(
+        "nonfinite-backward",
+        "each rank's gradients are finite, but so large that their sum or their norm overflows.",
+        "Training has diverged. Lower the learning rate, or scale the loss down." + _SKIP,
+        step=step,
+        ranks=ranks,
+        stage=stage,
+        phase="backward",
+    )
+
+
+def _birthplace(
+    findings: Sequence[dict[str, Any]], rank: int, origin: Origin, ranks_per_replica: int
+) -> tuple[int, Origin]:
+    first = rank - rank % ranks_per_replica
+    while origin["cause"] == "arrival":
+        replica = range(first, first + ranks_per_replica)
+        senders = [peer for peer in replica if origin["key"] in findings[peer]["sent"]]
+        if not senders:
+            return rank, origin | {"cause": "operation", "operation": "a transfer", "inputs": []}
+        rank, origin = senders[0], findings[senders[0]]["sent"][origin["key"]]
+    return rank, origin
+
+
+def _causal_order(origin: Origin) -> tuple[Any, ...]:
+    backward = origin["phase"] == "backward"
+    stage = origin["stage"] or 0
+    return backward, origin["microbatch"] or 0, -stage if backward else stage, origin["order"]
+
+
+def _describe(origin: Origin) -> str:
+    named = {None: "Code outside any module", "": "The model's own forward method"}
+    who = named.get(origin["module"]) or f"'{origin['module']}'"
+    operation = origin["node"] or origin["operation"]
+    ranges = " and ".join(f"[{i['min']:.4g}, {i['max']:.4g}]" for i in origin["inputs"])
+    return (
+        f"{who} made {origin['value']} in its {origin['phase']} pass, in {operation}"
+        + f", from inputs in {ranges}" * bool(ranges)
+        + "."
+    )
+
+
+def _overflows_float16(origin: Origin) -> bool:
+    return origin["output"]["dtype"] == "float16" and origin["value"] != "nan"
+
+
+def _forward_advice(origin: Origin) -> str:
+    hints = [
+        h for words, h in _FORWARD_HINTS.items() if any(w in origin["operation"] for w in words)
+    ]
+    if _overflows_float16(origin):
+        hints.append(
+            "float16 ends at 65504, and loss scaling cannot cure an overflow in the forward pass: "
+            "use opt_level='bf16', or compute this module in float32."
+        )
+    return " ".join(hints) or "Check this operation's inputs, and the learning rate."
+
+
+def _backward_advice(origin: Origin) -> str:
+    if origin["phase"] == "forward":
+        return (
+            "The forward pass discarded this value, as torch.where does, but its derivative still "
+            "multiplies it by zero. Make the operation's input safe instead of masking its output."
+        )
+    advice = (
+        "Some derivatives are infinite where the value is not, as sqrt's is at 0: add an epsilon."
+    )
+    return advice + " If the gradient is just too large for float16, use opt_level='bf16'." * (
+        _overflows_float16(origin)
+    )

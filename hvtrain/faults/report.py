@@ -1,0 +1,99 @@
+"""The fault report and its file."""
+
+import json
+import logging
+import math
+import os
+from collections.abc import Iterable
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+REPORT_VERSION = 1
+
+Report = dict[str, Any]
+log = logging.getLogger("hvtrain")
+
+
+def make_report(
+    kind: str,
+    message: str,
+    advice: str,
+    *,
+    step: int,
+    ranks: Iterable[int],
+    stage: int | None = None,
+    microbatch: int | None = None,
+    module: str | None = None,
+    phase: str | None = None,
+    evidence: dict[str, Any] | None = None,
+    fatal: bool = True,
+) -> Report:
+    """The message is given the place as its opening."""
+    ranks = sorted(set(ranks))
+    return {
+        "version": REPORT_VERSION,
+        "kind": kind,
+        "fatal": fatal,
+        "step": step,
+        "ranks": ranks,
+        "stage": stage,
+        "microbatch": microbatch,
+        "module": module,
+        "phase": phase,
+        "message": f"{locate(step, ranks, stage, microbatch)}: {message}",
+        "evidence": strict_json(evidence or {}),
+        "advice": advice,
+    }
+
+
+def place_of(found: dict[str, Any]) -> dict[str, Any]:
+    """Those of its entries that are arguments of `make_report`."""
+    return {key: found.get(key) for key in ("stage", "microbatch", "module", "phase")}
+
+
+def locate(
+    step: int, ranks: Iterable[int], stage: int | None = None, microbatch: int | None = None
+) -> str:
+    """Such as "step 3, rank 1, stage 0, micro-batch 2"."""
+    parts = [f"step {step}", name_ranks(ranks)]
+    parts += [f"stage {stage}"] * (stage is not None)
+    parts += [f"micro-batch {microbatch}"] * (microbatch is not None)
+    return ", ".join(part for part in parts if part)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    names = [str(rank) for rank in sorted(set(ranks))]
+    if len(names) > 1:
+        return f"ranks {', '.join(names[:-1])} and {names[-1]}"
+    return f"rank {names[0]}" if names else ""
+
+
+def strict_json(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become the strings that `float` reads."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if isinstance(value, dict):
+        return {str(key): strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict_json(item) for item in value]
+    return value
+
+
+def write_report(report: Report, output_dir: Path | None, *, replace: bool = False) -> Path | None:
+    """Overwrites a report only if told to, and never lets a full disk hide the fault itself."""
+    if output_dir is None:
+        return None
+    folder = output_dir / "faults"
+    stem = f"step-{report['step']:08d}-{report['kind']}"
+    names = (folder / f"{stem}{f'-{n}' if n > 1 else ''}.json" for n in count(1))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        path = next(name for name in names if replace or not name.exists())
+        partial = path.with_suffix(f".{os.getpid()}.partial")
+        partial.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+        partial.replace(path)
+    except OSError as error:
+        log.warning("could not write the fault report to %s: %s", folder, error)
+        return None
+    return path

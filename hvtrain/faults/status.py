@@ -1,0 +1,57 @@
+"""A step's status: a row from every rank, on which all of them take the same decision."""
+
+import struct
+from enum import IntFlag, auto
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
+
+
+class Flag(IntFlag):
+    ERROR = auto()
+    OUT_OF_MEMORY = auto()
+    TRANSFER_CHANGED = auto()
+    NONFINITE_LOSS = auto()
+    NONFINITE_GRADIENT = auto()
+    SCALE_CAN_FALL = auto()  # a lower loss scale may cure a gradient that is not finite
+    STOP_REQUESTED = auto()
+    CLOSING = auto()  # no step: only the weights are checked, before a save or at the end
+
+
+class Row(NamedTuple):
+    step: int
+    flags: int = 0
+    microbatches: int = 0
+    loss_id: int = 0
+    weighted: int = 0  # whether the caller gave the losses' weights
+    max_shrink: int = 1
+    targets: int = 0  # a fingerprint, which the ranks of one replica must share
+    abandoned: int = 0  # forward passes of the user's own loop that no backward pass followed
+    loss: float = 0.0
+    divisor: float = 0.0  # what the loss is to be divided by
+    squared_norm: float = 0.0  # of the reduced gradients of which this is the first rank
+
+
+ROW = struct.Struct("<8q3d")
+
+
+class StepStatus:
+    """`used` has a bit for each parameter that got a gradient on some rank."""
+
+    def __init__(self, rows: list[Row], used: int) -> None:
+        self.rows, self._used = rows, used
+        self.flags = Flag(reduce(or_, (row.flags for row in rows)))
+        self.failed = bool(self.flags & (Flag.ERROR | Flag.OUT_OF_MEMORY))
+        # A rank without data learns from the others which loss this was.
+        first = next((row for row in rows if row.microbatches), rows[0])
+        self.has_data = first.microbatches > 0
+        self.loss_id, self.weighted = first.loss_id, first.weighted
+        self.loss = sum(row.loss for row in rows)
+        self.count = sum(row.divisor for row in rows)
+        self.squared_norm = sum(row.squared_norm for row in rows)
+
+    def was_used(self, number: int) -> bool:
+        return bool(self._used >> number & 1)
+
+    def ranks_with(self, flag: Flag) -> list[int]:
+        return [rank for rank, row in enumerate(self.rows) if row.flags & flag]

@@ -1,0 +1,200 @@
+"""Gradients as views into flat buckets, each summed over its ranks as soon as it is complete."""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from hvtrain.comm.backends.base import Ranks, Wait
+from hvtrain.comm.group import Group
+from hvtrain.devices.worker import Worker
+from hvtrain.errors import InputError
+
+BUCKET_BYTES = 16 * 2**20
+_ALIGNMENT = 64  # elements; vectorised kernels are slower on a misaligned view
+_ROW = 4096  # elements summed in float32; over millions at once, a CPU's norm is off by 0.1%
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A parameter of this rank, with what is needed to keep its copies equal."""
+
+    number: int  # its place among the whole model's parameters, the same on every rank
+    name: str
+    tensor: torch.nn.Parameter
+    stage: int
+    worker: Worker
+    group: Group  # all that hold a copy
+    tied: bool  # to a stage on another rank
+
+
+def flat_views(tensors: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
+    """A zeroed flat buffer, and in it a view that is laid out like each tensor."""
+    sizes = [-(-tensor.numel() // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
+    sizes[-1] += -sum(sizes) % _ROW
+    flat = torch.zeros(sum(sizes), dtype=dtype, device=tensors[0].device)
+    views = [
+        part.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
+        for tensor, part in zip(tensors, flat.split(sizes), strict=True)
+    ]
+    return flat, views
+
+
+class Bucket:
+    def __init__(self, weights: list[Weight]) -> None:
+        first = weights[0]
+        self.weights = weights
+        self.stage, self.worker, self.group = first.stage, first.worker, first.group
+        self.name = f"hvtrain.gradients.{first.number}.{len(weights)}"
+        self.flat, self.views = flat_views([w.tensor for w in weights], first.tensor.dtype)
+        self.worker.device.place(self.flat)
+        self.unfinished = len(weights)
+        self.held = False
+        self.wait: Wait | None = None
+
+    @property
+    def summable(self) -> Tensor:
+        return torch.view_as_real(self.flat) if self.flat.is_complex() else self.flat
+
+    def start_sum(self) -> None:
+        if self.group.size > 1:
+            # The library waits for the current stream only, which must be the gradients' own.
+            with self.worker.active():
+                self.worker.device.hand_over(self.flat)
+                self.wait = self.group.allreduce(self.summable, self.name)
+
+    def finish_sum(self) -> None:
+        if self.wait is not None:
+            # On the stream that started it, which owns any staging buffer.
+            with self.worker.active():
+                self.wait()
+                self.worker.device.hand_over(self.flat)
+            self.wait = None
+
+    def is_oversized(self) -> bool:
+        """Whether finite gradients could overflow when summed over the ranks, or squared."""
+        largest = self.summable.abs().amax().item() * self.group.size
+        return largest > min(torch.finfo(self.summable.dtype).max, 1e17)
+
+    def norm(self) -> Tensor:
+        rows = self.summable.view(-1, _ROW)
+        wide = torch.promote_types(rows.dtype, torch.float32)
+        return torch.linalg.vector_norm(torch.linalg.vector_norm(rows, dim=1, dtype=wide).double())
+
+
+class GradientBuckets:
+    """Losses are divided by the global count before the backward pass, so the sum over replicas
+    is already their mean, and float16 cannot overflow on the way to it."""
+
+    def __init__(self, weights: Iterable[Weight]) -> None:
+        self.buckets = [Bucket(group) for group in _fill_buckets(weights)]
+        self.used: set[int] = set()
+        self._started = len(self.buckets)
+        self._closing_stage: int | None = None
+        self._counted: set[int] = set()
+        self._open = False
+        notify = weakref.WeakMethod(self._on_gradient)
+        self._hooks = [
+            weight.tensor.register_post_accumulate_grad_hook(
+                partial(_notify, notify, index, weight.number)
+            )
+            for index, bucket in enumerate(self.buckets)
+            for weight in bucket.weights
+        ]
+
+    def __del__(self) -> None:
+        for hook in getattr(self, "_hooks", ()):
+            hook.remove()
+
+    def begin(self, *, reduce: bool = True) -> None:
+        self.used, self._counted = set(), set()
+        self._started, self._closing_stage, self._open = 0, None, reduce
+        for bucket in self.buckets:
+            bucket.flat.zero_()
+            bucket.unfinished, bucket.held, bucket.wait = len(bucket.weights), False, None
+            for weight, view in zip(bucket.weights, bucket.views, strict=True):
+                if weight.tensor.grad is not view:
+                    weight.tensor.grad = view
+
+    def arm(self, stage: int, lent: Iterable[Tensor]) -> None:
+        """Before the stage's last backward pass. Other stages will add to those that are `lent`."""
+        self._closing_stage = stage
+        late = {id(tensor) for tensor in lent}
+        for bucket in self.buckets:
+            if late and bucket.stage == stage:
+                bucket.held = any(id(weight.tensor) in late for weight in bucket.weights)
+
+    def reduce(self, stage: int) -> None:
+        """After the stage's last backward pass."""
+        self._closing_stage = None
+        for bucket in self.buckets:
+            if bucket.stage == stage:
+                bucket.unfinished = 0  # the rest went unused in this pass
+        self._start_complete_buckets()
+
+    def finish(self) -> None:
+        """Sum them all, complete or not, because the peers will."""
+        self._open = False
+        for _, alike in groupby(enumerate(self.buckets), key=lambda pair: pair[1].group):
+            # One group at a time: NCCL's communicators may deadlock if they run side by side.
+            numbered = list(alike)
+            for index, bucket in numbered:
+                if index >= self._started:
+                    bucket.start_sum()
+            for _, bucket in numbered:
+                bucket.finish_sum()
+        self._started = len(self.buckets)
+
+    def _on_gradient(self, index: int, number: int) -> None:
+        if not self._open:
+            return
+        self.used.add(number)
+        bucket = self.buckets[index]
+        if bucket.wait is not None:
+            name = next(weight.name for weight in bucket.weights if weight.number == number)
+            raise InputError(
+                f"'{name}' got more gradient after its allreduce had begun. If the model calls "
+                "torch.utils.checkpoint, pass use_reentrant=False, or use recompute=True."
+            )
+        if bucket.stage == self._closing_stage and number not in self._counted:
+            self._counted.add(number)
+            bucket.unfinished -= 1
+            self._start_complete_buckets()
+
+    def _start_complete_buckets(self) -> None:
+        # Strictly in order: torch.distributed pairs collectives by order alone.
+        while self._started < len(self.buckets):
+            bucket = self.buckets[self._started]
+            if bucket.unfinished or bucket.held or bucket.weights[0].tied:
+                return
+            bucket.start_sum()
+            self._started += 1
+
+
+def _notify(method: weakref.WeakMethod, index: int, number: int, _: Tensor) -> None:
+    if on_gradient := method():
+        on_gradient(index, number)
+
+
+def _fill_buckets(weights: Iterable[Weight]) -> list[list[Weight]]:
+    """Group in the order in which backward passes finish. Tied weights go last, in an order that
+    all their stages agree on."""
+
+    def kind(weight: Weight) -> tuple[bool, Ranks, int, str]:
+        stage = 0 if weight.tied else -weight.stage
+        return weight.tied, weight.group.ranks, stage, str(weight.tensor.dtype)
+
+    groups: list[list[Weight]] = []
+    for _, alike in groupby(sorted(weights, key=lambda w: (kind(w), -w.number)), key=kind):
+        size = BUCKET_BYTES
+        for weight in alike:
+            if size >= BUCKET_BYTES:
+                groups.append([])
+                size = 0
+            groups[-1].append(weight)
+            size += weight.tensor.nbytes
+    return groups

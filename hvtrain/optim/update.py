@@ -1,0 +1,62 @@
+"""Give the optimizer the reduced gradients, and let it update this rank's weights."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from hvtrain.optim.buckets import Bucket, GradientBuckets, Weight, flat_views
+from hvtrain.optim.masters import MasterWeights
+
+
+class Update:
+    """It lasts until the weights move, are frozen or thawed, or join the optimizer."""
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, masters: MasterWeights, weights: list[Weight]
+    ) -> None:
+        self._optimizer, self._masters, self._weights = optimizer, masters, weights
+        self.gradients = GradientBuckets(w for w in weights if w.tensor.requires_grad)
+        self._master_gradients = {
+            bucket: _in_float32(bucket)
+            for bucket in self.gradients.buckets
+            if any(masters.of(w.tensor) is not w.tensor for w in bucket.weights)
+        }
+
+    def apply(self, factor: float, was_used: Callable[[int], bool]) -> None:
+        """`factor` unscales and clips. A weight that no rank used gets no gradient."""
+        for bucket in self.gradients.buckets:
+            flat, views = self._master_gradients.get(bucket, (bucket.flat, bucket.views))
+            if flat is not bucket.flat:
+                flat.copy_(bucket.flat)
+            if factor != 1:
+                flat.mul_(factor)
+            for weight, view in zip(bucket.weights, views, strict=True):
+                updated = self._masters.of(weight.tensor)
+                if not was_used(weight.number):
+                    weight.tensor.grad = updated.grad = None
+                elif updated is not weight.tensor:
+                    updated.grad = view
+        self._optimizer.step()
+        self._masters.copy_to_model()
+
+    def clear_gradients(self) -> None:
+        for weight in self._weights:
+            weight.tensor.grad = self._masters.of(weight.tensor).grad = None
+
+    def place_state(self) -> None:
+        """Bring each weight's master and optimizer state to its device."""
+        self.clear_gradients()
+        for weight in self._weights:
+            place, updated = weight.worker.device.place, self._masters.of(weight.tensor)
+            for tensor in (weight.tensor, updated):
+                tensor.data = place(tensor.data)
+            state = self._optimizer.state.get(updated, {})
+            for key, value in state.items():
+                if isinstance(value, Tensor) and not (value.is_cpu and key == "step"):
+                    state[key] = place(value)
+
+
+def _in_float32(bucket: Bucket) -> tuple[Tensor, list[Tensor]]:
+    flat, views = flat_views([weight.tensor for weight in bucket.weights], torch.float32)
+    return bucket.worker.device.place(flat), views

@@ -1,0 +1,1 @@
+"""How tensors pass between stages: by a copy within a rank, over NCCL, or through the host."""

@@ -1,0 +1,113 @@
+"""A stage of a layer sequence. Its neighbours may be on this rank or on others."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvtrain.errors import InputError
+from hvtrain.internals import editable
+from hvtrain.pipeline.batches import call
+from hvtrain.pipeline.channels.base import Label
+from hvtrain.pipeline.channels.router import Router
+from hvtrain.pipeline.partition.placement import Placement
+from hvtrain.pipeline.slots import all_slots, buffer_slots, copies_of, substituted
+from hvtrain.pipeline.stage import Activations, Cut, Stage
+from hvtrain.pipeline.tied import TiedWeights
+from hvtrain.trace.observer import Crossing
+from hvtrain.tree import flatten, opaque_holder, unflatten
+
+
+class LayerStage(Stage):
+    def __init__(self, index: int, placement: Placement, router: Router, tied: TiedWeights) -> None:
+        layout = placement.layout
+        super().__init__(index, layout.workers[index], router, tied)
+        self._layers = placement.layers[index]
+        self._is_last, self._recomputes = index == layout.stages - 1, index in layout.recomputed
+        self._buffers = buffer_slots(self._layers)
+        self._borrowed = [s for s in all_slots(self._layers) if placement.home[s.tensor] != index]
+
+    def receive_activations(self, microbatch: int) -> None:
+        crossing = Crossing(self.index - 1, self.index, microbatch, "forward")
+        leaves, label = self.router.receive(crossing)
+        for leaf, requires_grad in zip(leaves, label.requires_grad, strict=True):
+            leaf.requires_grad_(requires_grad)
+        self.saved[microbatch].imports.append(Cut(crossing, leaves, label))
+
+    def forward(self, microbatch: int) -> None:
+        saved, training = self.saved[microbatch], self.current.training
+        recomputes = training and self._recomputes
+        copies = [self.tied.borrow(slot.tensor, self.index) for slot in self._borrowed]
+        with substituted(self._borrowed, copies):
+            if recomputes:
+                saved.recompute = self._recomputation(microbatch, saved)
+            with _nothing_saved() if recomputes else nullcontext():
+                self._compute(microbatch, saved)
+        self.tied.write_back(self.index)
+        self.unsent = list(map(self._unshared, saved.exports) if self._buffers else saved.exports)
+        if recomputes:
+            saved.exports, saved.roots = [], []
+        if not training:
+            del self.saved[microbatch]
+
+    def _compute(self, microbatch: int, saved: Activations) -> None:
+        precision, layers = self.current.precision, iter(self._layers)
+        if saved.imports:
+            [(_, leaves, label)] = saved.imports
+            enter = torch.clone if saved.recompute else editable
+            value = unflatten([enter(leaf) for leaf in leaves], label.structure)
+        else:
+            value = self.upload("inputs", microbatch)
+        self.seed(microbatch)
+        with precision.autocast(self.worker.device.torch_device.type):
+            if self.index == 0:
+                value = call(next(layers), precision.cast_inputs(value))
+            for layer in layers:
+                value = layer(value)
+        if self._is_last:
+            target = self.upload("target", microbatch)
+            saved.start_from(self.current.loss(microbatch, value, target))
+            return
+        outputs, structure = flatten(value)
+        if holder := opaque_holder(structure):
+            raise InputError(
+                f"Stage {self.index} returned a {holder.__name__} that holds tensors. Between "
+                "stages, use tuples, lists, dicts, dataclasses or types registered with torch's "
+                "pytree."
+            )
+        label = Label("output", structure, None, [output.requires_grad for output in outputs])
+        crossing = Crossing(self.index, self.index + 1, microbatch, "forward")
+        saved.exports = [Cut(crossing, outputs, label)]
+
+    def _recomputation(self, microbatch: int, saved: Activations) -> Callable[[], None]:
+        # The second run gets the buffers as the first found them, and its updates are dropped.
+        borrowed = [slot for slot in self._borrowed if slot not in self._buffers]
+        stand_ins = copies_of(self._buffers) + [slot.tensor for slot in borrowed]
+
+        def recompute() -> None:
+            with substituted(self._buffers + borrowed, stand_ins):
+                self._compute(microbatch, saved)
+
+        return recompute
+
+    def _unshared(self, cut: Cut) -> Cut:
+        """The next micro-batch may update a buffer while this one's copy of it is pending."""
+        updated = {_address(slot.tensor) for slot in self._buffers}
+        return cut._replace(
+            tensors=[t.clone() if _address(t) in updated else t for t in cut.tensors]
+        )
+
+
+def _address(tensor: Tensor) -> int | None:
+    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else None
+
+
+def _nothing_saved() -> Any:
+    """Unlike no_grad, this still shows which outputs will need a gradient."""
+    return torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_inner_backward)
+
+
+def _refuse_inner_backward(_: None) -> Tensor:
+    raise InputError("A stage that calls autograd in its forward pass cannot be recomputed.")

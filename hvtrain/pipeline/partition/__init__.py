@@ -1,0 +1,1 @@
+"""Where a model is split, and which device each part goes to."""

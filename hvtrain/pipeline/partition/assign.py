@@ -1,0 +1,175 @@
+"""Which stage each part of a model belongs to. The answer is the same on every rank."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from hvtrain.errors import InputError
+from hvtrain.pipeline.partition.balance import UnitCost, balance, total
+from hvtrain.pipeline.partition.profile import Profile
+from hvtrain.pipeline.partition.split_points import (
+    find_modules,
+    first_called,
+    layer_starting_at,
+    layers_of,
+    units_of,
+)
+from hvtrain.pipeline.slots import tensor_names_of, tensors_of
+
+NamedLayers = list[tuple[str, nn.Module]]
+
+
+@dataclass(frozen=True)
+class PartitionOptions:
+    stages: int
+    split: Sequence[str] | None
+    balance_by: str
+    microbatches_held: Sequence[int]  # by each stage
+    memory_limit: float | None
+
+
+@dataclass
+class Partition:
+    split: list[str]
+    holders: dict[Tensor, list[int]]  # the stages that need each parameter or buffer
+    costs: list[UnitCost]  # of each stage
+    layers: list[list[nn.Module]] | None = None  # of each stage, for a layer sequence
+    split_modules: list[nn.Module] = field(default_factory=list)  # for any other model
+
+
+def as_layers(model: nn.Module, options: PartitionOptions) -> NamedLayers | None:
+    """The model's layers, if it is a sequence that can be split as asked between them."""
+    layers = layers_of(model)
+    if options.stages == 1:
+        return layers or [("", model)]
+    if layers is None or hasattr(model, "pipeline_layers"):
+        return layers
+    if options.split is None:
+        return layers if len(layers) >= options.stages else None
+    return None if None in _layer_starts(model, layers, options.split) else layers
+
+
+def partition_layers(
+    model: nn.Module,
+    layers: NamedLayers,
+    options: PartitionOptions,
+    measured: Sequence[tuple[float, int]] | None,
+) -> Partition:
+    costs = [
+        UnitCost(*_weight_of(list(layer.parameters())), *(measured[i] if measured else ()))
+        for i, (_, layer) in enumerate(layers)
+    ]
+    if options.split is None:
+        starts = _balanced(costs, options)
+        split = [layers[start][0] for start in starts]
+    else:
+        starts, split = _checked_layer_starts(model, layers, options.split), list(options.split)
+    bounds = list(pairwise([0, *starts, len(layers)]))
+    stages = [[layer for _, layer in layers[start:end]] for start, end in bounds]
+    holders: dict[Tensor, list[int]] = {tensor: [] for tensor in tensors_of([model])}
+    for stage, members in enumerate(stages):
+        for tensor in tensors_of(members):
+            holders.setdefault(tensor, []).append(stage)
+    holders = {tensor: users or [0] for tensor, users in holders.items()}
+    return Partition(split, holders, [total(costs[start:end]) for start, end in bounds], stages)
+
+
+def partition_model(
+    model: nn.Module, options: PartitionOptions, profile: Profile | None
+) -> Partition:
+    """By the order of execution, or, until a profile has shown it, the order of definition."""
+    names = {module: name for name, module in model.named_modules()}
+    entered, used = _positions(model, profile)
+    if options.split is None:
+        units = [unit for unit in units_of(model, options.stages) if unit in entered]
+        units.sort(key=entered.__getitem__)
+        costs = _costs_between([entered[unit] for unit in units[1:]], used, profile)
+        modules = [units[start] for start in _balanced(costs[: len(units)], options)]
+        split = [names[module] for module in modules]
+    else:
+        modules = [first_called(module) for module in find_modules(model, options.split)]
+        split = list(options.split)
+        _check_order(split, [entered.get(module) for module in modules], profiled=bool(profile))
+    starts = sorted(entered[module] for module in modules)
+    holders = {tensor: [bisect_right(starts, position)] for tensor, position in used.items()}
+    return Partition(split, holders, _costs_between(starts, used, profile), None, modules)
+
+
+def _positions(
+    model: nn.Module, profile: Profile | None
+) -> tuple[dict[nn.Module, int], dict[Tensor, int]]:
+    """When each module is first called, and each parameter or buffer first used."""
+    tensor_names = tensor_names_of(model)
+    entered: dict[nn.Module, int] = {}
+    used: dict[Tensor, int] = {}
+    latest = 0  # what the profile did not see stays with what is defined before it
+    for index, (name, module) in enumerate(model.named_modules()):
+        if profile is None or name in profile["entered"]:
+            latest = entered[module] = profile["entered"][name] if profile else index
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            seen = profile["first_used"].get(tensor_names[tensor]) if profile else None
+            used.setdefault(tensor, latest if seen is None else seen)
+    return entered, used
+
+
+def _costs_between(
+    starts: list[int], used: dict[Tensor, int], profile: Profile | None
+) -> list[UnitCost]:
+    weights: list[list[Tensor]] = [[] for _ in range(len(starts) + 1)]
+    for tensor, position in used.items():
+        if isinstance(tensor, nn.Parameter):
+            weights[bisect_right(starts, position)].append(tensor)
+    seconds, saved = (profile["seconds"], profile["activation_bytes"]) if profile else ([], [])
+    return [
+        UnitCost(*_weight_of(own), sum(seconds[start:end]), sum(saved[start:end]))
+        for own, (start, end) in zip(weights, pairwise([0, *starts, len(seconds)]), strict=True)
+    ]
+
+
+def _weight_of(parameters: Sequence[Tensor]) -> tuple[int, int]:
+    return sum(p.numel() for p in parameters), sum(p.numel() * p.itemsize for p in parameters)
+
+
+def _balanced(costs: list[UnitCost], options: PartitionOptions) -> list[int]:
+    if len(costs) < options.stages:
+        raise InputError(
+            f"The model has {len(costs)} part(s) that a stage can begin with, too few for "
+            f"{options.stages} stages. Use fewer devices."
+        )
+    return balance(costs, options.balance_by, options.microbatches_held, options.memory_limit)
+
+
+def _layer_starts(model: nn.Module, layers: NamedLayers, split: Sequence[str]) -> list[int | None]:
+    own = set(model.modules())
+    return [
+        layer_starting_at(layers, name, module, own)
+        for name, module in zip(split, find_modules(model, split), strict=True)
+    ]
+
+
+def _checked_layer_starts(model: nn.Module, layers: NamedLayers, split: Sequence[str]) -> list[int]:
+    starts = _layer_starts(model, layers, split)
+    for name, start in zip(split, starts, strict=True):
+        if not start:
+            valid = ", ".join(repr(name) for name, _ in layers[1:])
+            raise InputError(f"split: a new stage cannot begin at {name!r}. Choose from {valid}.")
+    _check_order(split, starts, profiled=True)
+    return [start for start in starts if start]
+
+
+def _check_order(split: Sequence[str], positions: Sequence[int | None], *, profiled: bool) -> None:
+    for name, position in zip(split, positions, strict=True):
+        if position is None:
+            raise InputError(
+                f"split: the forward pass never called {name!r}, so it cannot begin a stage. "
+                "Name a module that is called in every pass."
+            )
+    for (first, before), (second, after) in pairwise(zip(split, positions, strict=True)):
+        if before == after or (profiled and (before or 0) > (after or 0)):
+            raise InputError(
+                f"split: {second!r} does not run after {first!r}. "
+                "List distinct modules, in the order in which they run."
+            )

@@ -1,0 +1,94 @@
+"""Check a Pipeline's arguments, and settle how many workers and stages they mean."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hvtrain.comm.mesh import Mesh
+from hvtrain.devices.choose import DeviceName, default_devices, make_workers
+from hvtrain.devices.worker import Worker
+from hvtrain.errors import InputError, require_count
+from hvtrain.pipeline.schedule.actions import Schedule
+from hvtrain.pipeline.schedule.timeline import simulate
+
+
+@dataclass(frozen=True)
+class Layout:
+    schedule: Schedule
+    stages: int
+    recomputed: set[int]
+    worker_count: int  # of the whole replica
+    columns: int  # the ranks of a replica: 1, or one for each worker
+    workers: dict[int, Worker]  # of this rank's stages
+
+    def column_of(self, stage: int) -> int:
+        return self.schedule.worker_of(stage, self.worker_count) % self.columns
+
+    def rank_of(self, stage: int, beside: int) -> int:
+        """The rank that holds the stage, in the replica of the rank `beside`."""
+        return beside - beside % self.columns + self.column_of(stage)
+
+    def distinct_workers(self) -> list[Worker]:
+        """In the order of their devices, so the last stage's comes last."""
+        by_number = {
+            self.schedule.worker_of(s, self.worker_count): w for s, w in self.workers.items()
+        }
+        return [by_number[number] for number in sorted(by_number)]
+
+
+def lay_out(
+    mesh: Mesh,
+    devices: Sequence[DeviceName] | None,
+    wanted: int | None,
+    split: Sequence[str] | None,
+    schedule: Schedule,
+    recompute: bool | Sequence[int],
+) -> Layout:
+    if wanted is not None:
+        require_count("stages", wanted)
+    if devices is None:
+        named = None if split is None else max(1, (len(split) + 1) // schedule.stages_per_worker)
+        count = 1 if mesh.columns > 1 else wanted or named
+        devices = default_devices(count, mesh.backend.local_rank, mesh.backend.local_size)
+    own = make_workers(devices)
+    if mesh.columns > 1 and len(own) > 1:
+        raise InputError(
+            f"After hvtrain.init(stages={mesh.columns}) each rank drives one device, but "
+            f"devices={devices!r}. Name this rank's device alone, or leave `devices` out."
+        )
+    count = mesh.columns * len(own)
+    if wanted not in (None, count):
+        raise InputError(f"stages={wanted}, but a replica has {count} device(s). Drop one.")
+    stages = count_stages(count, split, schedule)
+    numbers = {stage: schedule.worker_of(stage, count) for stage in range(stages)}
+    workers = {s: own[n % len(own)] for s, n in numbers.items() if n % mesh.columns == mesh.column}
+    recomputed = recomputed_stages(recompute, stages)
+    return Layout(schedule, stages, recomputed, count, mesh.columns, workers)
+
+
+def count_stages(workers: int, split: Sequence[str] | None, schedule: Schedule) -> int:
+    usual = workers * schedule.stages_per_worker
+    stages = usual if split is None else len(split) + 1
+    if stages != usual and not (schedule.takes_any_multiple and stages % workers == 0):
+        raise InputError(
+            f"split={split!r} makes {stages} stage(s) for {workers} device(s). Give {usual - 1} "
+            f"name(s): schedule={schedule.name!r} has {schedule.stages_per_worker} for each."
+        )
+    return stages
+
+
+def recomputed_stages(recompute: bool | Sequence[int], stages: int) -> set[int]:
+    if isinstance(recompute, bool):
+        return set(range(stages)) if recompute else set()
+    listed = isinstance(recompute, list | tuple | set | range)
+    if not listed or not all(type(stage) is int and 0 <= stage < stages for stage in recompute):
+        raise InputError(
+            f"recompute={recompute!r} must be True, False or a list of stages below {stages}."
+        )
+    return set(recompute)
+
+
+def microbatches_held(
+    schedule: Schedule, workers: int, stages: int, microbatches: int, recomputed: set[int]
+) -> list[int]:
+    peaks = simulate(schedule.build(workers, stages, microbatches)).peak_activations()
+    return [1 if stage in recomputed else peaks[stage] for stage in range(stages)]

@@ -1,0 +1,80 @@
+"""Put this rank's stages on their devices, and drop everything else from memory."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from hvtrain.comm.group import Group
+from hvtrain.comm.mesh import Mesh
+from hvtrain.errors import InputError
+from hvtrain.optim.buckets import Weight
+from hvtrain.optim.masters import flatten_recurrent_layers
+from hvtrain.pipeline.partition.assign import Partition
+from hvtrain.pipeline.partition.layout import Layout
+from hvtrain.pipeline.slots import buffer_slots, tensor_names_of
+
+
+class Placement:
+    """Where each parameter and buffer lives: on the first of this rank's stages that needs it."""
+
+    def __init__(self, model: nn.Module, partition: Partition, layout: Layout, mesh: Mesh) -> None:
+        self.model, self.partition, self.layout, self._mesh = model, partition, layout, mesh
+        unnamed = dict.fromkeys(partition.holders, "a buffer of pipeline_layers()")
+        self.names = unnamed | tensor_names_of(model)
+        self.home = {
+            tensor: own[0]
+            for tensor, stages in partition.holders.items()
+            if (own := [stage for stage in stages if stage in layout.workers])
+        }
+        # By slot, because a module may replace its buffer with a new tensor.
+        self.buffer_homes = [
+            (slot, self.home[slot.tensor])
+            for slot in buffer_slots([model])
+            if slot.tensor in self.home
+        ]
+        self.layers = {s: partition.layers[s] for s in layout.workers} if partition.layers else {}
+        self._unloaded: list[Tensor] = []  # built on the meta device, and NaN until loaded
+
+    def move_tensors(self) -> None:
+        for tensor in self.partition.holders:
+            tensor.grad = None
+            if tensor not in self.home:
+                if not tensor.is_meta:
+                    _replace(tensor, torch.empty_like(tensor, device="meta"))
+                continue
+            device = self.layout.workers[self.home[tensor]].device
+            if tensor.is_meta:
+                blank = torch.nan if tensor.is_floating_point() else 0
+                _replace(tensor, torch.full_like(tensor, blank, device=device.torch_device))
+                self._unloaded.append(tensor)
+            tensor.data = device.place(tensor.data)
+        flatten_recurrent_layers(self.model)
+
+    def require_loaded(self) -> None:
+        for tensor in self._unloaded:
+            if tensor.numel() and tensor.isnan().all():
+                raise InputError(
+                    f"'{self.names[tensor]}' was built on the meta device and has no value. "
+                    "Call pipe.load_state_dict(path) or initialise it, before the first step."
+                )
+        self._unloaded = []
+
+    def group_of(self, tensor: Tensor) -> Group:
+        """All the ranks that hold a copy."""
+        return self._mesh.holders(map(self.layout.column_of, self.partition.holders[tensor]))
+
+    def weights(self) -> Iterator[Weight]:
+        for number, (name, tensor) in enumerate(self.model.named_parameters()):
+            if (stage := self.home.get(tensor)) is not None:
+                group, worker = self.group_of(tensor), self.layout.workers[stage]
+                tied = group.size > self._mesh.replicas
+                yield Weight(number, name, tensor, stage, worker, group, tied)
+
+
+def _replace(tensor: Tensor, data: Tensor) -> None:
+    """Keeps the object, so that tied weights stay tied. `.data =` cannot reach the meta device."""
+    if isinstance(tensor, nn.Parameter):
+        data = nn.Parameter(data, tensor.requires_grad)
+    data.__dict__.update(tensor.__dict__)
+    torch.utils.swap_tensors(tensor, data)

@@ -1,0 +1,123 @@
+"""The places at which a model can be split."""
+
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+
+from torch import nn
+
+from hvtrain.errors import InputError
+from hvtrain.internals import child_table, has_hooks
+
+_LISTS = (nn.ModuleList, nn.ModuleDict)  # these have no forward pass of their own
+_CONTAINERS = (*_LISTS, nn.Sequential)
+
+
+def find_modules(model: nn.Module, split: Sequence[str]) -> list[nn.Module]:
+    if isinstance(split, str) or not all(isinstance(name, str) for name in split):
+        raise InputError(f"split={split!r} must be a list of module names, such as ['layers.6'].")
+    modules = dict(model.named_modules(remove_duplicate=False))
+    del modules[""]
+    for name in split:
+        if name not in modules:
+            close = get_close_matches(name, modules, n=3, cutoff=0.0)
+            hint = f"The nearest names are {', '.join(map(repr, close))}." if close else ""
+            raise InputError(f"split: the model has no module {name!r}. {hint}")
+    return [modules[name] for name in split]
+
+
+def first_called(module: nn.Module) -> nn.Module:
+    while isinstance(module, _LISTS) and (child := next(module.children(), None)) is not None:
+        module = child
+    return module
+
+
+def layers_of(model: nn.Module) -> list[tuple[str, nn.Module]] | None:
+    """The model as named layers that each take the output of the one before, if it is that."""
+    if not hasattr(model, "pipeline_layers"):
+        return list(_unrolled(model, "")) if _is_plain_sequential(model) else None
+    layers = list(model.pipeline_layers())  # type: ignore[operator]
+    if not layers or not all(isinstance(layer, nn.Module) for layer in layers):
+        raise InputError("pipeline_layers() must return a list of torch.nn.Module.")
+    own = set(model.parameters())
+    if not all(own.issuperset(layer.parameters()) for layer in layers):
+        raise InputError("pipeline_layers() must use the model's own parameters, not new ones.")
+    names = {module: name for name, module in model.named_modules() if name}
+    return [
+        (next((names[m] for m in layer.modules() if m in names), f"<layer {index}>"), layer)
+        for index, layer in enumerate(layers)
+    ]
+
+
+def layer_starting_at(
+    layers: list[tuple[str, nn.Module]], name: str, module: nn.Module, own: set[nn.Module]
+) -> int | None:
+    """The layer that is this module, wraps it, or is the first within it."""
+    for index, (layer_name, _) in enumerate(layers):
+        if layer_name == name or layer_name.startswith(f"{name}."):
+            return index
+    for index, (_, layer) in enumerate(layers):
+        if module in _outermost(layer, own):
+            return index
+    return None
+
+
+def units_of(model: nn.Module, stages: int) -> list[nn.Module]:
+    """Whole blocks where those are small enough to balance, and their parts where they are not."""
+    units = list(_blocks(model))
+    fair_share = _size(model) / stages
+    while divisible := [unit for unit in units if _size(unit) and _divisible(unit)]:
+        largest = max(divisible, key=_size)
+        if len(units) >= stages and _size(largest) <= fair_share:
+            break
+        index = units.index(largest)
+        units[index : index + 1] = _blocks(largest)
+    return list(dict.fromkeys(units))
+
+
+def recomputable_blocks(model: nn.Module, splits: Sequence[nn.Module]) -> list[nn.Module]:
+    """The largest blocks that lie within one stage. A lone layer has nothing to recompute."""
+    found = []
+    for block in _blocks(model):
+        if any(inner in splits for inner in block.modules() if inner is not block):
+            found += recomputable_blocks(block, splits)
+        elif next(block.children(), None) is not None:
+            found.append(block)
+    return list(dict.fromkeys(found))
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        holds_blocks = any(isinstance(inner, _CONTAINERS) for inner in child.modules())
+        if isinstance(child, _LISTS) or (holds_blocks and not isinstance(module, _CONTAINERS)):
+            yield from _blocks(child)
+        else:
+            yield child
+
+
+def _divisible(module: nn.Module) -> bool:
+    # Attention uses its child's weights without calling it.
+    return not isinstance(module, nn.MultiheadAttention) and any(True for _ in module.children())
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _outermost(layer: nn.Module, own: set[nn.Module]) -> list[nn.Module]:
+    if layer in own:
+        return [layer]
+    return [module for child in layer.children() for module in _outermost(child, own)]
+
+
+def _is_plain_sequential(module: nn.Module) -> bool:
+    """Running its layers one by one must be the same as calling it."""
+    plain = type(module).forward is nn.Sequential.forward and "forward" not in module.__dict__
+    return plain and not has_hooks(module) and len(child_table(module)) > 0
+
+
+def _unrolled(sequence: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    for name, layer in child_table(sequence).items():
+        if layer is not None and _is_plain_sequential(layer):
+            yield from _unrolled(layer, f"{prefix}{name}.")
+        elif layer is not None:
+            yield prefix + name, layer

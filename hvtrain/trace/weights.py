@@ -1,0 +1,118 @@
+"""Measurements of many tensors, in a number of operations that goes with their bytes alone."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hvtrain.bits import as_flat, as_words
+from hvtrain.comm.backends.base import Ranks
+from hvtrain.devices.base import Device
+from hvtrain.devices.foreach import norms_of
+from hvtrain.internals import stored_values
+from hvtrain.trace.boundaries import has_range
+from hvtrain.trace.fingerprint import Fingerprinter
+from hvtrain.trace.readout import Readout
+
+PRIME = 2**61 - 1
+
+
+class Checked(NamedTuple):
+    number: int  # the same on every rank that holds it
+    name: str
+    role: str  # "parameter", "master weight" or "buffer"
+    tensor: Tensor
+    stage: int | None
+    device: Device
+    ranks: Ranks  # those whose copies must be equal
+
+    def describe(self) -> dict[str, Any]:
+        return {"number": self.number, "name": self.name, "role": self.role, "stage": self.stage}
+
+
+def find_suspects(items: Iterable[Checked], readout: Readout) -> Callable[[], list[Checked]]:
+    """Once the readout is fetched, the result lists those that are not finite, or merely huge."""
+    alike = defaultdict(list)
+    for item in items:
+        if has_range(stored_values(item.tensor)):
+            alike[item.device, item.tensor.device, item.tensor.dtype].append(item)
+    found = [
+        (own, readout.add(key[0], [norms_of([stored_values(item.tensor) for item in own])]))
+        for key, own in alike.items()
+    ]
+    return lambda: [
+        item
+        for own, [norms] in found
+        for item, norm in zip(own, norms, strict=True)
+        if not math.isfinite(norm)
+    ]
+
+
+def measure_drift(
+    items: Iterable[Checked], readout: Readout, rank: int, *, thorough: bool = False
+) -> Callable[[], int]:
+    """The result gives this rank's term of a sum that is 0 modulo PRIME when all copies are equal.
+
+    It compares plain sums of the bits, which any drift changes; `thorough` uses fingerprints.
+    """
+    alike = defaultdict(list)
+    for item in items:
+        if len(item.ranks) > 1:
+            alike[item.ranks, item.device].append(as_flat(item.tensor))
+    found = []
+    for (ranks, device), flats in alike.items():
+        sums = map(Fingerprinter(), flats) if thorough else _sums_of_bits(flats, device)
+        found.append((ranks, readout.add(device, list(sums))))
+
+    def term() -> int:
+        totals: dict[Ranks, int] = defaultdict(int)
+        for ranks, sums in found:
+            totals[ranks] = (totals[ranks] + sum(sums)) % 2**64
+        return sum(total * _coefficient(rank, ranks) for ranks, total in totals.items()) % PRIME
+
+    return term
+
+
+def checksums(items: Iterable[Checked]) -> list[dict[str, Any]]:
+    """Each shared tensor's fingerprint. It waits for the device, so it is for a diagnosis."""
+    return [
+        item.describe() | {"checksum": Fingerprinter()(as_flat(item.tensor)).item()}
+        for item in items
+        if len(item.ranks) > 1
+    ]
+
+
+def is_mask(weight: Tensor) -> bool:
+    """It holds -inf, and no NaN or +inf, as a CRF's forbidden transitions do."""
+    return has_range(weight) and bool((weight.amin() == -torch.inf) & (weight.amax() < torch.inf))
+
+
+def confirm_nonfinite(suspects: Iterable[Checked]) -> list[dict[str, Any]]:
+    counted = ((item, int((~item.tensor.detach().isfinite()).sum())) for item in suspects)
+    return [item.describe() | {"count": n, "of": item.tensor.numel()} for item, n in counted if n]
+
+
+def _sums_of_bits(flats: list[Tensor], device: Device) -> Iterator[Tensor]:
+    """Small tensors are joined first. The total does not depend on which."""
+    packs: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+    sizes: dict[torch.dtype, int] = defaultdict(int)
+    for words in (as_words(flat, 8) for flat in flats):
+        if words.nbytes >= device.launch_bytes:
+            yield words.sum()
+            continue
+        packs[words.dtype].append(words)
+        sizes[words.dtype] += words.nbytes
+        if sizes[words.dtype] >= device.launch_bytes:
+            del sizes[words.dtype]
+            yield torch.cat(packs.pop(words.dtype)).sum()
+    yield from (torch.cat(pack).sum() for pack in packs.values())
+
+
+def _coefficient(rank: int, ranks: Ranks) -> int:
+    """Those of a group add up to 0."""
+    if rank == ranks[0]:
+        return -sum(_coefficient(peer, ranks) for peer in ranks[1:])
+    return (rank**3 * 0x9E3779B97F4A7C15 + rank * 0xBF58476D1CE4E5B9 + len(ranks)) % PRIME

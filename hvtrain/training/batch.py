@@ -1,0 +1,44 @@
+"""This replica's share of a step, cut into micro-batches."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from hvtrain.comm.progress import Position
+from hvtrain.errors import InputError
+from hvtrain.faults.exceptions import Failure
+from hvtrain.pipeline.batches import Microbatch, Microbatches, cut
+
+Loaded = list[tuple[Any, Any]] | Failure  # a step's (inputs, target) pairs, or why there are none
+
+
+class Batch(NamedTuple):
+    rounds: list[list[Microbatch]]
+    loss_id: int = 0
+    failure: Failure | None = None  # from loading or cutting it; the peers must still be told
+    given: Sequence[Microbatches] = ()  # the parts that the caller has cut
+
+    @property
+    def microbatches(self) -> list[Microbatch]:
+        return [microbatch for part in self.rounds for microbatch in part]
+
+
+def cut_batch(loaded: Loaded, pieces: int, shrink: int) -> Batch:
+    """With `shrink`, that many times less is in flight at once."""
+    if isinstance(loaded, Failure):
+        return Batch([], failure=loaded)
+    try:
+        rounds = []
+        for inputs, target in loaded:
+            finer = inputs.finer(shrink) if isinstance(inputs, Microbatches) else inputs
+            parts = cut(finer, target, pieces * shrink)
+            size = max(1, len(parts) // shrink)
+            rounds += [parts[start : start + size] for start in range(0, len(parts), size)]
+        loss_ids = {getattr(inputs, "loss_id", 0) for inputs, _ in loaded} or {0}
+        if len(loss_ids) > 1 or len({p.weight is None for parts in rounds for p in parts}) > 1:
+            raise InputError(
+                "The batches of one update must share a loss_id, and all or none have weights."
+            )
+        given = [inputs for inputs, _ in loaded if isinstance(inputs, Microbatches)]
+        return Batch(rounds, loss_ids.pop(), given=given)
+    except InputError as error:
+        return Batch([], failure=Failure(error, Position("input")))

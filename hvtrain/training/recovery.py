@@ -1,0 +1,97 @@
+"""Which faults a run survives, and how often. All ranks call each method together."""
+
+from typing import Any
+
+from hvtrain.errors import TrainingFault
+from hvtrain.faults.exceptions import own_error, shared_report
+from hvtrain.faults.log import FaultLog
+from hvtrain.faults.report import Report
+from hvtrain.faults.status import Flag
+from hvtrain.training.attempt import Attempt
+
+_OUT_OF_MEMORY_SKIPS = 3  # in a row, after which the next is fatal
+_SKIPPABLE = ("bad-input", "nonfinite-forward", "nonfinite-backward")
+
+
+class Recovery:
+    """`max_skips` is zero unless on_fault="skip". `layout` decides what size fits."""
+
+    def __init__(self, log: FaultLog, max_skips: int, layout: list[Any]) -> None:
+        self._log, self._max_skips, self._layout = log, max_skips, layout
+        self.shrink = 1  # how many times less is in flight, since running out of memory
+        self._fitted = 1
+        self._shortage: Report | None = None  # of the step's first try
+        self._out_of_memory_skips = self._dropped = 0
+
+    def shrinks(self, attempt: Attempt) -> bool:
+        """Whether the attempt ran out of memory, and is to be tried with less in flight."""
+        status = attempt.status
+        is_short = status.flags & (Flag.OUT_OF_MEMORY | Flag.ERROR) == Flag.OUT_OF_MEMORY
+        if is_short and self.shrink < max(row.max_shrink for row in status.rows):
+            self._shortage = self._shortage or _failure_report(attempt)
+            self.shrink *= 2
+            return True
+        shortage, self._shortage = self._shortage, None
+        if status.failed:
+            self.shrink = self._fitted
+        elif status.has_data:
+            self._fitted, self._out_of_memory_skips = self.shrink, 0
+            if shortage is not None:
+                self._note_retry(shortage, max(row.microbatches for row in status.rows))
+        return False
+
+    def skip_or_raise(self, attempt: Attempt) -> None:
+        """For an attempt in which some rank raised an exception."""
+        report = _failure_report(attempt)
+        if Flag.ERROR not in attempt.status.flags:
+            self._out_of_memory_skips += 1
+            report["fatal"] = self._out_of_memory_skips > _OUT_OF_MEMORY_SKIPS
+            report["message"] += " The smallest micro-batches that are tried did not fit" + (
+                f", as for the {_OUT_OF_MEMORY_SKIPS} batches before."
+                if report["fatal"]
+                else ", so all ranks skipped the batch."
+            )
+        self._file(report, attempt)
+
+    def drop_or_raise(self, report: Report, attempt: Attempt) -> None:
+        """For a fault that a check has found."""
+        limit = self._max_skips if report["kind"] in _SKIPPABLE else 0
+        if self._dropped < limit:
+            self._dropped += 1
+            report["fatal"] = False
+            report["advice"] = f"The batch was dropped ({self._dropped} of at most {limit})."
+        elif limit:
+            report["message"] += f" {limit} batches have been dropped already, which is the limit."
+            report["advice"] = "Fix the cause, or raise max_skips."
+        self._file(report, attempt)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"dropped": self._dropped, "shrink": [self.shrink, self._layout]}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        # The cut decides dropout's masks, so an exact resume needs it. Another layout starts anew.
+        shrink, layout = saved.get("shrink", (1, None))
+        self.shrink = self._fitted = shrink if layout == self._layout else 1
+        self._dropped = saved["dropped"]
+
+    def _note_retry(self, report: Report, pieces: int) -> None:
+        report["fatal"], report["evidence"]["shrink"] = False, self.shrink
+        report["message"] += (
+            f" All ranks tried again with 1/{self.shrink} as much in flight, which fit."
+        )
+        report["advice"] = (
+            f"Nothing: later steps keep this size. A run that cuts an update into {pieces} "
+            "micro-batches from the start, under schedule='1f1b', is spared the failed try."
+        )
+        self._log.file(report, [])
+
+    def _file(self, report: Report, attempt: Attempt) -> None:
+        self._log.file(report, attempt.batch.microbatches, attempt.context())
+        if report["fatal"]:
+            raise TrainingFault(report) from own_error(attempt.failure)
+
+
+def _failure_report(attempt: Attempt) -> Report:
+    report = shared_report(attempt.mesh.world, attempt.step, attempt.failure)
+    assert report is not None
+    return report

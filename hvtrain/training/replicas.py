@@ -1,0 +1,50 @@
+"""Before training, prove that the ranks which share weights can sum their gradients."""
+
+import os
+import socket
+
+import torch
+
+from hvtrain.comm.group import Group
+from hvtrain.comm.mesh import Mesh
+from hvtrain.comm.processes import delay_aborts
+from hvtrain.errors import InputError, TrainingFault, shared
+from hvtrain.faults.report import make_report
+
+_TRIAL_ELEMENTS = 2**16
+
+
+def try_allreduce(mesh: Mesh, groups: list[Group], devices: list[torch.device]) -> None:
+    """Every rank calls this, with its own groups in an order that all share."""
+    groups, gpus = [g for g in groups if g.size > 1], [d for d in devices if d.type == "cuda"]
+    if mesh.backend.reduces_over_nccl and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
+        require_own_gpus(
+            mesh, groups, [str(torch.cuda.get_device_properties(d).uuid) for d in gpus]
+        )
+    if gpus and groups:
+        delay_aborts()
+    # Each device, because each has a communicator of its own.
+    trials = [(group, device) for group in groups for device in devices]
+    wrong = sum(group.count_wrong_sums(device, _TRIAL_ELEMENTS) for group, device in trials)
+    if ranks := [rank for rank, found in enumerate(mesh.world.gather(wrong)) if found]:
+        message = "a trial allreduce gave a wrong sum, before training began."
+        advice = "Run `hvtrain doctor` under the launcher to find the faulty transport."
+        raise TrainingFault(
+            make_report("transfer-corrupt", message, advice, step=0, ranks=ranks, phase="set-up")
+        )
+
+
+def require_own_gpus(mesh: Mesh, groups: list[Group], gpus: list[str]) -> None:
+    host = os.environ.get("NCCL_HOSTID", socket.gethostname())
+    held = mesh.world.gather([f"{host}/{gpu}" for gpu in gpus])
+    peers = {rank for group in groups for rank in group.ranks} - {mesh.rank}
+    sharers = [rank for rank in sorted(peers) if set(held[rank]) & set(held[mesh.rank])]
+    for rank, others in enumerate(mesh.world.gather(sharers)):
+        if others:
+            raise shared(
+                InputError(
+                    f"Ranks {rank} and {others[0]} must sum their gradients, but share a GPU, "
+                    "which NCCL refuses. Start at most one rank for each GPU, and check "
+                    "CUDA_VISIBLE_DEVICES and `devices`."
+                )
+            )

@@ -1,0 +1,180 @@
+"""The training step. Every branch is taken on the status, so all ranks take it together."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hvtrain.errors import TrainingFault
+from hvtrain.faults.check import Checks
+from hvtrain.faults.evidence import Evidence
+from hvtrain.faults.log import FaultLog
+from hvtrain.faults.report import locate
+from hvtrain.faults.status import Flag, StepStatus
+from hvtrain.optim.scaling import LossScaling
+from hvtrain.training.attempt import Attempt
+from hvtrain.training.batch import Batch, Loaded, cut_batch
+from hvtrain.training.losses import LossFunction, Weighting
+from hvtrain.training.model_state import ModelState
+from hvtrain.training.recovery import Recovery
+
+log = logging.getLogger("hvtrain")
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """What a step did. It is the same on every rank.
+
+    Attributes:
+        step: How many steps are done, skipped ones included.
+        loss: None while batches accumulate, and for a batch skipped for want of memory.
+        grad_norm: Before clipping. None where `loss` is.
+        loss_scale: The scale that the step used.
+        skipped: Whether the weights were left as they were.
+    """
+
+    step: int
+    loss: float | None
+    grad_norm: float | None
+    loss_scale: float
+    skipped: bool
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    loss_fn: LossFunction
+    grad_norm: float | None
+    seed: int
+    trace: str
+
+
+class Stepper:
+    def __init__(
+        self,
+        state: ModelState,
+        options: StepOptions,
+        scaling: LossScaling,
+        recovery: Recovery,
+        faults: FaultLog,
+    ) -> None:
+        self._state, self._options, self._mesh = state, options, state.model.mesh
+        self.scaling, self._recovery, self._faults = scaling, recovery, faults
+        self._checks = Checks(state.parameter_count)
+        self.steps_done, self.stop_requested = 0, False
+
+    def step(self, loaded: Loaded, microbatches: int, wants_stop: bool) -> StepResult | None:
+        """Run, agree, and then retry, stop, skip or apply. None if no rank has data."""
+        state, recovery = self._state, self._recovery
+        batch = cut_batch(loaded, microbatches, recovery.shrink)
+        self._prepare(batch)
+        while True:
+            attempt = self._run(batch, wants_stop)  # forward, backward and the allreduce
+            status = self._checks.agree(attempt)  # one read from each device, and one allgather
+            if not (recovery.shrinks(attempt) or self._count_overflowed(status)):
+                break
+            del attempt  # its exception holds on to memory
+            state.roll_back()
+            batch = cut_batch(loaded, microbatches, recovery.shrink)
+        self.stop_requested = Flag.STOP_REQUESTED in status.flags
+
+        if status.failed:  # some rank raised an exception
+            state.roll_back()
+            recovery.skip_or_raise(attempt)
+            return self._count(StepResult(attempt.step, None, None, attempt.weighting.scale, True))
+        if not status.has_data:
+            state.roll_back()
+            return None
+
+        result, factor = self._unscale(attempt)
+        if report := self._checks.diagnose(attempt):
+            state.roll_back()
+            recovery.drop_or_raise(report, attempt)
+        elif Flag.NONFINITE_GRADIENT in status.flags:
+            state.roll_back()
+            self._lower_scale(attempt)
+        elif not (status.weighted or status.count):  # every target was ignored
+            state.roll_back()
+        else:
+            self._mesh.progress.at("optimizer")
+            state.update.apply(factor, status.was_used)
+            self.scaling.scalers[status.loss_id].update(overflow=False)
+            result = replace(result, skipped=False)
+        return self._count(result)
+
+    def verify(self) -> None:
+        """Check the weights now. Otherwise an update is checked at the start of the next step."""
+        state = self._state
+        state.refresh()
+        evidence = Evidence(self._mesh, self.steps_done + 1, state.checked, state.without_masks)
+        self._checks.agree(evidence)
+        if report := self._checks.diagnose(evidence):
+            raise TrainingFault(self._faults.file(report, []))
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"steps_done": self.steps_done}
+        return own | self.scaling.state_dict() | self._recovery.state_dict()
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.steps_done = saved["steps_done"]
+        self.scaling.load_state_dict(saved)
+        self._recovery.load_state_dict(saved)
+
+    def _prepare(self, batch: Batch) -> None:
+        """The first batch gives a guess at the count, and settles an unmodified model's split."""
+        model, scaling, parts = self._state.model, self.scaling, batch.microbatches
+        if scaling.first_count is None or not model.is_settled:
+            profile = model.profile(parts[0].inputs) if parts and not model.is_settled else None
+            rows = self._mesh.world.gather([sum(part.examples for part in parts), profile])
+            if examples := sum(count for count, _ in rows) / self._mesh.columns:
+                scaling.first_count = scaling.first_count or examples
+                model.settle(next((profile for _, profile in rows if profile), None))
+        self._state.refresh()
+        self._state.buffers.save()
+
+    def _run(self, batch: Batch, wants_stop: bool) -> Attempt:
+        options, scaler = self._options, self.scaling.scalers[batch.loss_id]
+        expected = self.scaling.expected_count(batch.loss_id)
+        weighting = Weighting(options.loss_fn, scaler.scale, expected, self._mesh.replicas)
+        can_fall = bool(batch.rounds) and scaler.dynamic and scaler.scale > 1
+        flags = Flag(Flag.STOP_REQUESTED * wants_stop | Flag.SCALE_CAN_FALL * can_fall)
+        attempt = Attempt(self._state, batch, weighting, options.seed, self.steps_done + 1, flags)
+        attempt.run(options.trace)
+        return attempt
+
+    def _count_overflowed(self, status: StepStatus) -> bool:
+        """Whether float16 overflowed for the guess at the count, and not for the loss scale."""
+        only_overflow = status.flags & ~(Flag.STOP_REQUESTED | Flag.SCALE_CAN_FALL)
+        is_low = 2 * self.scaling.expected_count(status.loss_id) < status.count < math.inf
+        if only_overflow != Flag.NONFINITE_GRADIENT or not is_low:
+            return False
+        if retries := self._state.model.precision.uses_float16:
+            self.scaling.expect(status.loss_id, status.count)
+        return retries
+
+    def _unscale(self, attempt: Attempt) -> tuple[StepResult, float]:
+        """The result if the step is skipped, and the factor that unscales and clips otherwise."""
+        status, scaling, limit = attempt.status, self.scaling, self._options.grad_norm
+        scale, expected = (
+            scaling.scalers[status.loss_id].scale,
+            scaling.expected_count(status.loss_id),
+        )
+        scaling.expect(status.loss_id, status.count)
+        divisor = 1.0 if status.weighted else status.count or math.inf
+        factor = (1.0 if status.weighted else expected / divisor) / scale
+        loss, norm = status.loss / divisor, math.sqrt(status.squared_norm) * factor
+        norms = {stage: norm * factor for stage, norm in attempt.stage_norms().items()}
+        self._faults.history.record(attempt.step, loss, scale, norms, attempt.probes)
+        clipping = 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))  # as clip_grad_norm_
+        return StepResult(attempt.step, loss, norm, scale, True), factor * clipping
+
+    def _lower_scale(self, attempt: Attempt) -> None:
+        scaler = self.scaling.scalers[attempt.status.loss_id]
+        scaler.update(overflow=True)
+        ranks, seen = attempt.first_sighting()
+        if self._mesh.rank == 0:
+            where = locate(attempt.step, ranks if len(ranks) == 1 else [], seen.get("stage"))
+            log.info("%s: gradient overflow; skipped, loss scale now %g", where, scaler.scale)
+
+    def _count(self, result: StepResult) -> StepResult:
+        self.steps_done += 1
+        return result

@@ -1,0 +1,287 @@
+"""`watch`: hook into the user's model, `backward()` and optimizer, and judge each step."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hvtrain.amp.optimizers import scaling_of
+from hvtrain.comm.job import current_job
+from hvtrain.comm.mesh import Mesh
+from hvtrain.devices.memory import UnorderedAccessError
+from hvtrain.devices.patching import intercepted
+from hvtrain.errors import TrainingFault
+from hvtrain.faults.check import Checks
+from hvtrain.faults.checks.nonfinite_values import NonfiniteValues
+from hvtrain.faults.checks.nonfinite_weights import nonfinite_report
+from hvtrain.faults.exceptions import local_report
+from hvtrain.faults.log import FaultLog
+from hvtrain.faults.status import Flag
+from hvtrain.faults.watchdog import fail_alone, guard
+from hvtrain.internals import (
+    current_node,
+    never_compiled,
+    scale_of,
+)
+from hvtrain.trace.weights import confirm_nonfinite
+from hvtrain.watching.arguments import require_watchable, unwrap
+from hvtrain.watching.backwards import Backwards
+from hvtrain.watching.copies import Copies
+from hvtrain.watching.evidence import Scale, Watched, WatchedStep
+from hvtrain.watching.hooks import Hook
+from hvtrain.watching.milestones import Milestones
+from hvtrain.watching.passes import Passes
+from hvtrain.watching.probes import Stages, unobserved
+from hvtrain.watching.reports import for_own_loop
+from hvtrain.watching.streams import StreamChecks
+from hvtrain.watching.waits import Waits
+from hvtrain.watching.weights import Weights
+
+log = logging.getLogger("hvtrain")
+
+
+@contextmanager
+def watch(
+    model: nn.Module,
+    optimizer: Optimizer,
+    output_dir: str | PathLike[str] | None = None,
+    timeout: float = 600,
+    *,
+    compare_replicas: bool = True,
+    check_streams: bool | None = None,
+) -> Iterator[None]:
+    """Around a whole training loop, on every rank: raise `TrainingFault` where one is born.
+
+    It changes no result.
+
+    Args:
+        model: The module that the loop calls, with or without DDP or torch.compile around it.
+        optimizer: The one that updates it.
+        output_dir: For fault reports.
+        timeout: Seconds without progress that make a hang.
+        compare_replicas: Whether all ranks' weights must stay equal.
+        check_streams: Whether CUDA streams run under the race checker, which is slow. By default
+            they do for a few steps, once the loop is seen to switch streams.
+    """
+    require_watchable(model, optimizer, timeout)
+    mesh, folder = current_job().mesh, None if output_dir is None else Path(output_dir)
+    with guard(mesh, timeout, folder):
+        loop = _Loop(mesh, model, optimizer, folder, compare_replicas, check_streams)
+        if compare_replicas:
+            mesh.world.require_agreement(loop.shapes)
+        try:
+            with loop.attached():
+                yield
+                loop.judge(None)
+        except UnorderedAccessError as error:
+            raise fail_alone(for_own_loop(local_report(mesh, error)), folder) from error
+
+
+class _Loop:
+    def __init__(
+        self,
+        mesh: Mesh,
+        model: nn.Module,
+        optimizer: Optimizer,
+        folder: Path | None,
+        compare_replicas: bool,
+        check_streams: bool | None,
+    ) -> None:
+        self._mesh, self._optimizer, self._folder = mesh, optimizer, folder
+        self._progress = mesh.progress
+        self._hooked, model = unwrap(model)
+        stages = Stages(model)
+        self._passes = passes = Passes(model, stages)
+        weights = Weights(model, optimizer, stages, mesh.world.ranks if compare_replicas else ())
+        copies = Copies(stages, self._progress)
+        self._watched = Watched(
+            mesh, model, stages, weights, passes, Backwards(model, passes), copies
+        )
+        self._checks, self._faults = Checks(), FaultLog(mesh, folder)
+        self._waits, self._streams = Waits(self._progress), StreamChecks(check_streams)
+        self._milestones = Milestones(self._progress, stages, self._streams)
+        self._step = 1
+        self._judging = False  # a replay calls the model and `backward` too
+        self._judged = False  # whether the gradients in hand have been
+        self._reducing = False
+        self._grad_scaler: Any = None
+        self.shapes = {item.name: list(item.tensor.shape) for item in weights.parameters()}
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        model, optimizer = self._hooked, self._optimizer
+        with ExitStack() as stack:
+            attach = stack.enter_context
+            enter, leave, save = map(Hook, (self._enter, self._leave, self._before_saving))
+            attach(model.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
+            attach(model.register_forward_hook(leave, always_call=True))
+            attach(self._watched.model.register_state_dict_pre_hook(save))
+            attach(optimizer.register_step_pre_hook(self._before_step))
+            attach(optimizer.register_step_post_hook(self._after_step))
+            attach(intercepted(torch.autograd, "backward", self._backward))
+            attach(intercepted(torch.amp.GradScaler, "step", self._scaler_step))
+            if scaling := scaling_of(optimizer):
+                scaling.on_skip.append(self._amp_skip)
+                stack.callback(scaling.on_skip.remove, self._amp_skip)
+            attach(self._watched.copies.attached())
+            attach(self._waits.marked())
+            attach(self._milestones.followed())
+            if any(device.torch_device.type == "cuda" for device in self._watched.stages.devices):
+                attach(self._streams.attached())
+            stack.callback(self._passes.clear)
+            self._begin_step()
+            yield
+
+    def judge(self, scale: Scale | None) -> None:
+        """Check the step; with no `scale`, the last one. Every rank calls this."""
+        watched, self._judging = self._watched, True
+        try:
+            self._milestones.await_all(self._waits.on_devices())
+            self._progress.at("verdict")
+            with unobserved():
+                evidence = WatchedStep(watched, self._step, scale)
+                evidence.probe()
+                status = self._checks.agree(evidence)
+            if scale is not None:
+                self._faults.history.record(
+                    self._step, evidence.loss, evidence.scale, evidence.norms
+                )
+            if report := self._checks.diagnose(evidence):
+                raise TrainingFault(self._faults.file(for_own_loop(report), self._batches()))
+            if Flag.NONFINITE_GRADIENT in status.flags and self._mesh.rank == 0:
+                log.info("step %d: gradient overflow at loss scale %g", self._step, evidence.scale)
+        finally:
+            self._judging, self._reducing = False, False
+            watched.passes.clear()
+            watched.backwards.clear()
+        self._judged = True
+        self._progress.at("update")
+
+    def _batches(self) -> list[Any]:
+        with unobserved():
+            return [
+                (record.call(record.inputs()[0]), record.targets) for record in self._passes.kept
+            ]
+
+    def _begin_step(self) -> None:
+        self._progress.step = self._step
+        self._progress.at("input")
+
+    def _end_step(self) -> None:
+        if self._judged:
+            self._judged = False
+            self._step += 1
+            self._begin_step()
+            self._streams.between_steps()
+
+    @never_compiled
+    def _enter(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not self._judging:
+            self._passes.begin(args, kwargs)
+            if not _inside_backward():
+                self._progress.at("forward", None, self._passes.count)
+
+    @never_compiled
+    def _leave(self, _module: nn.Module, _args: Any, output: Any) -> None:
+        if not self._judging:
+            self._passes.end(output)
+            if output is not None and not _inside_backward():  # None follows an exception
+                self._milestones.pass_issued()
+
+    def _backward(
+        self,
+        backward: Callable[..., None],
+        tensors: Any,
+        grad_tensors: Any = None,
+        *a: Any,
+        **k: Any,
+    ) -> None:
+        losses = _as_list(tensors)
+        run = partial(backward, losses, grad_tensors, *a, **k)
+        if self._judging or _inside_backward():
+            return run()
+        seeds = [None] * len(losses) if grad_tensors is None else _as_list(grad_tensors)
+
+        def run_marked() -> None:
+            with self._waits.in_backward(losses):
+                run()
+            self._milestones.pass_issued()
+
+        self._progress.at("backward", None, max(0, self._passes.count - 1))
+        doubts = self._checks.find(NonfiniteValues).doubts_overflow()
+        scale = float(self._scale().value) if doubts else None
+        self._watched.backwards.run(run_marked, losses, seeds, scale)
+        self._progress.at("after backward")
+        return None
+
+    def _scale(self) -> Scale:
+        if scaling := scaling_of(self._optimizer):
+            return Scale(scaling.latest_scale, scaling.dynamic)
+        if self._grad_scaler is not None and (scale := scale_of(self._grad_scaler)) is not None:
+            return Scale(scale, dynamic=True)
+        return Scale()
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        # Horovod's step reduces and then calls its parent's, so this hook runs on either side.
+        if getattr(optimizer, "_should_synchronize", False) and not self._reducing:
+            self._reducing = not self._judged
+            return None
+        if self._judged:
+            return None
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            return self.judge(self._scale())
+
+        def judged_closure() -> Any:
+            loss = closure()
+            self.judge(self._scale())
+            return loss
+
+        if len(args) > 1:
+            return (args[0], judged_closure, *args[2:]), kwargs
+        return args, kwargs | {"closure": judged_closure}
+
+    def _after_step(self, *_: Any) -> None:
+        self._end_step()
+
+    def _scaler_step(
+        self, step: Callable[..., Any], scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> Any:
+        """After an overflow, a GradScaler never calls the optimizer."""
+        if optimizer is self._optimizer and scaler.is_enabled():
+            self._grad_scaler = scaler
+            self.judge(self._scale())
+        result = step(scaler, optimizer, *args, **kwargs)
+        if optimizer is self._optimizer:
+            self._end_step()
+        return result
+
+    def _amp_skip(self) -> None:
+        self.judge(self._scale()._replace(overflowed=True))
+        self._end_step()
+
+    def _before_saving(self, *_: Any) -> None:
+        """An update is otherwise checked by the next verdict, when a checkpoint may hold it."""
+        if self._step == 1:
+            return
+        with unobserved():
+            weights = self._watched.weights
+            found = confirm_nonfinite(weights.without_masks(weights.parameters()))
+        if report := nonfinite_report(self._step - 1, [[]] * self._mesh.rank + [found]):
+            raise fail_alone(for_own_loop(report), self._folder)
+
+
+def _inside_backward() -> bool:
+    return current_node() is not None
+
+
+def _as_list(value: Any) -> list[Any]:
+    is_one = isinstance(value, Tensor | torch.autograd.graph.GradientEdge)
+    return [value] if is_one else list(value)

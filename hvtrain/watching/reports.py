@@ -1,0 +1,68 @@
+"""The reports that only a user's own loop can give rise to."""
+
+from typing import Any
+
+from hvtrain.faults.report import Report, make_report
+
+_TRUE_OF_THE_TRAINER_ONLY = (
+    " on_fault='skip' drops such a batch and goes on.",
+    " No checkpoint holds these values.",
+    " If a micro-batch can have only ignored targets, return (sum, count).",
+)
+
+
+def for_own_loop(report: Report) -> Report:
+    advice = " " + report["advice"]
+    for sentence in _TRUE_OF_THE_TRAINER_ONLY:
+        advice = advice.replace(sentence, "")
+    return report | {"advice": advice.strip() or "Check this operation's inputs."}
+
+
+def loss_function_report(step: int, ranks: list[int], seen: dict[str, Any]) -> Report:
+    ranges = " and ".join(f"[{low:.4g}, {high:.4g}]" for low, high in seen["ranges"])
+    what = "a loss that is not finite"
+    if seen["phase"] == "backward":
+        what = "a finite loss whose gradient is not"
+    return make_report(
+        f"nonfinite-{seen['phase']}",
+        f"the model's output was in {ranges}, and the code after it made {what}.",
+        "Check the loss function and its target. Compute the loss inside the watched module to "
+        "have the operation named.",
+        step=step,
+        ranks=ranks,
+        microbatch=seen["microbatch"],
+        phase=seen["phase"],
+        evidence={"output_ranges": seen["ranges"]},
+    )
+
+
+def after_backward_report(step: int, ranks: list[int], parameter: str | None) -> Report:
+    return make_report(
+        "nonfinite-backward",
+        f"the gradient of '{parameter}' was finite when backward() returned, and is not at "
+        "optimizer.step().",
+        "Check the code between the two: a division by a zero norm or count, or a reduction that "
+        "overflows float16.",
+        step=step,
+        ranks=ranks,
+        module=parameter,
+        phase="reduction",
+    )
+
+
+def untraced_report(
+    step: int, ranks: list[int], phase: str, seen: dict[str, Any], reason: str
+) -> Report:
+    what = "the loss" if phase == "forward" else f"the gradient of '{seen['parameter']}'"
+    return make_report(
+        f"nonfinite-{phase}",
+        f"{what} is not finite. A replay could not name the operation, because {reason}.",
+        "Watch a module whose forward method computes the whole loss, or run this batch under "
+        "torch.autograd.detect_anomaly().",
+        step=step,
+        ranks=ranks,
+        microbatch=seen["microbatch"],
+        module=None if phase == "forward" else seen["parameter"],
+        phase=phase,
+        evidence={"not_replayed": reason},
+    )

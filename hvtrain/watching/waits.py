@@ -1,0 +1,85 @@
+"""Tell the watchdog when this rank waits inside Horovod, DDP or torch.distributed."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from hvtrain.comm.progress import Progress
+from hvtrain.devices.patching import intercepted
+from hvtrain.internals import after_this_backward
+
+_REDUCTION = "the allreduce of gradients"
+_TORCH_CALLS = (
+    "all_reduce",
+    "all_gather",
+    "all_gather_into_tensor",
+    "all_gather_object",
+    "barrier",
+    "broadcast",
+    "broadcast_object_list",
+    "reduce",
+)
+# Each of Horovod's modules has its own name for the function in which all its calls block.
+_HOROVOD_MODULES = {
+    "horovod.torch.optimizer": _REDUCTION,
+    "horovod.torch.functions": "a Horovod broadcast",
+    "horovod.torch.mpi_ops": "a Horovod collective",
+    "horovod.torch": "a Horovod collective",
+}
+
+
+class Waits:
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._ddp_will_reduce = False
+
+    @contextmanager
+    def marked(self) -> Iterator[None]:
+        calls: list[tuple[Any, str, Callable[..., Any]]] = [
+            (sys.modules[module], "synchronize", partial(self._wait, call))
+            for module, call in _HOROVOD_MODULES.items()
+            if hasattr(sys.modules.get(module), "synchronize")
+        ]
+        if torch.distributed.is_available():
+            calls += [(torch.distributed, n, partial(self._wait, n)) for n in _TORCH_CALLS]
+            calls += [(DistributedDataParallel, "_pre_forward", self._start_ddp)]
+        with ExitStack() as stack:
+            for owner, name, handler in calls:
+                stack.enter_context(intercepted(owner, name, handler))
+            yield
+
+    @contextmanager
+    def in_backward(self, losses: list[Any]) -> Iterator[None]:
+        """DDP waits in a callback at the end of the pass. One that is queued first precedes it."""
+        waiting = ExitStack()
+
+        def begin_waiting() -> None:
+            waiting.enter_context(self._progress.waiting(_REDUCTION, None))
+
+        def queue(_: Any) -> None:
+            after_this_backward(begin_waiting)
+
+        node = getattr(losses[0], "grad_fn", None) if losses and self._ddp_will_reduce else None
+        with waiting:
+            if node is not None:
+                waiting.enter_context(node.register_prehook(queue))
+            yield
+
+    def on_devices(self) -> AbstractContextManager[None]:
+        """Under NCCL, DDP's wait for its peers is a wait for this rank's own devices."""
+        return self._progress.waiting(_REDUCTION, None) if self._ddp_will_reduce else nullcontext()
+
+    def _start_ddp(self, start: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._ddp_will_reduce = ddp.require_backward_grad_sync
+        return self._wait("DDP's broadcast of buffers", start, ddp, *args, **kwargs)
+
+    def _wait(self, call: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._progress.waiting_in is not None:  # one of hvtrain's own, which has its name
+            return function(*args, **kwargs)
+        with self._progress.waiting(call, None):
+            return function(*args, **kwargs)
