@@ -1,6 +1,6 @@
 """Numbered messages from one rank to another, on the host.
 
-A message is a header, a description, a payload and the header again. Both ends know the longest
+A message is a header, a description, a payload and the header backwards. Both ends know the longest
 message so far, so a receive is posted before its message is sent. A longer one is announced first.
 """
 
@@ -87,7 +87,7 @@ class Mailbox:
         (buffer, memory, start), size = message, len(message.memory)
         place = *self._pass, self._next, self._microbatches
         header = _HEADER.pack(*place, self._tag, aborted, start, size)
-        memory[: _HEADER.size] = memory[-_HEADER.size :] = header
+        memory[: _HEADER.size], memory[-_HEADER.size :] = header, header[::-1]
         self._next += 1
         if size > self._capacity:
             self._grow(size)
@@ -113,7 +113,7 @@ class Mailbox:
                 posted = self._start_receive(max(header.size, self._capacity))
             message, header = self._read(*posted)
         # A receive accepts a short message in silence.
-        if _HEADER.unpack_from(message.memory, header.size - _HEADER.size) != header:
+        if message.memory[header.size - _HEADER.size : header.size] != _HEADER.pack(*header)[::-1]:
             raise ProtocolError(
                 f"got a message from rank {self.peer} that is shorter than the {header.size} "
                 f"bytes announced for step {header.step}",

@@ -1,6 +1,7 @@
 """Cut a batch into micro-batches."""
 
 import math
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from hvtrain.errors import InputError, require_count
 from hvtrain.tree import flatten, unflatten
+
+MAX_SHRINK = 8  # how many times less may be put in flight after running out of memory
 
 
 class Microbatches:
@@ -20,8 +23,6 @@ class Microbatches:
             them, losses are weighted by examples.
         loss_id: Picks the loss scaler, as in apex.
     """
-
-    max_shrink = 8  # how many times less may be put in flight after running out of memory
 
     def __init__(
         self,
@@ -46,13 +47,19 @@ class Microbatches:
     def __len__(self) -> int:
         return len(self.pairs)
 
-    def finer(self, shrink: int) -> "Microbatches":
-        """The same batch in `shrink` times as many pieces, for a subclass that can cut it."""
-        return self
 
+class Recuttable(Microbatches, ABC):
+    """Micro-batches that can go back to the examples that they were made of."""
+
+    max_shrink = MAX_SHRINK
+
+    @abstractmethod
+    def finer(self, shrink: int) -> Microbatches:
+        """The same batch in `shrink` times as many pieces."""
+
+    @abstractmethod
     def describe_nonfinite(self) -> list[str]:
-        """The examples that hold a NaN or an infinity, for a subclass that can name them."""
-        return []
+        """The examples that hold a NaN or an infinity."""
 
 
 class Microbatch(NamedTuple):

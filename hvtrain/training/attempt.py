@@ -15,7 +15,7 @@ from hvtrain.faults.origins import oversized_report
 from hvtrain.faults.races import vanished_report
 from hvtrain.faults.report import Report, make_report, place_of
 from hvtrain.faults.status import Flag, Row
-from hvtrain.pipeline.batches import Microbatches
+from hvtrain.pipeline.batches import MAX_SHRINK
 from hvtrain.pipeline.passes import Pass
 from hvtrain.trace.boundaries import BoundaryProbes
 from hvtrain.trace.fingerprint import Fingerprinter
@@ -98,7 +98,7 @@ class Attempt(Evidence):
             len(batch.microbatches),
             batch.loss_id,
             any(microbatch.weight is not None for microbatch in batch.microbatches),
-            max([Microbatches.max_shrink, *(part.max_shrink for part in batch.given)]),
+            max([MAX_SHRINK, *(part.max_shrink for part in batch.given)]),
             sum(self._targets) % PRIME,
             0,
             *self.losses.totals(),

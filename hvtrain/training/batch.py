@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from hvtrain.comm.progress import Position
 from hvtrain.errors import InputError
 from hvtrain.faults.exceptions import Failure
-from hvtrain.pipeline.batches import Microbatch, Microbatches, cut
+from hvtrain.pipeline.batches import Microbatch, Recuttable, cut
 
 Loaded = list[tuple[Any, Any]] | Failure  # a step's (inputs, target) pairs, or why there are none
 
@@ -15,7 +15,7 @@ class Batch(NamedTuple):
     rounds: list[list[Microbatch]]
     loss_id: int = 0
     failure: Failure | None = None  # from loading or cutting it; the peers must still be told
-    given: Sequence[Microbatches] = ()  # the parts that the caller has cut
+    given: Sequence[Recuttable] = ()  # the parts that know their examples
 
     @property
     def microbatches(self) -> list[Microbatch]:
@@ -29,7 +29,7 @@ def cut_batch(loaded: Loaded, pieces: int, shrink: int) -> Batch:
     try:
         rounds = []
         for inputs, target in loaded:
-            finer = inputs.finer(shrink) if isinstance(inputs, Microbatches) else inputs
+            finer = inputs.finer(shrink) if isinstance(inputs, Recuttable) else inputs
             parts = cut(finer, target, pieces * shrink)
             size = max(1, len(parts) // shrink)
             rounds += [parts[start : start + size] for start in range(0, len(parts), size)]
@@ -38,7 +38,7 @@ def cut_batch(loaded: Loaded, pieces: int, shrink: int) -> Batch:
             raise InputError(
                 "The batches of one update must share a loss_id, and all or none have weights."
             )
-        given = [inputs for inputs, _ in loaded if isinstance(inputs, Microbatches)]
+        given = [inputs for inputs, _ in loaded if isinstance(inputs, Recuttable)]
         return Batch(rounds, loss_ids.pop(), given=given)
     except InputError as error:
         return Batch([], failure=Failure(error, Position("input")))

@@ -7,7 +7,7 @@ from itertools import count, islice, tee
 from typing import Any, NamedTuple, TypeVar
 
 from hvtrain.errors import InputError
-from hvtrain.pipeline.batches import Microbatches
+from hvtrain.pipeline.batches import MAX_SHRINK, Microbatches, Recuttable
 from hvtrain.uniter.data.batch import Example, Microbatch
 from hvtrain.uniter.data.prefetch import Assembler, Order, as_tensors
 from hvtrain.uniter.data.sampler import Cut
@@ -118,7 +118,7 @@ class UpdateLoader:
             yield from self.epoch(source, epoch)
 
 
-class Update(Microbatches):
+class Update(Recuttable):
     """Micro-batches that can go back to their examples, to cut them finer or to name a bad one."""
 
     def __init__(
@@ -135,7 +135,7 @@ class Update(Microbatches):
             microbatch.target["source"] = source
         super().__init__(microbatches, [shape.weight] * len(microbatches), source)
         self._loader, self._examples, self._cut = loader, examples, shape.cut
-        self.max_shrink = Microbatches.max_shrink * (shape.batches if shape.joined else 1)
+        self.max_shrink = MAX_SHRINK * (shape.batches if shape.joined else 1)
 
     def finer(self, shrink: int) -> Microbatches:
         # From now on the workers cut so, which spares this process doing it again.
