@@ -40,3 +40,5 @@ lint-docker:
 	hadolint docker/Dockerfile.cpu docker/Dockerfile.cuda
 	shellcheck docker/*.sh scripts/*.sh
 	OUTPUT=. SSH_KEY=key $(COMPOSE) --file docker/compose.yaml config --quiet
+	OUTPUT=. SSH_KEY=key $(COMPOSE) --file docker/compose.yaml --file docker/compose.gpu.yaml \
+		config --quiet

@@ -1,4 +1,5 @@
 # Two containers that stand for two hosts, with a rank on each. See docs/launching.md.
+# This file asks for nothing that a machine without GPUs lacks; compose.gpu.yaml adds them.
 name: hvtrain
 
 x-host: &host

@@ -4,6 +4,7 @@
 #   docker/launch.sh TXT_DB IMG_DB OUTPUT PRETRAIN [COMMAND...]
 #
 # CUDA_VISIBLE_DEVICES chooses the GPUs (default: all there are), and HVTRAIN_IMAGE the image.
+# HVTRAIN_MEMLOCK is the bytes that a container with GPUs may lock (default: -1, for no limit).
 
 # A subshell, so that sourcing this file, as UNITER's users do, can't end or change their shell.
 (
@@ -41,6 +42,8 @@
     else
         image=hvtrain:cpu
     fi
+    # NCCL and pinned buffers lock memory. Not on CPUs, as a rootless engine may refuse it.
+    if [[ $image == hvtrain:cuda ]]; then flags+=(--ulimit "memlock=${HVTRAIN_MEMLOCK:--1}"); fi
 
     exec docker run "${flags[@]}" "${HVTRAIN_IMAGE:-$image}" "${@:5}"
 )
