@@ -1,5 +1,7 @@
 """The private names of PyTorch's that hvtrain leans on: the one file to check at an upgrade."""
 
+import sys
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -19,6 +21,8 @@ from torch._C import _is_fwd_grad_enabled, _len_torch_dispatch_stack
 from torch.autograd import _get_sequence_nr as next_node_number
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.batchnorm import _NormBase as NormWithStatistics
+from torch.overrides import _get_current_function_mode as current_function_mode
+from torch.overrides import _pop_mode_temporarily as without_top_mode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = [
@@ -26,6 +30,7 @@ __all__ = [
     "NormWithStatistics",
     "TorchDispatchMode",
     "activate_gpu_trace",
+    "current_function_mode",
     "current_node",
     "foreach_copy_",
     "foreach_mul_",
@@ -35,6 +40,7 @@ __all__ = [
     "no_dispatch",
     "no_function_modes",
     "promise_compiler",
+    "without_top_mode",
 ]
 
 
@@ -73,8 +79,40 @@ def child_table(module: nn.Module) -> dict[str, Any]:
     return module._modules  # noqa: SLF001
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)  # noqa: SLF001
+def count_hooks(module: nn.Module) -> int:
+    return len([*module._forward_hooks, *module._forward_pre_hooks, *module._backward_hooks])  # noqa: SLF001
+
+
+CALL_SLOT = "_compiled_call_impl"  # an attribute that, if set, is what calling the module calls
+
+
+def inner_call(module: nn.Module) -> Callable[..., Any]:
+    """What calling it calls: its hooks and `forward`, compiled if `module.compile()` was called."""
+    return vars(module).get(CALL_SLOT) or module._call_impl  # noqa: SLF001
+
+
+def python_references(reference: weakref.ref[Tensor]) -> int:
+    """How often Python's variables and containers hold the tensor. Autograd's graph is left out."""
+    if (tensor := reference()) is None:
+        return 0
+    return sys.getrefcount(tensor) - 2 - (tensor._use_count() > 1)  # type: ignore[attr-defined]  # noqa: SLF001
+
+
+def can_count_references() -> bool:
+    """Whether `python_references` is right for this PyTorch and this Python."""
+    with torch.enable_grad(), no_dispatch():
+        held = [torch.ones(2, requires_grad=True, device="cpu") * 2]
+        reference, counts = weakref.ref(held[0]), []
+        for change in (lambda: None, lambda: held.append(held[0].sin()), lambda: held.pop(0)):
+            change()
+            counts.append(python_references(reference))
+    return counts == [1, 1, 0]
+
+
+def mean_divisor(node: Any) -> Tensor | None:
+    """What the node of a mean cross-entropy divides by: the weight of the targets that count."""
+    is_nll = node.name().startswith("NllLoss")
+    return node._saved_total_weight if is_nll and node._saved_reduction == 1 else None  # noqa: SLF001
 
 
 def schema_of(operator: Any) -> Any:

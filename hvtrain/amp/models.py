@@ -29,7 +29,8 @@ class CastModels:
     ) -> None:
         self._level, self._output_dtype = level, output_dtype
         together = nn.ModuleList(models)
-        self.masters = MasterWeights(level, together, optimizers)
+        self.masters = MasterWeights()
+        self.masters.cast(level, together, optimizers)
         self.reduction_deferred = False  # whether the latest forward pass ran under no_sync()
         self._as_cast = {weight: weight.detach().clone() for weight, _ in self.masters.pairs()}
         self._settled = not self._as_cast

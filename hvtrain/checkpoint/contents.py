@@ -3,6 +3,7 @@
 import json
 import logging
 from collections import ChainMap
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ from torch import Tensor, nn
 from hvtrain.checkpoint.data_position import DataPosition, capture_randomness, restore_randomness
 from hvtrain.checkpoint.encoding import decode, encode
 from hvtrain.checkpoint.files import Files, read_manifest, write_checkpoint
+from hvtrain.comm.mesh import Mesh
 from hvtrain.errors import InputError
+from hvtrain.optim.several import Optimizers, Schedulers
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.pipeline.weights import open_weights
 
@@ -23,40 +26,48 @@ log = logging.getLogger("hvtrain")
 @dataclass
 class Checkpointer:
     model: SplitModel
-    optimizer: Any
-    scheduler: Any
+    optimizer: Optimizers
+    scheduler: Schedulers
+    state: Mapping[str, Any]  # the user's own objects
     data: DataPosition
     counters: Any  # its `state_dict` is the same on every rank, and goes into the manifest
 
     def save(self, folder: Path) -> None:
-        mesh = self.model.mesh
+        mesh = self._require_optimizer()
+        with mesh.progress.busy():
+            weights, state = self._whole_parameters()
         with mesh.world.together():
-            files = self._own_files()
+            files = self._own_files(weights, state)
         summary = {"stages": mesh.columns, "replicas": mesh.replicas, **self.counters.state_dict()}
         write_checkpoint(mesh, folder, files, summary)
 
     def load(self, folder: Path) -> None:
-        if self.optimizer is None:
-            raise InputError("This Trainer has optimizer=None, so it can only evaluate.")
-        summary = read_manifest(self.model.mesh, folder)
+        summary = read_manifest(self._require_optimizer(), folder)
         with self.model.mesh.world.together():
             self._restore(_Saved(folder, summary))
         self.counters.load_state_dict(summary)
 
     def require_encodable(self) -> None:
         """Before training, so that the first save does not find out."""
-        encode(self._settings(), {}, "the optimizer and scheduler")
+        encode(self._settings(), {}, "the optimizer, scheduler and state")
 
-    def _own_files(self) -> Files:
-        mesh, tensors = self.model.mesh, dict[str, Tensor]()
-        weights, buffers, extras = self._own_weights()
+    def _require_optimizer(self) -> Mesh:
+        if not self.optimizer:
+            raise InputError("This Trainer has optimizer=None, so it can only evaluate.")
+        return self.model.mesh
+
+    def _own_files(self, weights: dict[str, Tensor], optimizer_state: dict[str, Any]) -> Files:
+        mesh, tensors, whole = self.model.mesh, dict[str, Tensor](), self.model.whole
+        owned = whole.owned(mesh.column).items()
+        buffers = {name: tensor for name, tensor in owned if not isinstance(tensor, nn.Parameter)}
+        extras = {n: entry for n, entry in whole.entries().items() if not isinstance(entry, Tensor)}
         own = self._settings() | {
             "randomness": capture_randomness(self._generators()),
             "data": self.data.state_dict(),
             "extras": extras,
             # Batch-norm statistics differ by replica; replica 0's are the model's.
             "buffers": buffers if mesh.replica else {},
-            "optimizer": {} if mesh.replica else self._optimizer_state(weights),
+            "optimizer": optimizer_state,
         }
         files: Files = {
             f"rank-{mesh.rank}.json": {key: _encode_part(own[key], tensors, key) for key in own},
@@ -69,39 +80,35 @@ class Checkpointer:
             files[f"model/stage-{mesh.column}.safetensors"] = copies
         return files
 
-    def _own_weights(self) -> tuple[dict[str, Tensor], dict[str, Tensor], dict[str, Any]]:
-        """A tied weight is written once: under its first name, by its first stage."""
-        mesh, whole = self.model.mesh, self.model.whole
-        weights: dict[str, Tensor] = {}
-        buffers: dict[str, Tensor] = {}
-        extras, seen = {}, set()
-        for name, entry in whole.entries().items():
-            if not isinstance(entry, Tensor):
-                extras[name] = entry
-            elif entry not in seen and whole.owner(name) == mesh.column:
-                seen.add(entry)
-                into = weights if isinstance(entry, nn.Parameter) else buffers
-                into[name] = self.model.master_of(entry)
-        return weights, buffers, extras
-
-    def _optimizer_state(self, weights: dict[str, Tensor]) -> dict[str, Any]:
-        packed = self.optimizer.state_dict()
+    def _whole_parameters(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """This stage's parameters and their state, on its first replica. All replicas call this."""
+        model, packed = self.model, self.optimizer.state_dict()
         names = [name for group in self._group_names() for name in group]
         numbers = [number for group in packed["param_groups"] for number in group["params"]]
-        pairs = zip(names, numbers, strict=True)
-        return {n: packed["state"][i] for n, i in pairs if n in weights and i in packed["state"]}
+        own = {name: packed["state"].get(n) for name, n in zip(names, numbers, strict=True)}
+        weights: dict[str, Tensor] = {}
+        states: dict[str, Any] = {}
+        for name, tensor in model.whole.owned(model.mesh.column).items():
+            if isinstance(tensor, nn.Parameter):
+                weight = model.masters.value_of(tensor)
+                state = own.get(name) and model.masters.whole_state(tensor, own[name])
+                if model.mesh.replica == 0:
+                    weights[name] = weight.cpu()
+                    states |= {} if state is None else {name: state}
+        return weights, states
 
     def _settings(self) -> dict[str, Any]:
         optimizer = self.optimizer
         groups = zip(optimizer.state_dict()["param_groups"], self._group_names(), strict=True)
         return {
-            "optimizer_type": type(optimizer).__name__,
+            "optimizer_type": optimizer.name,
             "groups": [group | {"params": names} for group, names in groups],
-            "scheduler": None if self.scheduler is None else self.scheduler.state_dict(),
+            "scheduler": self.scheduler.state_dict(),
+            "state": {name: _with_values(own.state_dict()) for name, own in self.state.items()},
         }
 
     def _group_names(self) -> list[list[str]]:
-        names = {self.model.master_of(p): n for n, p in self.model.model.named_parameters()}
+        names = {self.model.masters.of(p): n for n, p in self.model.model.named_parameters()}
         names |= {parameter: name for name, parameter in self.model.model.named_parameters()}
         groups = self.optimizer.param_groups
         return [[names[parameter] for parameter in group["params"]] for group in groups]
@@ -120,12 +127,14 @@ class Checkpointer:
             weights.maps += [saved.part(rank, "buffers") for rank in ranks]
         weights.maps.append(open_weights(saved.folder / "model")[0])  # type: ignore[arg-type]
         try:
-            self.model.whole.load(weights, self.model.master_of, strict=True)
+            self.model.whole.load(weights, self.model.masters, strict=True)
         except InputError as error:
             raise InputError(f"{saved.folder} is of another model: {error}") from None
         self.optimizer.load_state_dict(optimizer_state)
-        if self.scheduler is not None:
+        if self.scheduler:
             self.scheduler.load_state_dict(self._saved_scheduler(saved, twin))
+        for name, own in self.state.items():
+            own.load_state_dict(_saved_state(saved, twin, name, own.state_dict()))
         data = saved.part(twin, "data")
         if mesh.replicas != saved.replicas:
             data["batches"] = data["batches"] * saved.replicas // mesh.replicas
@@ -142,16 +151,16 @@ class Checkpointer:
 
     def _saved_optimizer(self, saved: "_Saved", twin: int) -> dict[str, Any]:
         optimizer = self.optimizer
-        if (kind := saved.part(twin, "optimizer_type")) != type(optimizer).__name__:
+        if (kind := saved.part(twin, "optimizer_type")) != optimizer.name:
             raise InputError(
-                f"{saved.folder} was trained with {kind}, not {type(optimizer).__name__}. To take "
+                f"{saved.folder} was trained with {kind}, not {optimizer.name}. To take "
                 f"only its weights, call pipe.load_state_dict({str(saved.folder / 'model')!r})."
             )
         all_groups = [g for rank in range(saved.stages) for g in saved.part(rank, "groups")]
         group_of = {name: group for group in all_groups for name in group["params"]}
         packed = optimizer.state_dict()
         packed["state"] = {}
-        local = {weight.name for weight in self.model.placement.weights()}
+        local = {weight.name: weight.tensor for weight in self.model.placement.weights()}
         for index, names in enumerate(self._group_names()):
             group = packed["param_groups"][index]
             source: dict[str, Any] = next(
@@ -160,14 +169,15 @@ class Checkpointer:
             group |= {k: v for k, v in source.items() if k not in ("params", "param_names")}
             for name, number in zip(names, group["params"], strict=True):
                 if name in local and (found := saved.optimizer_state(name)) is not None:
-                    packed["state"][number] = found
+                    packed["state"][number] = self.model.masters.part_of_state(local[name], found)
         return packed
 
     def _saved_scheduler(self, saved: "_Saved", twin: int) -> Any:
         groups = len(self.optimizer.param_groups)
         for rank in (twin, *range(saved.stages)):
             state = saved.part(rank, "scheduler")
-            if state is not None and len(saved.part(rank, "groups")) == groups:
+            count = len(state) if isinstance(state, list) else int(state is not None)
+            if count == len(self.scheduler) and len(saved.part(rank, "groups")) == groups:
                 return state
         raise InputError(
             f"{saved.folder} has no scheduler for an optimizer with {groups} parameter group(s). "
@@ -186,7 +196,7 @@ class _Saved:
         parts, tensors = self._open(rank)
         if key in _BY_NAME:
             return {name: decode(value, tensors) for name, value in parts[key].items()}
-        return decode(parts[key], tensors)
+        return decode(parts.get(key), tensors)
 
     def optimizer_state(self, name: str) -> Any:
         for rank in range(self.stages):
@@ -200,6 +210,29 @@ class _Saved:
             parts = json.loads((self.folder / f"rank-{rank}.json").read_bytes())
             self._ranks[rank] = parts, open_weights(self.folder / f"rank-{rank}.safetensors")[0]
         return self._ranks[rank]
+
+
+def _with_values(state: Any) -> Any:
+    """A copy of the model, such as an EMA, has other ranks' weights on the meta device."""
+    if not isinstance(state, Mapping):
+        return state
+    return {key: value for key, value in state.items() if not getattr(value, "is_meta", False)}
+
+
+def _saved_state(saved: _Saved, twin: int, name: str, now: Any) -> Any:
+    first = twin - twin % saved.stages
+    if (found := (saved.part(twin, "state") or {}).get(name)) is None:
+        raise InputError(
+            f"{saved.folder} was saved without state[{name!r}]. Load it into a Trainer without "
+            "that entry, or take only its weights with pipe.load_state_dict."
+        )
+    if not isinstance(now, Mapping):
+        return found
+    # Under another split, a weight's average was on another rank of the same replica.
+    others = (saved.part(rank, "state")[name] for rank in range(first, first + saved.stages))
+    elsewhere = {key: value for other in others for key, value in other.items() if key in now}
+    held = _with_values(now)
+    return elsewhere | found | {key: value for key, value in now.items() if key not in held}
 
 
 _BY_NAME = ("optimizer", "buffers", "extras")

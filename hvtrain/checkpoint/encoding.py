@@ -15,6 +15,15 @@ _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set}
 _MAPPINGS: dict[str, Any] = {"Counter": Counter, "OrderedDict": OrderedDict, "dict": dict}
 
 
+class UnencodableError(InputError):
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"A checkpoint cannot hold {what}. Its state_dict() may give only numbers, strings, "
+            "dense tensors, arrays and containers of them."
+        )
+        self.what = what
+
+
 def encode(value: Any, tensors: dict[str, Tensor], path: str) -> Any:
     """Adds the tensors within `value` to `tensors`. Each JSON object has one key, its type."""
     if isinstance(value, np.generic):
@@ -39,10 +48,7 @@ def encode(value: Any, tensors: dict[str, Tensor], path: str) -> Any:
         kind = next((name for name, kind in _MAPPINGS.items() if isinstance(value, kind)), "dict")
         pairs = value.items()
         return {kind: [[encode(k, {}, path), encode(v, tensors, f"{path}/{k}")] for k, v in pairs]}
-    raise InputError(
-        f"{path} is a {type(value).__name__}, which a checkpoint cannot hold. Its state_dict() "
-        "may give only numbers, strings, dense tensors, arrays and containers of them."
-    )
+    raise UnencodableError(f"{path}, a {type(value).__name__}")
 
 
 def decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:

@@ -44,6 +44,12 @@ class Group:
         padded = text.ljust(1 << longest.bit_length())
         return [json.loads(row) for row in self.gather_bytes(padded, "gather")]
 
+    def allgather(self, flat: Tensor) -> Tensor:
+        """A matrix of every rank's equally long tensor, on its device."""
+        with self._waiting("allgather"):
+            rows = self._backend.allgather(flat.view(torch.uint8), self.ranks, agreed=True)
+        return rows.view(flat.dtype)
+
     def barrier(self) -> None:
         self.gather_bytes(b"\0", "barrier")
 

@@ -1,6 +1,7 @@
 """What this rank is doing, how far its devices have got, and whom it waits for."""
 
-from collections import deque
+import time
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
@@ -29,17 +30,27 @@ class Progress:
         self.waiting_in: str | None = None
         self.waiting_for: Ranks | None = None  # None: any rank that has not joined the call
         self.busy_depth = 0
+        self.seconds: dict[str, float] = defaultdict(float)  # the host's, until they are cleared
+        self._counted_until = time.perf_counter()
         # A device runs behind the host, and can no longer be asked once it has failed.
         self.finished: Position | None = None
         self.unfinished: Position | None = None
         self._issued: deque[tuple[Position, Event, AbstractContextManager[None]]] = deque()
 
     def at(self, phase: str, stage: int | None = None, microbatch: int | None = None) -> Position:
+        self.count_time()
         self.position = Position(phase, stage, microbatch)
         self.waiting_in = None
         self.moves += 1
         raise_if_ended()
         return self.position
+
+    def count_time(self) -> None:
+        """Give the time since the last call to the current phase, unless it was spent waiting."""
+        now = time.perf_counter()
+        if self.waiting_in is None and not self.busy_depth:
+            self.seconds[self.position.phase] += now - self._counted_until
+        self._counted_until = now
 
     def issued(self, event: Event, waiting: AbstractContextManager[None] = _FOR_NO_ONE) -> None:
         """`event` follows the work of the current position, which may be `waiting` for a peer."""
@@ -65,10 +76,12 @@ class Progress:
 
     @contextmanager
     def busy(self) -> Iterator[None]:
+        self.count_time()
         self.busy_depth += 1
         try:
             yield
         finally:
+            self.count_time()
             self.busy_depth -= 1
             self.moves += 1
 
@@ -81,10 +94,12 @@ class _Waiting:
 
     def __enter__(self) -> None:
         raise_if_ended()
+        self._progress.count_time()
         self._progress.waiting_in, self._progress.waiting_for = self._what
         self._progress.moves += 1
 
     def __exit__(self, error: object, *_: object) -> None:
         if error is None:  # a rank that has lost its peer must still show as waiting
+            self._progress.count_time()
             self._progress.waiting_in = None
             self._progress.moves += 1

@@ -1,11 +1,23 @@
 """What the runtime needs of a device. Streams and events are the subset of CUDA's that it uses."""
 
+import mmap
+import time
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+
+_MEMORY_USE = Path("/proc/self/statm")
+
+
+def resident_bytes() -> int:
+    try:
+        return int(_MEMORY_USE.read_bytes().split()[1]) * mmap.PAGESIZE
+    except OSError:  # not Linux
+        return 0
 
 
 class Event(Protocol):
@@ -77,6 +89,18 @@ class Device(ABC):
 
         Horovod and NCCL wait for the current stream; MPI waits for nothing.
         """
+
+    def timestamp(self, stream: Any) -> Any:
+        """The moment at which `stream` gets this far."""
+        return time.perf_counter()
+
+    def seconds_between(self, earlier: Any, later: Any) -> float:
+        """Two timestamps that have passed."""
+        return later - earlier
+
+    def memory_in_use(self) -> int:
+        """Bytes. On a CPU, those of the whole process."""
+        return resident_bytes()
 
     def is_the_host(self) -> bool:
         """Whether its tensors can be read on the host as they are, with no copy and no wait."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hvtrain.devices.memory import allocate, allocation_of
 from hvtrain.devices.streams import Host, StreamRaceError, barrier
-from hvtrain.internals import TorchDispatchMode, schema_of
+from hvtrain.internals import TorchDispatchMode, no_function_modes, schema_of
 
 _BLOCKS_THE_HOST = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero"}
 
@@ -30,7 +30,10 @@ class RaceChecker(TorchDispatchMode):
         self._strict = strict
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        with no_function_modes():  # which would take the checker's calls for the model's
+            return self._dispatch(func, args, kwargs or {})
+
+    def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         name, names, written = _signature(func)
         if func.namespace != "aten" or (func.is_view and name != "lift_fresh"):

@@ -60,5 +60,14 @@ class CudaDevice(Device):
         # Layer drop and the like draw on the host even when the model is on a GPU.
         return [torch.cuda.default_generators[self.torch_device.index], torch.default_generator]
 
+    def timestamp(self, stream: Any) -> Any:
+        return stream.record_event(torch.cuda.Event(enable_timing=True))
+
+    def seconds_between(self, earlier: Any, later: Any) -> float:
+        return earlier.elapsed_time(later) / 1000 if later.query() else 0.0
+
+    def memory_in_use(self) -> int:
+        return torch.cuda.memory_allocated(self.torch_device)
+
     def hand_over(self, tensor: Tensor, *, write: bool = True, knows_streams: bool = True) -> None:
         """Only the simulated back end can check this."""

@@ -1,6 +1,7 @@
 """Keep the evidence of a fault: the report, each stage's history, and the offending batch."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,13 @@ log = logging.getLogger("hvtrain")
 
 
 class FaultLog:
-    def __init__(self, mesh: Mesh, output_dir: Path | None) -> None:
-        self._mesh, self._output_dir = mesh, output_dir
+    """`on_finding` says, by kind, which findings to "ignore", and which to "raise"."""
+
+    def __init__(
+        self, mesh: Mesh, output_dir: Path | None, on_finding: Mapping[str, str] | None = None
+    ) -> None:
+        self._mesh, self._output_dir, self.on_finding = mesh, output_dir, dict(on_finding or {})
+        self.findings: list[Report] = []
         self.history = History()
 
     def file(

@@ -16,6 +16,9 @@ class Flag(IntFlag):
     SCALE_CAN_FALL = auto()  # a lower loss scale may cure a gradient that is not finite
     STOP_REQUESTED = auto()
     CLOSING = auto()  # no step: only the weights are checked, before a save or at the end
+    HAS_METRICS = auto()
+    LOADED = auto()  # the loader gave a batch, if perhaps an empty one
+    SYMPTOMS = ERROR | OUT_OF_MEMORY | TRANSFER_CHANGED | NONFINITE_LOSS | NONFINITE_GRADIENT
 
 
 class Row(NamedTuple):

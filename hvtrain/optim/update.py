@@ -7,24 +7,26 @@ from torch import Tensor
 
 from hvtrain.optim.buckets import Bucket, GradientBuckets, Weight, flat_views
 from hvtrain.optim.masters import MasterWeights
+from hvtrain.optim.several import Optimizers
 
 
 class Update:
     """It lasts until the weights move, are frozen or thawed, or join the optimizer."""
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, masters: MasterWeights, weights: list[Weight]
+        self, optimizers: Optimizers, masters: MasterWeights, weights: list[Weight]
     ) -> None:
-        self._optimizer, self._masters, self._weights = optimizer, masters, weights
+        self._optimizers, self._masters, self._weights = optimizers, masters, weights
         self.gradients = GradientBuckets(w for w in weights if w.tensor.requires_grad)
         self._master_gradients = {
             bucket: _in_float32(bucket)
             for bucket in self.gradients.buckets
-            if any(masters.of(w.tensor) is not w.tensor for w in bucket.weights)
+            if any(masters.is_wider(weight.tensor) for weight in bucket.weights)
         }
 
     def apply(self, factor: float, was_used: Callable[[int], bool]) -> None:
         """`factor` unscales and clips. A weight that no rank used gets no gradient."""
+        self._masters.before_update()
         for bucket in self.gradients.buckets:
             flat, views = self._master_gradients.get(bucket, (bucket.flat, bucket.views))
             if flat is not bucket.flat:
@@ -36,9 +38,10 @@ class Update:
                 if not was_used(weight.number):
                     weight.tensor.grad = updated.grad = None
                 elif updated is not weight.tensor:
-                    updated.grad = view
-        self._optimizer.step()
-        self._masters.copy_to_model()
+                    updated.grad = self._masters.part(weight.tensor, view)
+        for optimizer in self._optimizers:
+            optimizer.step()
+        self._masters.copy_to_model(w.tensor for w in self._weights if was_used(w.number))
 
     def clear_gradients(self) -> None:
         for weight in self._weights:
@@ -47,14 +50,15 @@ class Update:
     def place_state(self) -> None:
         """Bring each weight's master and optimizer state to its device."""
         self.clear_gradients()
+        self._masters.before_update()
         for weight in self._weights:
             place, updated = weight.worker.device.place, self._masters.of(weight.tensor)
             for tensor in (weight.tensor, updated):
                 tensor.data = place(tensor.data)
-            state = self._optimizer.state.get(updated, {})
-            for key, value in state.items():
-                if isinstance(value, Tensor) and not (value.is_cpu and key == "step"):
-                    state[key] = place(value)
+            for state in (optimizer.state.get(updated, {}) for optimizer in self._optimizers):
+                for key, value in state.items():
+                    if isinstance(value, Tensor) and not (value.is_cpu and key == "step"):
+                        state[key] = place(value)
 
 
 def _in_float32(bucket: Bucket) -> tuple[Tensor, list[Tensor]]:

@@ -15,6 +15,7 @@ from hvtrain.pipeline.channels.router import Router
 from hvtrain.pipeline.partition.placement import Placement
 from hvtrain.pipeline.slots import all_slots, buffer_slots, copies_of, substituted
 from hvtrain.pipeline.stage import Activations, Cut, Stage
+from hvtrain.pipeline.stored_losses import Stored, StoredLosses
 from hvtrain.pipeline.tied import TiedWeights
 from hvtrain.trace.observer import Crossing
 from hvtrain.tree import flatten, opaque_holder, unflatten
@@ -24,10 +25,13 @@ class LayerStage(Stage):
     def __init__(self, index: int, placement: Placement, router: Router, tied: TiedWeights) -> None:
         layout = placement.layout
         super().__init__(index, layout.workers[index], router, tied)
-        self._layers = placement.layers[index]
+        self._layers = placement.layers.get(index, [])
         self._is_last, self._recomputes = index == layout.stages - 1, index in layout.recomputed
-        self._buffers = buffer_slots(self._layers)
-        self._borrowed = [s for s in all_slots(self._layers) if placement.home[s.tensor] != index]
+        roots, holders = self._layers or [placement.model], placement.partition.holders
+        self._buffers = [slot for slot in buffer_slots(roots) if index in holders[slot.tensor]]
+        held = [slot for slot in all_slots(roots) if index in holders[slot.tensor]]
+        self._stored = StoredLosses(placement.model, self._layers)
+        self._borrowed = [slot for slot in held if placement.home[slot.tensor] != index]
 
     def receive_activations(self, microbatch: int) -> None:
         crossing = Crossing(self.index - 1, self.index, microbatch, "forward")
@@ -54,13 +58,17 @@ class LayerStage(Stage):
 
     def _compute(self, microbatch: int, saved: Activations) -> None:
         precision, layers = self.current.precision, iter(self._layers)
+        stored: Stored = {}
         if saved.imports:
             [(_, leaves, label)] = saved.imports
             enter = torch.clone if saved.recompute else editable
             value = unflatten([enter(leaf) for leaf in leaves], label.structure)
+            if label.note:
+                value, stored = value
         else:
             value = self.upload("inputs", microbatch)
         self.seed(microbatch)
+        self._stored.put_back(stored)
         with precision.autocast(self.worker.device.torch_device.type):
             if self.index == 0:
                 value = call(next(layers), precision.cast_inputs(value))
@@ -70,14 +78,15 @@ class LayerStage(Stage):
             target = self.upload("target", microbatch)
             saved.start_from(self.current.loss(microbatch, value, target))
             return
-        outputs, structure = flatten(value)
+        stored |= self._stored.own(look=microbatch == 0)
+        outputs, structure = flatten((value, stored) if stored else value)
         if holder := opaque_holder(structure):
             raise InputError(
                 f"Stage {self.index} returned a {holder.__name__} that holds tensors. Between "
                 "stages, use tuples, lists, dicts, dataclasses or types registered with torch's "
                 "pytree."
             )
-        label = Label("output", structure, None, [output.requires_grad for output in outputs])
+        label = Label("output", structure, None, [t.requires_grad for t in outputs], bool(stored))
         crossing = Crossing(self.index, self.index + 1, microbatch, "forward")
         saved.exports = [Cut(crossing, outputs, label)]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from hvtrain.devices.stopwatch import Stopwatch
 from hvtrain.optim.buckets import GradientBuckets
 from hvtrain.optim.levels import OptLevel
 from hvtrain.pipeline.batches import Microbatch
@@ -24,6 +25,7 @@ class Pass:
     observer: Observer = field(default_factory=Observer)
     training: bool = False
     gradients: GradientBuckets | None = None  # to sum over the replicas
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
     abandoned: bool = False  # compute nothing, and only finish the protocol
 
     def __post_init__(self) -> None:

@@ -1,10 +1,13 @@
 """The public face of a split model."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, Self
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hvtrain.comm.job import current_job
 from hvtrain.devices.choose import DeviceName
@@ -12,10 +15,11 @@ from hvtrain.errors import InputError, TrainingFault, require_choice, require_co
 from hvtrain.faults.checks.changed_transfer import transfer_report
 from hvtrain.pipeline.batches import Microbatch, cut
 from hvtrain.pipeline.outputs import concatenate
-from hvtrain.pipeline.partition.assign import PartitionOptions
+from hvtrain.pipeline.partition.assign import Partition, PartitionOptions
 from hvtrain.pipeline.partition.layout import lay_out, microbatches_held
 from hvtrain.pipeline.partition.split_points import find_modules
 from hvtrain.pipeline.passes import Pass
+from hvtrain.pipeline.pretrained import load_model, refuse_generate, save_model
 from hvtrain.pipeline.schedule import SCHEDULES
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.pipeline.weights import Source
@@ -55,25 +59,69 @@ class Pipeline:
         memory_limit: float | None = None,
         through_host: Sequence[tuple[int, int]] = (),
     ) -> None:
-        _check_arguments(model, split, schedule, balance, sample, memory_limit)
-        mesh = current_job().mesh
-        layout = lay_out(mesh, devices, stages, split, SCHEDULES[schedule], recompute)
-        workers, count = layout.worker_count, layout.stages
-        if microbatches is None:
-            microbatches = 1 if workers == 1 else 2 * workers
-        require_count("microbatches", microbatches)
-        self.model, self.schedule = model, schedule
-        self.num_stages, self.microbatches = count, microbatches
-        held = microbatches_held(layout.schedule, workers, count, microbatches, layout.recomputed)
-        limit = memory_limit and memory_limit * workers / count
-        staged = _check_edges(through_host, count)
-        options = PartitionOptions(count, split, balance, held, limit)
-        self.split_model = SplitModel(model, mesh, layout, options)  # for hvtrain's own use
-        self.split_model.split(
-            None if sample is None else cut(sample, None, microbatches)[0].inputs
+        plan = _Plan(
+            devices, split, microbatches, schedule, recompute, stages, balance, sample, memory_limit
         )
-        self.split_model.connect(staged, microbatches)
+        self.split_model, partition, self.microbatches = plan.apply(model)  # for hvtrain's own use
+        self.model, self.schedule, self.num_stages = model, schedule, self.split_model.layout.stages
+        staged = _check_edges(through_host, self.num_stages)
+        self.split_model.place(partition)
+        self.split_model.connect(staged, self.microbatches)
+        if self.split_model.mesh.columns > 1:
+            refuse_generate(model)
         self._calls = 0
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model_class: Any,
+        name: str | PathLike[str],
+        *,
+        model_options: Mapping[str, Any] | None = None,
+        prepare: Callable[[Any], nn.Module] | None = None,
+        **options: Any,
+    ) -> Self:
+        """Load a transformers model, in training mode. Each rank reads only its own stages.
+
+        Args:
+            model_class: Such as `AutoModelForCausalLM`.
+            name: A name on the Hub, or a folder.
+            model_options: For the class's own `from_pretrained`, such as `dtype`.
+            prepare: From the loaded model to the one to train, as peft's `get_peft_model` is. It
+                may be called twice, and sees other ranks' weights on the meta device.
+            options: Any argument of `Pipeline`.
+        """
+        given = dict(model_options or {})
+        if not hasattr(model_class, "from_pretrained") or "device_map" in given:
+            raise InputError(
+                "from_pretrained needs a class such as AutoModelForCausalLM, then a name, and no "
+                "device_map: the Pipeline places the model."
+            )
+        arguments = inspect.signature(cls).bind(None, **options)
+        arguments.apply_defaults()
+        plan = _Plan(*(arguments.arguments[field] for field in _Plan._fields))
+
+        def unneeded(skeleton: nn.Module) -> set[Tensor]:
+            split_model, partition, _ = plan.apply(skeleton)
+            options["split"], own = partition.split, split_model.layout.workers.keys()
+            return {
+                tensor for tensor, stages in partition.holders.items() if own.isdisjoint(stages)
+            }
+
+        def prepared(model: nn.Module) -> nn.Module:
+            result = prepare(model) if prepare else model
+            return (model if result is None else result).train()
+
+        def loader(**extra: Any) -> nn.Module:
+            with current_job().busy():
+                return model_class.from_pretrained(name, **extra | given)
+
+        is_spread = current_job().stages > 1
+        return cls(load_model(loader, prepared, unneeded if is_spread else None), **options)
+
+    def save_pretrained(self, path: str | PathLike[str]) -> None:
+        """Write the model to the folder `path`, for transformers or peft. Every rank calls this."""
+        save_model(self.split_model, Path(path).absolute())
 
     @property
     def split(self) -> list[str]:
@@ -112,7 +160,7 @@ class Pipeline:
     def state_dict(self) -> dict[str, Any]:
         """The whole model on the CPU. With one rank per stage, every rank calls this."""
         split_model = self.split_model
-        return split_model.whole.collect(split_model.master_of, split_model.precision.cast_outputs)
+        return split_model.whole.collect(split_model.masters, split_model.precision.cast_outputs)
 
     def load_state_dict(self, source: Source, strict: bool = True) -> tuple[list[str], list[str]]:
         """Load this rank's part of some weights. Returns the missing and the unexpected names.
@@ -121,7 +169,7 @@ class Pipeline:
             source: A state dict, a weights file or a folder of safetensors.
             strict: Whether a missing or unexpected name is an error.
         """
-        return self.split_model.whole.load(source, self.split_model.master_of, strict)
+        return self.split_model.whole.load(source, self.split_model.masters, strict)
 
     def __call__(self, inputs: Any) -> Any:
         """The output, without gradients. With one rank per stage, None except on the last."""
@@ -150,6 +198,36 @@ class Pipeline:
             f"Pipeline({type(self.model).__name__}, devices={list(map(str, self.devices))}, "
             f"split={self.split}, microbatches={self.microbatches}, schedule={self.schedule!r})"
         )
+
+
+class _Plan(NamedTuple):
+    """A Pipeline's arguments that decide its split."""
+
+    devices: Sequence[DeviceName] | None
+    split: Sequence[str] | None
+    microbatches: int | None
+    schedule: str
+    recompute: bool | Sequence[int]
+    stages: int | None
+    balance: str
+    sample: Any
+    memory_limit: float | None
+
+    def apply(self, model: nn.Module) -> tuple[SplitModel, Partition, int]:
+        """It moves nothing. The number is that of the micro-batches."""
+        devices, split, microbatches, schedule, recompute, stages, balance, sample, limit = self
+        _check_arguments(model, split, schedule, balance, sample, limit)
+        mesh = current_job().mesh
+        layout = lay_out(mesh, devices, stages, split, SCHEDULES[schedule], recompute)
+        workers, count = layout.worker_count, layout.stages
+        if microbatches is None:
+            microbatches = 1 if workers == 1 else 2 * workers
+        require_count("microbatches", microbatches)
+        held = microbatches_held(layout.schedule, workers, count, microbatches, layout.recomputed)
+        options = PartitionOptions(count, split, balance, held, limit and limit * workers / count)
+        split_model = SplitModel(model, mesh, layout, options)
+        inputs = None if sample is None else cut(sample, None, microbatches)[0].inputs
+        return split_model, split_model.partition(inputs), microbatches
 
 
 def _check_arguments(

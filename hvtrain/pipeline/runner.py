@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import torch
 
 from hvtrain.comm.progress import Progress
-from hvtrain.errors import is_shared
+from hvtrain.errors import InputError, is_shared
 from hvtrain.faults.exceptions import Failure, ends_the_job, is_out_of_memory
 from hvtrain.pipeline.channels.router import Router
 from hvtrain.pipeline.layers import LayerStage
@@ -18,7 +18,8 @@ from hvtrain.pipeline.schedule.lowering import PASSES, Instruction, Op, lower, w
 from hvtrain.pipeline.schedule.timeline import validate
 from hvtrain.pipeline.stage import Stage
 from hvtrain.pipeline.tied import TiedWeights
-from hvtrain.pipeline.unmodified.stage import model_stages
+from hvtrain.pipeline.unmodified.one_rank import one_rank_stages
+from hvtrain.pipeline.unmodified.replay import replay_stages
 
 _SENDERS = {Op.EXPECT_ACTIVATIONS: -1, Op.EXPECT_GRADIENTS: 1}  # relative to the receiving stage
 
@@ -27,10 +28,14 @@ class Runner:
     def __init__(self, placement: Placement, router: Router, progress: Progress) -> None:
         self._layout, self._router, self._progress = placement.layout, router, progress
         self._tied = tied = TiedWeights(placement, router)
-        self._whole_forwards = not placement.layers
-        self._stages: dict[int, Stage] = {
-            index: LayerStage(index, placement, router, tied) for index in placement.layers
-        } or model_stages(placement, router, tied, progress)
+        self._whole_forwards = not (placement.layers or self._layout.cuts_forward)
+        self._stages: dict[int, Stage]
+        if self._whole_forwards:
+            self._stages = one_rank_stages(placement, router, tied, progress)
+        elif placement.layers:
+            self._stages = {s: LayerStage(s, placement, router, tied) for s in placement.layers}
+        else:
+            self._stages = replay_stages(placement, router, tied)
         self._programs: dict[tuple[int, int, bool, bool], list[Instruction]] = {}
 
     def run(self, current: Pass) -> Failure | None:
@@ -47,7 +52,7 @@ class Runner:
             cut_off = progress.waiting_in is not None
             if cut_off or is_shared(error) or ends_the_job(error, progress.position):
                 raise
-            failure = Failure(error, progress.position)
+            failure = Failure(self._explained(error), progress.position)
             if is_out_of_memory(error):
                 traceback.clear_frames(error.__traceback__)  # they hold the activations
         self._router.end((s + _SENDERS[op], s) for op, _, s, _ in program if op in _SENDERS)
@@ -59,6 +64,17 @@ class Runner:
         for worker in workers:
             worker.leave()
         return failure
+
+    def _explained(self, error: Exception) -> Exception:
+        if self._layout.stages == 1 or "through the graph a second time" not in str(error):
+            return error
+        explained = InputError(
+            "A tensor with a gradient went from one stage or micro-batch to another unseen: kept "
+            "on a module or in a global, or given straight to a custom autograd function. Return "
+            "it from its layer, or pass it as `x.view_as(x)`."
+        )
+        explained.__cause__ = error
+        return explained
 
     def _execute(self, program: deque[Instruction], current: Pass) -> None:
         """An instruction leaves the program once it is done."""
@@ -75,8 +91,11 @@ class Runner:
                     while program and stages[program[0].stage].worker is worker:
                         op, phase, index, microbatch = program[0]
                         position = progress.at(phase, index, microbatch)
+                        if op in PASSES:
+                            current.stopwatch.start(worker, (phase, index))
                         getattr(stages[index], op)(microbatch)
                         if op in PASSES:
+                            current.stopwatch.stop()
                             progress.position = position  # a whole forward pass has moved it on
                             progress.issued(worker.stream.record_event())
                         if op in PASSES or op is Op.SEND:

@@ -1,16 +1,18 @@
 """This rank's share of a split model: what `Pipeline` and `Trainer` both work with."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from hvtrain.comm.mesh import Mesh
+from hvtrain.comm.progress import Position
 from hvtrain.errors import InputError
-from hvtrain.faults.exceptions import Failure
+from hvtrain.faults.exceptions import Failure, headline
 from hvtrain.faults.watchdog import set_up_guard
 from hvtrain.optim.levels import OptLevel
+from hvtrain.optim.masters import MasterWeights
 from hvtrain.pipeline.channels.connect import Connector, choose_transport
 from hvtrain.pipeline.channels.router import Edge, Router
 from hvtrain.pipeline.partition.assign import (
@@ -22,48 +24,43 @@ from hvtrain.pipeline.partition.assign import (
 )
 from hvtrain.pipeline.partition.layout import Layout
 from hvtrain.pipeline.partition.placement import Placement
-from hvtrain.pipeline.partition.profile import Profile, measure_layers, profile_model
+from hvtrain.pipeline.partition.profile import Profile, measure_layers, profile_model, same_weights
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.runner import Runner
 from hvtrain.pipeline.weights import WholeModel
 
 
 class SplitModel:
-    """Call `split` and then `connect` before anything else."""
+    """Call `place` and then `connect` before anything else."""
 
     def __init__(
         self, model: nn.Module, mesh: Mesh, layout: Layout, options: PartitionOptions
     ) -> None:
         self.model, self.mesh, self.layout, self._options = model, mesh, layout, options
         self._device = next(iter(layout.workers.values())).device
-        self.precision = OptLevel()
-        self.master_of: Callable[[Tensor], Tensor] = lambda tensor: tensor
-        self.is_settled = True  # an unmodified model's split waits for a batch
+        self.precision, self.masters = OptLevel(), MasterWeights()
+        self.is_settled = True  # on one rank, an unmodified model's split may wait for a batch
+        self._unloaded: list[Tensor] = []
 
-    def split(self, sample: Any) -> None:
-        """`sample` is the inputs of a typical micro-batch, or None."""
+    def partition(self, sample: Any) -> Partition:
+        """It moves nothing. `sample` is the inputs of a typical micro-batch, or None."""
         model, options, device, world = self.model, self._options, self._device, self.mesh.world
         measured = None
         if (layers := as_layers(model, options)) is not None:
             if sample is not None:
                 modules = [layer for _, layer in layers]
                 measured = world.from_first(lambda: measure_layers(modules, sample, device))
-            self._place(partition_layers(model, layers, options, measured))
-            return
-        if self.mesh.columns > 1 or self.layout.schedule.name not in ("gpipe", "1f1b"):
-            need = f"schedule={self.layout.schedule.name!r}"
-            raise InputError(
-                f"{'One rank per stage' if self.mesh.columns > 1 else need} needs a layer sequence "
-                "that is split between its layers: an nn.Sequential, or a model with "
-                f"pipeline_layers(). A {type(model).__name__} can run with all its stages in one "
-                "rank, under 'gpipe' or '1f1b'."
-            )
-        self.is_settled = sample is not None
+            return partition_layers(model, layers, options, measured)
         if sample is not None:
-            measured = world.from_first(
-                lambda: profile_model(model, sample, device, self.precision, timed=True)
+            return partition_model(model, options, world.from_first(lambda: self._timed(sample)))
+        self.is_settled = self.layout.cuts_forward
+        if self.is_settled and hasattr(model, "dummy_inputs"):  # as transformers' models do
+            guess = world.from_first(
+                lambda: self.profile(model.dummy_inputs, without_dropping=True)
             )
-        self._place(partition_model(model, options, measured))
+            with suppress(InputError):  # those inputs may not reach the split
+                return partition_model(model, options, guess)
+        return partition_model(model, options, None)
 
     def connect(self, through_host: set[Edge], microbatches: int) -> None:
         mesh, placement = self.mesh, self.placement
@@ -75,25 +72,32 @@ class SplitModel:
             mesh.world.require_agreement(self.description(microbatches) | routes)
             with set_up_guard(mesh):
                 holders = map(placement.group_of, placement.partition.holders)
-                mesh.add_groups([*holders, *map(mesh.row, range(mesh.replicas))])
+                columns = (mesh.holders([column]) for column in range(mesh.columns))
+                mesh.add_groups([*holders, *columns, *map(mesh.row, range(mesh.replicas))])
                 self._router = Connector(mesh, self.layout, through_host).connect(transport)
         self._runner = Runner(placement, self._router, mesh.progress)
 
-    def profile(self, inputs: Any) -> Profile | None:
+    def profile(self, inputs: Any, *, without_dropping: bool = False) -> Profile | None:
         try:
-            return profile_model(self.model, inputs, self._device, self.precision)
+            model = same_weights(self.model).eval() if without_dropping else self._copy()
+            return profile_model(model, inputs, self._device, self.precision)
         except Exception:  # the real pass will meet the same error, and say where it arose
             return None
 
     def settle(self, profile: Profile | None) -> None:
         """Move each parameter of an unmodified model to the stage that uses it first."""
         if profile is not None:
-            self._place(partition_model(self.model, self._options, profile))
+            self.place(partition_model(self.model, self._options, profile))
             self._runner = Runner(self.placement, self._router, self.mesh.progress)
         self.is_settled = True
 
     def run(self, current: Pass) -> Failure | None:
-        self.placement.require_loaded()
+        try:
+            self.placement.require_values(self._unloaded)
+        except InputError as error:
+            self._runner.run(replace(current, abandoned=True))  # the peers are waiting
+            return Failure(error, Position("set-up"))
+        self._unloaded = []
         return self._runner.run(current)
 
     def race_checked(self) -> AbstractContextManager[Any]:
@@ -113,7 +117,21 @@ class SplitModel:
             for name, p in self.model.named_parameters()
         }
 
-    def _place(self, partition: Partition) -> None:
+    def _timed(self, sample: Any) -> Profile:
+        try:
+            return profile_model(self._copy(), sample, self._device, self.precision, timed=True)
+        except Exception as error:
+            raise InputError(
+                f"The model failed on `sample`, in a pass without gradients: {headline(error)}"
+            ) from error
+
+    def _copy(self) -> nn.Module:
+        """For a trial, because forward() may count its calls."""
+        with suppress(InputError):
+            return same_weights(self.model)
+        return self.model
+
+    def place(self, partition: Partition) -> None:
         self.placement = Placement(self.model, partition, self.layout, self.mesh)
-        self.placement.move_tensors()
+        self._unloaded += self.placement.move_tensors()
         self.whole = WholeModel(self.placement, self.mesh.row(self.mesh.replica))

@@ -41,6 +41,7 @@ class Activations:
     roots: list[tuple[Tensor, Tensor | None]] = field(default_factory=list)  # with gradients
     recompute: Callable[[], None] | None = None  # fills in `exports`, or the loss as a root
     weight_gradients: Callable[[], None] | None = None
+    note: Any = None  # for the subclass
 
     def start_from(self, loss: Tensor | None) -> None:
         self.roots = [(loss, None)] if loss is not None and loss.requires_grad else []

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from hvtrain.comm.group import Group
 from hvtrain.errors import InputError
+from hvtrain.optim.masters import MasterWeights
 from hvtrain.pipeline.partition.placement import Placement
 
 Source = Mapping[str, Any] | str | PathLike[str]
-MasterOf = Callable[[Tensor], Tensor]
 
 
 class WholeModel:
@@ -36,7 +36,16 @@ class WholeModel:
         """The column of the mesh that speaks for this entry."""
         return self._column_of(self._first_stages.get(name, 0))
 
-    def collect(self, master_of: MasterOf, widen: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+    def owned(self, column: int) -> dict[str, Tensor]:
+        """The tensors that it speaks for. A tied one comes once, under its first name."""
+        tensors = {
+            entry: name
+            for name, entry in reversed(self.entries().items())
+            if isinstance(entry, Tensor)
+        }
+        return {name: t for t, name in reversed(tensors.items()) if self.owner(name) == column}
+
+    def collect(self, masters: MasterWeights, widen: Callable[[Tensor], Tensor]) -> dict[str, Any]:
         """Each replica gets its own values, so one without peers needs no communication."""
         state = self.entries()
         copies: dict[Tensor, Tensor] = {}
@@ -45,7 +54,7 @@ class WholeModel:
             if not isinstance(tensor, Tensor):
                 continue
             if tensor not in copies:
-                full = widen(master_of(tensor).detach())
+                full = widen(masters.value_of(tensor))
                 copies[tensor] = torch.empty(full.shape, dtype=full.dtype, device="cpu")
                 if not tensor.is_meta:
                     copies[tensor].copy_(full)
@@ -57,7 +66,7 @@ class WholeModel:
 
     @torch.no_grad()
     def load(
-        self, source: Source, master_of: MasterOf, strict: bool
+        self, source: Source, masters: MasterWeights, strict: bool
     ) -> tuple[list[str], list[str]]:
         state, origin = open_weights(source)
         entries = self.entries()
@@ -67,7 +76,8 @@ class WholeModel:
         if strict and (missing or unexpected):
             raise InputError(
                 f"{origin} does not match the model: {_some('missing', missing)}; "
-                f"{_some('unexpected', unexpected)}. Pass strict=False to load the rest."
+                f"{_some('unexpected', unexpected)}. Pass strict=False to load the rest, or use "
+                "Pipeline.from_pretrained for a folder that transformers wrote."
             )
         present = {name: entry for name, entry in entries.items() if name in state}
         tensors = {name: entry for name, entry in present.items() if isinstance(entry, Tensor)}
@@ -80,9 +90,7 @@ class WholeModel:
                 )
         for name, tensor in tensors.items():
             if not tensor.is_meta:
-                value = state[name]
-                master_of(tensor).copy_(value)
-                tensor.copy_(value)
+                masters.assign(tensor, state[name])
         for name in present.keys() - tensors.keys():
             owner = self._model.get_submodule(name.rpartition(".")[0])
             owner.set_extra_state(state[name])

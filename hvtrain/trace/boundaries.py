@@ -42,7 +42,7 @@ class BoundaryProbes(Observer):
         ranged = [i for i, tensor in enumerate(tensors) if has_range(tensor)]
         limits = [limit for i in ranged for limit in torch.aminmax(tensors[i])]
         sent, ranges = (self._readout.add(worker.device, scalars) for scalars in (prints, limits))
-        self._probes[crossing] = _Probe(names, sent, (), ranged, ranges)
+        self._add(crossing, _Probe(names, sent, (), ranged, ranges))
         return prints
 
     def received(
@@ -55,9 +55,16 @@ class BoundaryProbes(Observer):
     ) -> None:
         if sent_fingerprints is not None:
             sent = self._readout.add(worker.device, sent_fingerprints)
-            self._probes[crossing] = _Probe(names, sent)
+            self._add(crossing, _Probe(names, sent))
         prints = _fingerprints(worker, tensors)
         self._probes[crossing].received = self._readout.add(worker.device, prints)
+
+    def _add(self, crossing: Crossing, probe: _Probe) -> None:
+        if crossing in self._probes:  # from the first of a step's two forward passes
+            self._probes[crossing._replace(serial=-(2**20) - crossing.serial)] = self._probes[
+                crossing
+            ]
+        self._probes[crossing] = probe
 
     def mismatches(self) -> list[dict[str, Any]]:
         """The tensors that arrived with other bits than they left with."""

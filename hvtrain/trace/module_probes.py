@@ -1,8 +1,9 @@
 """`trace="module"`: the range of every module's output in every step, not only in a replay."""
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from hvtrain.comm.progress import Position, Progress
 from hvtrain.devices.worker import Worker
-from hvtrain.internals import current_node, version_of
+from hvtrain.internals import current_node, no_function_modes, version_of
 from hvtrain.trace.boundaries import has_range
 from hvtrain.trace.readout import Readings, Readout
 from hvtrain.tree import flatten
@@ -21,16 +22,17 @@ class ModuleProbes:
     def __init__(self, progress: Progress, workers: dict[int, Worker], readout: Readout) -> None:
         self._progress, self._workers, self._readout = progress, workers, readout
         self._probes: list[tuple[str, Position, Readings]] = []
-        self._latest: tuple[Tensor, int] | None = None
+        self._latest: tuple[Callable[[], Tensor | None], int] = lambda: None, 0
 
     @contextmanager
-    def attached(self, model: nn.Module) -> Iterator[None]:
+    def attached(self, model: nn.Module, *, unseen: bool) -> Iterator[None]:
+        """`unseen` hides the probes from a mode that logs the model's calls."""
+        self._unseen = unseen
         with ExitStack() as hooks:
             for name, module in model.named_modules():
                 if not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_hook(partial(self._probe, name)))
             yield
-        self._latest = None
 
     def first_nonfinite(self) -> dict[str, Any] | None:
         """-inf alone does not count, since masks hold it."""
@@ -43,14 +45,14 @@ class ModuleProbes:
         if current_node() is not None:
             return  # a recomputation
         position, highest = self._progress.position, []
-        for tensor in [output] if isinstance(output, Tensor) else flatten(output)[0]:
-            latest = self._latest
-            handed_up = (
-                latest is not None and latest[0] is tensor and latest[1] == version_of(tensor)
-            )
-            if not handed_up and tensor.layout is torch.strided and has_range(tensor):
-                highest.append(tensor.detach().amax())
-                self._latest = tensor, version_of(tensor)
-        if highest:
-            device = self._workers[position.stage or 0].device
-            self._probes.append((name, position, self._readout.add(device, highest)))
+        with no_function_modes() if self._unseen else nullcontext():
+            for tensor in [output] if isinstance(output, Tensor) else flatten(output)[0]:
+                latest, version = self._latest
+                handed_up = latest() is tensor and version == version_of(tensor)
+                has_values = tensor.layout is torch.strided and not tensor.is_meta
+                if not handed_up and has_values and has_range(tensor):
+                    highest.append(tensor.detach().amax())
+                    self._latest = weakref.ref(tensor), version_of(tensor)
+            if highest:
+                device = self._workers[position.stage or 0].device
+                self._probes.append((name, position, self._readout.add(device, highest)))

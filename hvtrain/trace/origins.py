@@ -76,10 +76,12 @@ class OriginTracker(TorchDispatchMode, Observer):
 
     @contextmanager
     def inside(self, name: str) -> Iterator[None]:
+        depth = len(self._modules)
         self._enter(name)
         try:
             yield
         finally:
+            del self._modules[depth + 1 :]  # leaving `forward` at a cut skips the modules' hooks
             self._leave()
 
     def origin_of(self, tensor: Tensor) -> Origin | None:
@@ -120,7 +122,8 @@ class OriginTracker(TorchDispatchMode, Observer):
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__
         if func.is_view or name.startswith(_UNINITIALISED):
-            return func(*args, **kwargs)
+            with no_function_modes():
+                return func(*args, **kwargs)
         schema = internals.schema_of(func)
         with no_function_modes():
             operands = _tensors(schema.arguments, args) + flatten(kwargs)[0]

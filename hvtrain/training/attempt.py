@@ -10,12 +10,12 @@ import torch
 
 from hvtrain.bits import as_flat
 from hvtrain.faults.evidence import Evidence, Findings
-from hvtrain.faults.exceptions import is_out_of_memory, own_error
+from hvtrain.faults.exceptions import Failure, is_out_of_memory, own_error
 from hvtrain.faults.origins import oversized_report
 from hvtrain.faults.races import vanished_report
 from hvtrain.faults.report import Report, make_report, place_of
 from hvtrain.faults.status import Flag, Row
-from hvtrain.pipeline.batches import MAX_SHRINK
+from hvtrain.pipeline.batches import MAX_SHRINK, Microbatch
 from hvtrain.pipeline.passes import Pass
 from hvtrain.trace.boundaries import BoundaryProbes
 from hvtrain.trace.fingerprint import Fingerprinter
@@ -27,6 +27,8 @@ from hvtrain.trace.weights import PRIME
 from hvtrain.training.batch import Batch
 from hvtrain.training.losses import Losses, Weighting
 from hvtrain.training.model_state import ModelState
+from hvtrain.training.own_loss import labels_of
+from hvtrain.training.whole_batch import as_one, run_twice
 from hvtrain.tree import flatten
 
 _TARGET_SAMPLE = 4096  # elements
@@ -63,10 +65,11 @@ class Attempt(Evidence):
         current, self.losses = self._pass(
             self.weighting, Observer() if trace == "off" else self.probes
         )
-        current.gradients = self._gradients
+        current.gradients, self.stopwatch = self._gradients, current.stopwatch
         self._gradients.begin()
-        with self._module_probes.attached(model.model) if trace == "module" else nullcontext():
-            self.failure = model.run(current) or self.batch.failure
+        attached = self._module_probes.attached(model.model, unseen=model.layout.cuts_forward)
+        with attached if trace == "module" else nullcontext():
+            self.failure = self._run(current) or self.batch.failure
         self.mesh.progress.at("verdict")
         self.used = self._gradients.used
         if last := model.layout.workers.get(model.layout.stages - 1):
@@ -90,6 +93,8 @@ class Attempt(Evidence):
         symptoms = {
             Flag.TRANSFER_CHANGED: self.mismatches,
             Flag.NONFINITE_LOSS: self.losses.nonfinite(),
+            Flag.HAS_METRICS: self.losses.metrics(),
+            Flag.LOADED: batch.pairs,
             Flag.NONFINITE_GRADIENT: not all(map(math.isfinite, self.stage_norms().values())),
         }
         return Row(
@@ -120,7 +125,7 @@ class Attempt(Evidence):
         self._state.buffers.restore()
         self._gradients.begin(reduce=False)
         with tracker.tracking():
-            failure = self._model.run(current)
+            failure = self._run(current)
         readout.fetch()
         self._state.buffers.restore()
         with self.mesh.progress.busy():
@@ -178,17 +183,21 @@ class Attempt(Evidence):
         }
 
     def _pass(self, weighting: Weighting, observer: Observer) -> tuple[Pass, Losses]:
-        losses, precision = (
-            Losses(weighting, self.batch.microbatches, observer),
-            self._model.precision,
-        )
+        parts = as_one(self.batch) if weighting.whole_batch else self.batch.microbatches
+        losses, precision = Losses(weighting, parts, observer), self._model.precision
         rounds = self.batch.rounds
         return Pass(rounds, losses.compute, precision, self._seed, observer, training=True), losses
+
+    def _run(self, current: Pass) -> Failure | None:
+        if self.weighting.whole_batch:
+            return run_twice(self._model, current, self.batch, self._state.buffers)
+        return self._model.run(current)
 
     def _fingerprint_targets(self) -> Readings:
         """The first stage's inputs must belong to the last stage's targets."""
         parts, device = self.batch.microbatches, self._model.layout.distinct_workers()[0].device
-        targets = flatten(parts[0].target)[0] if parts and self.mesh.columns > 1 else []
+        first = parts[0] if parts and self.mesh.columns > 1 else Microbatch(None, None, 0)
+        targets = flatten(first.target)[0] or flatten(labels_of(first.inputs))[0]
         samples = [as_flat(t)[:_TARGET_SAMPLE] for t in targets if t.layout is torch.strided]
         fingerprint = Fingerprinter()
         return self.readout.add(device, [fingerprint(device.upload(s)) for s in samples])

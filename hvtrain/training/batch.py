@@ -16,21 +16,22 @@ class Batch(NamedTuple):
     loss_id: int = 0
     failure: Failure | None = None  # from loading or cutting it; the peers must still be told
     given: Sequence[Recuttable] = ()  # the parts that know their examples
+    pairs: Sequence[tuple[Any, Any]] = ()  # as they were loaded
 
     @property
     def microbatches(self) -> list[Microbatch]:
         return [microbatch for part in self.rounds for microbatch in part]
 
 
-def cut_batch(loaded: Loaded, pieces: int, shrink: int) -> Batch:
-    """With `shrink`, that many times less is in flight at once."""
+def cut_batch(loaded: Loaded, pieces: int, shrink: int, common: set[Any]) -> Batch:
+    """With `shrink`, that many times less is in flight at once. For `common`, see `cut`."""
     if isinstance(loaded, Failure):
         return Batch([], failure=loaded)
     try:
         rounds = []
         for inputs, target in loaded:
             finer = inputs.finer(shrink) if isinstance(inputs, Recuttable) else inputs
-            parts = cut(finer, target, pieces * shrink)
+            parts = cut(finer, target, pieces * shrink, common)
             size = max(1, len(parts) // shrink)
             rounds += [parts[start : start + size] for start in range(0, len(parts), size)]
         loss_ids = {getattr(inputs, "loss_id", 0) for inputs, _ in loaded} or {0}
@@ -39,6 +40,6 @@ def cut_batch(loaded: Loaded, pieces: int, shrink: int) -> Batch:
                 "The batches of one update must share a loss_id, and all or none have weights."
             )
         given = [inputs for inputs, _ in loaded if isinstance(inputs, Recuttable)]
-        return Batch(rounds, loss_ids.pop(), given=given)
+        return Batch(rounds, loss_ids.pop(), given=given, pairs=loaded)
     except InputError as error:
         return Batch([], failure=Failure(error, Position("input")))

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hvtrain.comm.group import Group
@@ -12,56 +11,74 @@ from hvtrain.errors import InputError
 from hvtrain.optim.buckets import Weight
 from hvtrain.optim.levels import OptLevel
 from hvtrain.optim.masters import MasterWeights
+from hvtrain.optim.several import Optimizers
+from hvtrain.optim.sharded import ShardedWeights
 from hvtrain.optim.update import Update
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.trace.weights import Checked, is_mask
+from hvtrain.training.arguments import require_own_parameters
 from hvtrain.training.buffers import Buffers
 from hvtrain.training.replicas import try_allreduce
+from hvtrain.training.structure import Structure
 
 
 class ModelState:
-    def __init__(self, model: SplitModel, optimizer: torch.optim.Optimizer | None) -> None:
-        self.model, self._optimizer = model, optimizer
+    def __init__(self, model: SplitModel, optimizers: Optimizers) -> None:
+        self.model, self.optimizers = model, optimizers
         self.parameter_count = len(list(model.model.parameters()))
         self._parameters = [weight.tensor for weight in model.placement.weights()]
+        self._structure = Structure(model.placement)
         self._built_for: Any = None
 
-    def set_up(self, level: OptLevel) -> None:
+    def set_up(self, level: OptLevel, *, sharded: bool) -> None:
         """Start all copies from the first rank's values, and cast them. Every rank calls this."""
         model, placement = self.model, self.model.placement
         by_group: dict[Group, list[Tensor]] = defaultdict(list)
         for tensor in placement.home:
             by_group[placement.group_of(tensor)].append(tensor)
         groups = sorted(by_group, key=lambda group: group.ranks)
-        if self._optimizer is not None:
+        if self.optimizers:
             devices = [worker.device.torch_device for worker in model.layout.distinct_workers()]
             try_allreduce(model.mesh, groups, devices)
         for group in groups:
             group.broadcast(by_group[group], group.ranks[0])
-        self.masters = MasterWeights(level, model.model, filter(None, [self._optimizer]))
-        model.precision, model.master_of = level, self.masters.of
+        self.masters, mesh = MasterWeights(), model.mesh
+        if sharded and mesh.replicas > 1:
+            self.masters = ShardedWeights(
+                self._parameters, mesh.holders([mesh.column]), mesh.replica
+            )
+        self.masters.cast(level, model.model, self.optimizers)
+        model.precision, model.masters = level, self.masters
 
-    def require_optimizer(self) -> torch.optim.Optimizer:
-        if self._optimizer is None:
+    def require_optimizer(self) -> None:
+        if not self.optimizers:
             raise InputError("This Trainer has optimizer=None, so it can only evaluate.")
-        return self._optimizer
+
+    def rate(self) -> float | None:
+        """That of the first group. A tensor is not read, for it may be on a device."""
+        rate = self.optimizers.param_groups[0].get("lr")
+        return float(rate) if isinstance(rate, int | float) else None
 
     def forget_placement(self) -> None:
         self._built_for = None
 
     def refresh(self) -> None:
         """Follow the parameters when they move, are frozen or thawed, or join the optimizer."""
-        optimizer, placement = self.require_optimizer(), self.model.placement
+        optimizers, placement = self.optimizers, self.model.placement
+        self._structure.require_unchanged()
         signature = (
             placement,
             [parameter.requires_grad for parameter in self._parameters],
-            [len(group["params"]) for group in optimizer.param_groups],
+            [len(group["params"]) for group in optimizers.param_groups],
         )
         if signature == self._built_for:
             return
-        self.masters.adopt(optimizer)
+        masters = (master for _, master in self.masters.pairs())
+        require_own_parameters(optimizers, {*self._structure.parameters, *masters})
+        for optimizer in optimizers:
+            self.masters.adopt(optimizer)
         weights = list(placement.weights())
-        self.update = Update(optimizer, self.masters, weights)
+        self.update = Update(optimizers, self.masters, weights)
         self.update.place_state()
         self.checked = [item for weight in weights for item in self._checks_of(weight)]
         self.buffers = Buffers(placement, first_number=2 * self.parameter_count)
@@ -83,7 +100,8 @@ class ModelState:
 
     def _checks_of(self, weight: Weight) -> Iterator[Checked]:
         place = weight.stage, weight.worker.device, weight.group.ranks
-        master = self.masters.of(weight.tensor)
-        if master is not weight.tensor:
-            yield Checked(2 * weight.number, weight.name, "master weight", master, *place)
+        if self.masters.is_wider(weight.tensor):
+            master = self.masters.of(weight.tensor)
+            item = Checked(2 * weight.number, weight.name, "master weight", master, *place)
+            yield item._replace(ranks=()) if isinstance(self.masters, ShardedWeights) else item
         yield Checked(2 * weight.number + 1, weight.name, "parameter", weight.tensor, *place)

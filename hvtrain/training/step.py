@@ -2,9 +2,10 @@
 
 import logging
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
+from hvtrain.devices.stopwatch import Work
 from hvtrain.errors import TrainingFault
 from hvtrain.faults.check import Checks
 from hvtrain.faults.evidence import Evidence
@@ -14,7 +15,7 @@ from hvtrain.faults.status import Flag, StepStatus
 from hvtrain.optim.scaling import LossScaling
 from hvtrain.training.attempt import Attempt
 from hvtrain.training.batch import Batch, Loaded, cut_batch
-from hvtrain.training.losses import LossFunction, Weighting
+from hvtrain.training.losses import LossFunction, Weighting, average
 from hvtrain.training.model_state import ModelState
 from hvtrain.training.recovery import Recovery
 
@@ -31,6 +32,7 @@ class StepResult:
         grad_norm: Before clipping. None where `loss` is.
         loss_scale: The scale that the step used.
         skipped: Whether the weights were left as they were.
+        metrics: The means of the other entries of a dict that `loss_fn` returned.
     """
 
     step: int
@@ -38,11 +40,21 @@ class StepResult:
     grad_norm: float | None
     loss_scale: float
     skipped: bool
+    metrics: dict[str, float] = field(default_factory=dict, hash=False)
+
+
+class Measured(NamedTuple):
+    """This rank's own figures for a step."""
+
+    rate: float | None
+    norms: dict[int, float]  # of each stage's gradient
+    seconds: dict[Work, float]
 
 
 @dataclass(frozen=True)
 class StepOptions:
-    loss_fn: LossFunction
+    loss_fn: LossFunction | None
+    whole_batch: bool
     grad_norm: float | None
     seed: int
     trace: str
@@ -61,11 +73,15 @@ class Stepper:
         self.scaling, self._recovery, self._faults = scaling, recovery, faults
         self._checks = Checks(state.parameter_count)
         self.steps_done, self.stop_requested = 0, False
+        self.was_loaded = False  # whether any rank's loader gave a batch for the latest step
+        self.measured = Measured(None, {}, {})
+        self._common: set[Any] = set()
+        self._may_warn = True
 
     def step(self, loaded: Loaded, microbatches: int, wants_stop: bool) -> StepResult | None:
         """Run, agree, and then retry, stop, skip or apply. None if no rank has data."""
         state, recovery = self._state, self._recovery
-        batch = cut_batch(loaded, microbatches, recovery.shrink)
+        batch = cut_batch(loaded, microbatches, recovery.shrink, self._common)
         self._prepare(batch)
         while True:
             attempt = self._run(batch, wants_stop)  # forward, backward and the allreduce
@@ -74,8 +90,9 @@ class Stepper:
                 break
             del attempt  # its exception holds on to memory
             state.roll_back()
-            batch = cut_batch(loaded, microbatches, recovery.shrink)
+            batch = cut_batch(loaded, microbatches, recovery.shrink, self._common)
         self.stop_requested = Flag.STOP_REQUESTED in status.flags
+        self.was_loaded = Flag.LOADED in status.flags
 
         if status.failed:  # some rank raised an exception
             state.roll_back()
@@ -104,11 +121,13 @@ class Stepper:
     def verify(self) -> None:
         """Check the weights now. Otherwise an update is checked at the start of the next step."""
         state = self._state
-        state.refresh()
-        evidence = Evidence(self._mesh, self.steps_done + 1, state.checked, state.without_masks)
-        self._checks.agree(evidence)
-        if report := self._checks.diagnose(evidence):
-            raise TrainingFault(self._faults.file(report, []))
+        state.require_optimizer()
+        with state.model.race_checked():
+            state.refresh()
+            evidence = Evidence(self._mesh, self.steps_done + 1, state.checked, state.without_masks)
+            self._checks.agree(evidence)
+            if report := self._checks.diagnose(evidence):
+                raise TrainingFault(self._faults.file(report, []))
 
     def state_dict(self) -> dict[str, Any]:
         own = {"steps_done": self.steps_done}
@@ -130,11 +149,21 @@ class Stepper:
                 model.settle(next((profile for _, profile in rows if profile), None))
         self._state.refresh()
         self._state.buffers.save()
+        if self._may_warn:
+            self._may_warn = False
+            if self._mesh.rank == 0 and not any(m.training for m in model.model.modules()):
+                log.warning(
+                    "The whole model is in evaluation mode, as transformers' loader leaves it, so "
+                    "it trains without dropout or gradient checkpointing. Call pipe.train()."
+                )
 
     def _run(self, batch: Batch, wants_stop: bool) -> Attempt:
         options, scaler = self._options, self.scaling.scalers[batch.loss_id]
         expected = self.scaling.expected_count(batch.loss_id)
-        weighting = Weighting(options.loss_fn, scaler.scale, expected, self._mesh.replicas)
+        model, replicas = self._state.model.model, self._mesh.replicas
+        weighting = Weighting(
+            options.loss_fn, options.whole_batch, model, scaler.scale, expected, replicas
+        )
         can_fall = bool(batch.rounds) and scaler.dynamic and scaler.scale > 1
         flags = Flag(Flag.STOP_REQUESTED * wants_stop | Flag.SCALE_CAN_FALL * can_fall)
         attempt = Attempt(self._state, batch, weighting, options.seed, self.steps_done + 1, flags)
@@ -143,7 +172,7 @@ class Stepper:
 
     def _count_overflowed(self, status: StepStatus) -> bool:
         """Whether float16 overflowed for the guess at the count, and not for the loss scale."""
-        only_overflow = status.flags & ~(Flag.STOP_REQUESTED | Flag.SCALE_CAN_FALL)
+        only_overflow = status.flags & Flag.SYMPTOMS
         is_low = 2 * self.scaling.expected_count(status.loss_id) < status.count < math.inf
         if only_overflow != Flag.NONFINITE_GRADIENT or not is_low:
             return False
@@ -154,10 +183,8 @@ class Stepper:
     def _unscale(self, attempt: Attempt) -> tuple[StepResult, float]:
         """The result if the step is skipped, and the factor that unscales and clips otherwise."""
         status, scaling, limit = attempt.status, self.scaling, self._options.grad_norm
-        scale, expected = (
-            scaling.scalers[status.loss_id].scale,
-            scaling.expected_count(status.loss_id),
-        )
+        scale = scaling.scalers[status.loss_id].scale
+        expected = scaling.expected_count(status.loss_id)
         scaling.expect(status.loss_id, status.count)
         divisor = 1.0 if status.weighted else status.count or math.inf
         factor = (1.0 if status.weighted else expected / divisor) / scale
@@ -165,7 +192,14 @@ class Stepper:
         norms = {stage: norm * factor for stage, norm in attempt.stage_norms().items()}
         self._faults.history.record(attempt.step, loss, scale, norms, attempt.probes)
         clipping = 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))  # as clip_grad_norm_
-        return StepResult(attempt.step, loss, norm, scale, True), factor * clipping
+        self.measured = Measured(self._state.rate(), norms, attempt.stopwatch.seconds())
+        parts = (
+            self._mesh.world.gather(attempt.losses.metrics())
+            if Flag.HAS_METRICS in status.flags
+            else []
+        )
+        metrics = average(part for own in parts for part in own)
+        return StepResult(attempt.step, loss, norm, scale, True, metrics), factor * clipping
 
     def _lower_scale(self, attempt: Attempt) -> None:
         scaler = self.scaling.scalers[attempt.status.loss_id]

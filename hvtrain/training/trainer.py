@@ -2,18 +2,18 @@
 
 import logging
 import math
-import warnings
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from hvtrain.checkpoint.contents import Checkpointer
 from hvtrain.checkpoint.data_position import DataPosition
-from hvtrain.checkpoint.run_folder import RunFolder, find_checkpoint
+from hvtrain.checkpoint.run_folder import RunFolder
 from hvtrain.comm.progress import Position
 from hvtrain.errors import InputError, require_choice, require_count, shared
 from hvtrain.faults.exceptions import Failure, is_device_error
@@ -22,13 +22,18 @@ from hvtrain.faults.watchdog import guard
 from hvtrain.optim.levels import find_level
 from hvtrain.optim.scaler import LossScaler
 from hvtrain.optim.scaling import LossScaling
+from hvtrain.optim.several import Optimizers, Schedulers, as_list
+from hvtrain.optim.sharded import require_shardable
 from hvtrain.pipeline.batches import Microbatches
 from hvtrain.pipeline.pipeline import Pipeline
+from hvtrain.training.arguments import check_numbers, check_parts, check_state
 from hvtrain.training.batch import Loaded
-from hvtrain.training.evaluation import Evaluation, MetricsFunction
+from hvtrain.training.display import ProgressBar, Scalars
+from hvtrain.training.evaluation import MetricsFunction, Predictions, Totals
 from hvtrain.training.losses import LossFunction
 from hvtrain.training.model_state import ModelState
 from hvtrain.training.recovery import Recovery
+from hvtrain.training.saving import Saving
 from hvtrain.training.step import StepOptions, Stepper, StepResult
 from hvtrain.tree import map_tensors
 
@@ -40,11 +45,12 @@ class Trainer:
 
     Args:
         pipe: The model, as a `Pipeline`.
-        optimizer: Over `pipe.parameters()`; None to evaluate only.
-        loss_fn: From `(output, target)` to a mean, or to `(sum, count)`.
+        optimizer: Over `pipe.parameters()`; a list of them; or None to evaluate only.
+        loss_fn: From `(output, target)` to a mean, to `(sum, count)`, or to a dict with a "loss".
+            By default, the model's own loss, weighted by its labelled tokens.
         opt_level: "O0" to "O3", as in apex, or "bf16".
         grad_norm: The limit on the gradient's norm over all stages, after the allreduce.
-        scheduler: Stepped after every step.
+        scheduler: One or a list, stepped after every step.
         accumulate: Batches in an update.
         seed: For dropout and other randomness in the model.
         save_every: Steps between checkpoints; needs `output_dir`.
@@ -55,13 +61,18 @@ class Trainer:
         loss_scale: A number or "dynamic", in place of the opt level's.
         max_skips: How many batches `on_fault="skip"` may drop in a run.
         keep_checkpoints: How many of the newest stay in `output_dir`.
+        shard_optimizer: Whether each replica keeps only its share of the optimizer's state.
+        whole_batch_loss: Whether `loss_fn` gets a replica's joined outputs, once in a step.
+        state: More objects to save and resume, by name, such as an EMA.
+        tensorboard: A folder for TensorBoard's scalars.
+        on_finding: From a kind of finding to "ignore", "warn" (the default) or "raise".
     """
 
     def __init__(
         self,
         pipe: Pipeline,
-        optimizer: torch.optim.Optimizer | None,
-        loss_fn: LossFunction,
+        optimizer: Optimizer | Sequence[Optimizer] | None,
+        loss_fn: LossFunction | None = None,
         opt_level: str = "O0",
         grad_norm: float | None = None,
         scheduler: Any = None,
@@ -76,9 +87,25 @@ class Trainer:
         loss_scale: float | str | None = None,
         max_skips: int = 10,
         keep_checkpoints: int = 3,
+        shard_optimizer: bool = False,
+        whole_batch_loss: bool = False,
+        state: Mapping[str, Any] | None = None,
+        tensorboard: str | PathLike[str] | None = None,
+        on_finding: Mapping[str, str] | None = None,
     ) -> None:
-        _check_parts(pipe, optimizer, loss_fn, scheduler)
-        _check_numbers(grad_norm, timeout, save_every, output_dir)
+        optimizers, self._schedulers = (
+            Optimizers(as_list(optimizer)),
+            Schedulers(as_list(scheduler)),
+        )
+        check_parts(pipe, optimizers, loss_fn, self._schedulers)
+        check_numbers(grad_norm, timeout, save_every, output_dir)
+        check_state(state := {} if state is None else state)
+        for each in optimizers if shard_optimizer else ():
+            require_shardable(each)
+        if whole_batch_loss and loss_fn is None:
+            raise InputError(
+                "whole_batch_loss=True needs a loss_fn, to give the joined outputs to."
+            )
         level = find_level(opt_level)
         require_choice("trace", trace, ("off", "stage", "module"))
         require_choice("on_fault", on_fault, ("raise", "skip"))
@@ -93,27 +120,27 @@ class Trainer:
         self.pipe, self.optimizer, self.scheduler = pipe, optimizer, scheduler
         self._model = model = pipe.split_model
         self._mesh = mesh = model.mesh
-        self._accumulate, self._seed, self._save_every = accumulate, seed, save_every
+        self._accumulate, self._seed = accumulate, seed
         self._timeout, self._output_dir = timeout, Path(output_dir) if output_dir else None
+        self._faults, self._data = FaultLog(mesh, self._output_dir, on_finding), DataPosition()
         self._pending: list[tuple[Any, Any]] = []
-        self._saved_step: int | None = None
-        self._state, self._folder = ModelState(model, optimizer), None
-        shared_options = (opt_level, scale, grad_norm, accumulate, save_every, trace, skips)
+        self._stopping: bool | None = None  # None outside `on_step`
+        self._state, folder = ModelState(model, optimizers), None
+        agreed = [opt_level, scale, grad_norm, accumulate, save_every, trace, skips]
+        agreed += [shard_optimizer, whole_batch_loss, tensorboard is None, self._faults.on_finding]
         with self._guarded("set-up"):
             description = model.description(pipe.microbatches)
-            mesh.world.require_agreement(description | {"Trainer's options": str(shared_options)})
+            mesh.world.require_agreement(description | {"Trainer's options": str(agreed)})
             if self._output_dir is not None:
-                self._folder = RunFolder(mesh, self._output_dir, keep_checkpoints)
-                self._folder.open()
-            self._state.set_up(level)
-        self._faults, self._data = FaultLog(mesh, self._output_dir), DataPosition()
+                (folder := RunFolder(mesh, self._output_dir, keep_checkpoints)).open()
+            self._scalars = None if tensorboard is None else Scalars(mesh, Path(tensorboard))
+            self._state.set_up(level, sharded=shard_optimizer)
         layout = [pipe.num_stages, pipe.microbatches, pipe.schedule, mesh.replicas]
         recovery, scaling = Recovery(self._faults, skips, layout), LossScaling(scale)
-        options = StepOptions(loss_fn, grad_norm, seed, trace)
-        self._stepper = Stepper(self._state, options, scaling, recovery, self._faults)
-        self._checkpointer = Checkpointer(model, optimizer, scheduler, self._data, self._stepper)
-        if self._folder is not None and optimizer is not None and save_every:
-            self._checkpointer.require_encodable()
+        options = StepOptions(loss_fn, whole_batch_loss, grad_norm, seed, trace)
+        self._stepper = stepper = Stepper(self._state, options, scaling, recovery, self._faults)
+        checkpointer = Checkpointer(model, optimizers, self._schedulers, state, self._data, stepper)
+        self._saving = Saving(checkpointer, stepper, folder, save_every)
         if level.uses_float16 and pipe.devices[0].type == "cpu" and mesh.rank == 0:
             log.warning("float16 is slow on a CPU; opt_level 'bf16' or 'O0' is faster there")
 
@@ -121,6 +148,11 @@ class Trainer:
     def steps_done(self) -> int:
         """Skipped steps count too."""
         return self._stepper.steps_done
+
+    @property
+    def findings(self) -> list[dict[str, Any]]:
+        """The reports so far of faults that did not stop training."""
+        return list(self._faults.findings)
 
     def step(self, inputs: Any, target: Any = None) -> StepResult:
         """Train on this replica's batch. With `accumulate=N`, every Nth call does the work.
@@ -139,79 +171,133 @@ class Trainer:
             result = self._update(batches)
             if result is None:
                 raise shared(InputError("The batch is empty on every rank."))
-            self._after_step()
+            self._saving.after_step()
         return result
 
     def fit(
         self,
         loader: Iterable[Any],
-        steps: int,
+        steps: int | None = None,
         on_step: Callable[[StepResult], None] | None = None,
+        *,
+        epochs: int | None = None,
+        progress: bool = True,
     ) -> None:
         """Train, from the newest checkpoint if there is one and no step is done yet.
 
         Args:
-            loader: Yields this replica's `(inputs, target)` pairs, and starts again for each epoch.
+            loader: Yields this replica's dicts or `(inputs, target)` pairs, anew for each epoch.
             steps: How many are to be done in all.
             on_step: Called with each step's result.
+            epochs: How many are to be done in all. With `steps` too, the first limit holds.
+            progress: Whether rank 0 shows a progress bar, if it has a terminal.
         """
-        require_count("steps", steps, minimum=0)
+        if steps is None and epochs is None:
+            raise InputError("fit needs steps= or epochs=, to know when to stop.")
+        require_count("steps", 0 if steps is None else steps, minimum=0)
+        require_count("epochs", 0 if epochs is None else epochs, minimum=0)
         self._state.require_optimizer()
         if self.steps_done == 0:
             self.resume()
         if self.steps_done == steps:
             self._data.belongs_to(loader)
-        with self._guarded("loading"):
-            empty_epochs = 0
-            while self.steps_done < steps:
-                result = self._update(self._load(loader))
-                if result is not None:
-                    empty_epochs = 0
-                    if on_step is not None:
-                        self._mesh.progress.at("on_step")
-                        on_step(result)
-                    self._after_step()
-                    continue
-                self._data.next_epoch()
-                if (empty_epochs := empty_epochs + 1) > 1:
-                    raise shared(InputError(_NO_DATA.format(epoch=self._data.epoch - 1)))
-            if self._save_every:
-                self._save_to_folder(must_succeed=True)
-            else:
-                self._verify()
+        total, stopped = self._total_steps(loader, steps, epochs), False
+        bar = ProgressBar(self.steps_done, total, wanted=progress and self._mesh.rank == 0)
+        with self._guarded("loading"), closing(bar):
+            may_stop = any(self._mesh.world.gather(on_step is not None))
+            for result in self._steps(loader, steps, epochs):
+                bar.hide()
+                stopped = may_stop and self._call_back(on_step, result)
+                self._saving.after_step()
+                bar.show(result)
+                if stopped:
+                    break
+            self._saving.finish(stopped=stopped)
+        if self._scalars is not None:
+            self._scalars.flush()
+
+    def stop(self) -> None:
+        """From `on_step` on any rank: all save, if there is an `output_dir`, and `fit` returns."""
+        if self._stopping is None:
+            raise InputError("Call trainer.stop() from fit's on_step.")
+        self._stopping = True
 
     def evaluate(self, loader: Iterable[Any], metrics_fn: MetricsFunction) -> dict[str, float]:
         """The sums of some metrics over all batches and replicas.
 
         Args:
-            loader: Yields this replica's `(inputs, target)` pairs.
+            loader: Yields this replica's dicts or `(inputs, target)` pairs.
             metrics_fn: From `(output, target)` to a dict of sums.
         """
         with self._guarded("evaluation"):
-            evaluation = Evaluation(self._model, metrics_fn, self.steps_done, self._seed)
-            return evaluation.run(loader, self.pipe.microbatches, self._faults)
+            totals = Totals(self._model, metrics_fn, self.steps_done, self._seed)
+            return totals.run(loader, self.pipe.microbatches, self._faults)
+
+    def predict(self, loader: Iterable[Any], fn: Callable[[Any, Any], Any]) -> list[Any]:
+        """A result for each batch of every replica, on every rank, with its tensors on the CPU.
+
+        Args:
+            loader: Yields this replica's dicts or `(inputs, target)` pairs.
+            fn: From a batch's `(output, target)` to what is to be kept of it.
+        """
+        with self._guarded("evaluation"):
+            predictions = Predictions(self._model, fn, self.steps_done, self._seed)
+            return predictions.run(loader, self.pipe.microbatches, self._faults)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a checkpoint to the folder `path`, replacing one that is there."""
         with self._guarded("saving"):
-            self._verify()
-            self._checkpointer.save(Path(path).absolute())
+            self._saving.save(Path(path).absolute())
 
     def load(self, path: str | PathLike[str]) -> None:
         """Go on from a checkpoint, or from the newest in an output folder, under any split."""
         with self._guarded("loading a checkpoint"):
-            found = self._mesh.world.from_first(lambda: str(find_checkpoint(Path(path).absolute())))
-            self._checkpointer.load(Path(found))
+            self._saving.load(Path(path).absolute())
         self._state.forget_placement()
-        self._pending, self._saved_step = [], None
+        self._pending = []
 
     def resume(self) -> bool:
         """Go on from the newest intact checkpoint in `output_dir`; say whether there was one."""
         with self._guarded("loading a checkpoint"):
-            resumed = self._folder is not None and self._folder.resume(self._checkpointer)
+            resumed = self._saving.resume()
         self._state.forget_placement()
-        self._saved_step = self.steps_done if resumed else self._saved_step
         return resumed
+
+    def _steps(
+        self, loader: Iterable[Any], steps: int | None, epochs: int | None
+    ) -> Iterator[StepResult]:
+        data, empty_epochs = self._data, 0
+        while (steps is None or self.steps_done < steps) and (
+            epochs is None or data.epoch < epochs
+        ):
+            if (result := self._update(self._load(loader))) is not None:
+                empty_epochs = 0
+                yield result
+            elif not self._stepper.was_loaded:  # else the batch was only empty
+                began_here = data.batches == 0
+                data.next_epoch()
+                is_last = data.epoch == epochs and all(self._mesh.world.gather(began_here))
+                if (empty_epochs := empty_epochs + 1) > 1 or is_last:
+                    raise shared(InputError(_NO_DATA.format(epoch=data.epoch - 1)))
+
+    def _total_steps(self, loader: Any, steps: int | None, epochs: int | None) -> int | None:
+        with suppress(TypeError, NotImplementedError):  # the loader has no length
+            if epochs is not None:
+                per_epoch = math.ceil(len(loader) / self._accumulate)
+                steps = min(epochs * per_epoch, steps or epochs * per_epoch)
+        return steps
+
+    def _call_back(self, on_step: Callable[[StepResult], None] | None, result: StepResult) -> bool:
+        """Whether it has called `stop` on any rank."""
+        self._mesh.progress.at("on_step")
+        self._stopping = False
+        try:
+            if on_step is not None:
+                on_step(result)
+            wish = bytes([self._stopping])
+        finally:
+            self._stopping = None
+        return b"\1" in self._mesh.world.gather_bytes(wish, "the end of on_step", agreed=True)
 
     def _guarded(self, phase: str) -> AbstractContextManager[None]:
         self._mesh.progress.at(phase)
@@ -229,47 +315,16 @@ class Trainer:
             return Failure(error, Position("loading"))
 
     def _update(self, loaded: Loaded) -> StepResult | None:
-        progress = self._mesh.progress
+        progress, stepper = self._mesh.progress, self._stepper
         progress.step = self.steps_done + 1
-        wants_stop = self._folder is not None and self._folder.wants_stop()
         with self._model.race_checked():
-            result = self._stepper.step(loaded, self.pipe.microbatches, wants_stop)
-        if result is not None and self.scheduler is not None:
-            with warnings.catch_warnings():  # the first step may have been skipped
-                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-                self.scheduler.step()
+            result = stepper.step(loaded, self.pipe.microbatches, self._saving.wants_stop())
+        if result is not None:
+            self._schedulers.step()
+            if self._scalars is not None:
+                self._scalars.write(result, stepper.measured)
         progress.at("between steps")
         return result
-
-    def _after_step(self) -> None:
-        if self._stepper.stop_requested and self._folder is not None:
-            self._save_to_folder(must_succeed=True)
-            self._folder.clear_stop()
-            if self._mesh.rank == 0:
-                log.warning("stopped on request after step %d, and saved", self.steps_done)
-            raise SystemExit(0)
-        if self._save_every and self.steps_done % self._save_every == 0:
-            self._save_to_folder(must_succeed=False)
-
-    def _save_to_folder(self, *, must_succeed: bool) -> None:
-        if self._folder is None or self._saved_step == self.steps_done:
-            return
-        self._mesh.progress.at("saving")
-        self._verify()
-        try:
-            self._folder.save(self._checkpointer, self.steps_done)
-            self._saved_step = self.steps_done
-        except OSError as error:
-            if must_succeed:
-                raise
-            if self._mesh.rank == 0:
-                log.warning(
-                    "could not save step %d; older checkpoints stay: %s", self.steps_done, error
-                )
-
-    def _verify(self) -> None:
-        with self._model.race_checked():
-            self._stepper.verify()
 
 
 _NO_DATA = (
@@ -284,39 +339,3 @@ def _private_copy(inputs: Any, target: Any) -> tuple[Any, Any]:
         pairs = map_tensors(torch.clone, inputs.pairs)
         return Microbatches(pairs, inputs.weights, inputs.loss_id), target
     return map_tensors(torch.clone, (inputs, target))
-
-
-def _check_parts(pipe: Any, optimizer: Any, loss_fn: Any, scheduler: Any) -> None:
-    if not isinstance(pipe, Pipeline):
-        raise InputError("Trainer needs a Pipeline first. Wrap the model: hvtrain.Pipeline(model).")
-    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
-        raise InputError(f"optimizer must be a torch optimizer, not a {type(optimizer).__name__}.")
-    wrapped = isinstance(pipe.model, torch.nn.parallel.DistributedDataParallel)
-    if wrapped or hasattr(optimizer, "skip_synchronize"):
-        raise InputError(
-            "Trainer reduces the gradients itself. Drop hvd.DistributedOptimizer and "
-            "DistributedDataParallel, or keep your own loop and use hvtrain.watch."
-        )
-    own = set(pipe.model.parameters())
-    for tensor in (t for group in getattr(optimizer, "param_groups", ()) for t in group["params"]):
-        if tensor not in own:
-            raise InputError(
-                f"The optimizer holds a tensor of shape {list(tensor.shape)} that is not a "
-                "parameter of the pipeline's model, so its gradient would not be reduced. Make it "
-                "part of the model, and build a new optimizer from pipe.parameters()."
-            )
-    if not callable(loss_fn):
-        raise InputError("loss_fn must be a function of (output, target).")
-    if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-        raise InputError("ReduceLROnPlateau needs a metric. Step it yourself, in fit's on_step.")
-
-
-def _check_numbers(grad_norm: Any, timeout: Any, save_every: Any, output_dir: Any) -> None:
-    if grad_norm is not None and not (isinstance(grad_norm, int | float) and grad_norm > 0):
-        raise InputError(f"grad_norm={grad_norm!r} must be above 0, or None for no clipping.")
-    if not (isinstance(timeout, int | float) and 1 <= timeout <= math.inf):
-        raise InputError(f"timeout={timeout!r} must be a number of seconds, 1 or more.")
-    if save_every is not None:
-        require_count("save_every", save_every)
-        if not output_dir:
-            raise InputError("save_every needs an output_dir to save to.")

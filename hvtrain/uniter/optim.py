@@ -24,6 +24,8 @@ class AdamW(Optimizer):
     A parameter that has had a gradient once keeps moving, as if absent ones were zero.
     """
 
+    elementwise = True  # so it can be sharded
+
     def __init__(
         self, params: Any, lr: float, betas: tuple[float, float], eps: float = _EPSILON["adamw"]
     ) -> None:

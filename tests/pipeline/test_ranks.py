@@ -30,6 +30,8 @@ def matches_one_device(job):
         pipeline = {"schedule": schedule, "microbatches": 3, "recompute": schedule == "gpipe"}
         model, steps = LanguageModel(blocks=6, tied=True), 10 if schedule == "1f1b" else 2
         assert_trains_like_one_device(model, text_loss_sum, pipeline, steps, grad_norm=1.0)
+        model = Unmodified(blocks=6, tied=True)
+        assert_trains_like_one_device(model, text_loss_sum, pipeline, 2, grad_norm=1.0)
 
 
 def keeps_only_its_own_stage(job, folder):
@@ -90,8 +92,6 @@ def stage_checks(stages, folder):
     matches_one_device(job)
     runs_forward_only(job)
     agrees_on_a_measured_split(job)
-    with pytest.raises(hvtrain.InputError, match="One rank per stage needs a layer sequence"):
-        hvtrain.Pipeline(Unmodified())
     if job.stages == 2:
         keeps_only_its_own_stage(job, Path(folder))
         carries_long_descriptions_and_odd_tensors(job)

@@ -52,7 +52,7 @@ class Backend:
         """Overwrite bytes on the host with those of the rank `root`."""
 
     def allgather(self, row: Tensor, ranks: Ranks, *, agreed: bool) -> Tensor:
-        """A matrix of every rank's bytes on the host. `agreed` vouches for their equal length."""
+        """A matrix of every rank's bytes. `agreed` vouches for their equal length."""
         return row[None]
 
     def prepare_lines(self, open_store: Callable[[], Any]) -> None:

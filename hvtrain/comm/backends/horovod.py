@@ -71,10 +71,11 @@ class HorovodBackend(Backend):
         self._finish(self._hvd.broadcast_async_(data, root, name, process_set=self._sets[ranks]))
 
     def allgather(self, row: Tensor, ranks: Ranks, *, agreed: bool) -> Tensor:
-        if agreed and self.has_mpi and self._lines is not None and len(ranks) == self.size:
+        is_plain = agreed and row.is_cpu and len(ranks) == self.size
+        if is_plain and self.has_mpi and self._lines is not None:
             return mpi_allgather(self._lines, row)  # it need not wait for Horovod's next cycle
         name = f"hvtrain.allgather.{len(row)}"
-        return self._finish(self._hvd.allgather_async(row[None], name, self._sets[ranks]))
+        return self._finish(self._hvd.allgather_async(row[None], name, self._sets[ranks]), row)
 
     def prepare_lines(self, open_store: Callable[[], Any]) -> None:
         if self._lines is None and self.has_mpi:

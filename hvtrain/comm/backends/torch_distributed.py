@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,21 +37,18 @@ class TorchBackend(Backend):
 
     def allreduce(self, tensor: Tensor, name: str, ranks: Ranks) -> Wait:
         groups = self._gpu_groups if tensor.is_cuda and self._gpu_groups else self._host_groups
-        work = dist.all_reduce(tensor, group=groups[ranks], async_op=True)
-
-        def wait() -> None:
-            work.wait()
-            # NCCL holds up only the stream, and the watchdog must see who waits for whom.
-            poll_until(work.is_completed)
-
-        return wait
+        return partial(_finish, dist.all_reduce(tensor, group=groups[ranks], async_op=True))
 
     def broadcast(self, data: Tensor, root: int, ranks: Ranks) -> None:
         dist.broadcast(data, root, self._host_groups[ranks])
 
     def allgather(self, row: Tensor, ranks: Ranks, *, agreed: bool) -> Tensor:
         rows = row.new_empty(len(ranks), len(row))
-        dist.all_gather(list(rows), row, self._host_groups[ranks])
+        if row.is_cuda and self._gpu_groups:
+            work = dist.all_gather_into_tensor(rows, row, self._gpu_groups[ranks], async_op=True)
+            _finish(work)
+        else:
+            dist.all_gather(list(rows), row, self._host_groups[ranks])
         return rows
 
     def prepare_lines(self, open_store: Callable[[], Any]) -> None:
@@ -58,3 +56,9 @@ class TorchBackend(Backend):
 
     def line(self, peer: int, tag: int) -> Line:
         return GlooLine(self._lines, peer, tag)
+
+
+def _finish(work: Any) -> None:
+    work.wait()
+    # NCCL holds up only the stream, and the watchdog must see who waits for whom.
+    poll_until(work.is_completed)

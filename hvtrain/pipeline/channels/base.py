@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ class Label(NamedTuple):
     structure: Structure
     chosen: Sequence[int] | None = None  # which of the structure's tensors are present
     requires_grad: Sequence[bool] = ()
+    note: Any = None  # whatever else the next stage needs
 
     def names(self) -> list[str]:
         names = tensor_names(self.structure, self.root)

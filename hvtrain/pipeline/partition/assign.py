@@ -11,6 +11,7 @@ from hvtrain.errors import InputError
 from hvtrain.pipeline.partition.balance import UnitCost, balance, total
 from hvtrain.pipeline.partition.profile import Profile
 from hvtrain.pipeline.partition.split_points import (
+    blocks_within_stages,
     find_modules,
     first_called,
     layer_starting_at,
@@ -37,7 +38,8 @@ class Partition:
     holders: dict[Tensor, list[int]]  # the stages that need each parameter or buffer
     costs: list[UnitCost]  # of each stage
     layers: list[list[nn.Module]] | None = None  # of each stage, for a layer sequence
-    split_modules: list[nn.Module] = field(default_factory=list)  # for any other model
+    # For any other model: the modules whose call begins a stage, unless it has begun.
+    entries: dict[nn.Module, int] = field(default_factory=dict)
 
 
 def as_layers(model: nn.Module, options: PartitionOptions) -> NamedLayers | None:
@@ -80,7 +82,10 @@ def partition_layers(
 def partition_model(
     model: nn.Module, options: PartitionOptions, profile: Profile | None
 ) -> Partition:
-    """By the order of execution, or, until a profile has shown it, the order of definition."""
+    """By the order of execution, or, until a profile has shown it, the order of definition.
+
+    A tensor's holders are all the stages that use it, and the first of them is its home.
+    """
     names = {module: name for name, module in model.named_modules()}
     entered, used = _positions(model, profile)
     if options.split is None:
@@ -94,32 +99,40 @@ def partition_model(
         split = list(options.split)
         _check_order(split, [entered.get(module) for module in modules], profiled=bool(profile))
     starts = sorted(entered[module] for module in modules)
-    holders = {tensor: [bisect_right(starts, position)] for tensor, position in used.items()}
-    return Partition(split, holders, _costs_between(starts, used, profile), None, modules)
+    holders = {t: sorted({bisect_right(starts, at) for at in own}) for t, own in used.items()}
+    if profile is None:  # constants, such as rotary frequencies, are often defined out of turn
+        saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
+        holders |= {b: list(range(options.stages)) for b in model.buffers() if id(b) not in saved}
+    entries = {module: bisect_right(starts, entered[module]) for module in modules}
+    for block in blocks_within_stages(model, modules):  # layer drop may skip the one that is named
+        stages = {stage for parameter in block.parameters() for stage in holders[parameter]}
+        if len(stages) == 1 and (stage := stages.pop()):
+            entries.setdefault(block, stage)
+    return Partition(split, holders, _costs_between(starts, used, profile), None, entries)
 
 
 def _positions(
     model: nn.Module, profile: Profile | None
-) -> tuple[dict[nn.Module, int], dict[Tensor, int]]:
-    """When each module is first called, and each parameter or buffer first used."""
+) -> tuple[dict[nn.Module, int], dict[Tensor, list[int]]]:
+    """When each module is first called, and when each parameter or buffer is used."""
     tensor_names = tensor_names_of(model)
     entered: dict[nn.Module, int] = {}
-    used: dict[Tensor, int] = {}
+    used: dict[Tensor, list[int]] = {}
     latest = 0  # what the profile did not see stays with what is defined before it
     for index, (name, module) in enumerate(model.named_modules()):
         if profile is None or name in profile["entered"]:
             latest = entered[module] = profile["entered"][name] if profile else index
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-            seen = profile["first_used"].get(tensor_names[tensor]) if profile else None
-            used.setdefault(tensor, latest if seen is None else seen)
+            seen = profile["used"].get(tensor_names[tensor]) if profile else None
+            used[tensor] = seen or [*used.get(tensor, ()), latest]
     return entered, used
 
 
 def _costs_between(
-    starts: list[int], used: dict[Tensor, int], profile: Profile | None
+    starts: list[int], used: dict[Tensor, list[int]], profile: Profile | None
 ) -> list[UnitCost]:
     weights: list[list[Tensor]] = [[] for _ in range(len(starts) + 1)]
-    for tensor, position in used.items():
+    for tensor, (position, *_) in used.items():
         if isinstance(tensor, nn.Parameter):
             weights[bisect_right(starts, position)].append(tensor)
     seconds, saved = (profile["seconds"], profile["activation_bytes"]) if profile else ([], [])

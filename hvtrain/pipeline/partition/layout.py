@@ -20,6 +20,11 @@ class Layout:
     columns: int  # the ranks of a replica: 1, or one for each worker
     workers: dict[int, Worker]  # of this rank's stages
 
+    @property
+    def cuts_forward(self) -> bool:
+        """Whether a micro-batch's forward pass may have to wait between two stages."""
+        return self.columns > 1 or self.schedule.name not in ("gpipe", "1f1b")
+
     def column_of(self, stage: int) -> int:
         return self.schedule.worker_of(stage, self.worker_count) % self.columns
 

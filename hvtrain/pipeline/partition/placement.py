@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from hvtrain.bits import as_flat, as_words, in_memory_order
 from hvtrain.comm.group import Group
 from hvtrain.comm.mesh import Mesh
 from hvtrain.errors import InputError
@@ -12,7 +13,9 @@ from hvtrain.optim.buckets import Weight
 from hvtrain.optim.masters import flatten_recurrent_layers
 from hvtrain.pipeline.partition.assign import Partition
 from hvtrain.pipeline.partition.layout import Layout
-from hvtrain.pipeline.slots import buffer_slots, tensor_names_of
+from hvtrain.pipeline.slots import buffer_slots, tensor_names_of, tensors_of
+
+_MARKER = 0xA5
 
 
 class Placement:
@@ -34,9 +37,10 @@ class Placement:
             if slot.tensor in self.home
         ]
         self.layers = {s: partition.layers[s] for s in layout.workers} if partition.layers else {}
-        self._unloaded: list[Tensor] = []  # built on the meta device, and NaN until loaded
 
-    def move_tensors(self) -> None:
+    def move_tensors(self) -> list[Tensor]:
+        """Returns those that were built on the meta device. They are filled with a marker."""
+        unloaded = []
         for tensor in self.partition.holders:
             tensor.grad = None
             if tensor not in self.home:
@@ -45,20 +49,23 @@ class Placement:
                 continue
             device = self.layout.workers[self.home[tensor]].device
             if tensor.is_meta:
-                blank = torch.nan if tensor.is_floating_point() else 0
-                _replace(tensor, torch.full_like(tensor, blank, device=device.torch_device))
-                self._unloaded.append(tensor)
+                _replace(tensor, _marked(torch.empty_like(tensor, device=device.torch_device)))
+                unloaded.append(tensor)
             tensor.data = device.place(tensor.data)
         flatten_recurrent_layers(self.model)
+        return unloaded
 
-    def require_loaded(self) -> None:
-        for tensor in self._unloaded:
-            if tensor.numel() and tensor.isnan().all():
+    def require_values(self, unloaded: list[Tensor]) -> None:
+        present = set(tensors_of([self.model])) if unloaded else set()
+        for tensor in (tensor for tensor in unloaded if tensor in present and tensor.numel()):
+            is_float = tensor.is_floating_point()
+            if (tensor.isnan() if is_float else as_words(as_flat(tensor), 1) == _MARKER).all():
                 raise InputError(
-                    f"'{self.names[tensor]}' was built on the meta device and has no value. "
-                    "Call pipe.load_state_dict(path) or initialise it, before the first step."
+                    f"'{self.names[tensor]}' was built on the meta device and has no value. Call "
+                    "pipe.load_state_dict(path) or initialise it, before the first step. A buffer "
+                    "that no file holds must be built off the meta device, as "
+                    "Pipeline.from_pretrained and accelerate.init_empty_weights() do."
                 )
-        self._unloaded = []
 
     def group_of(self, tensor: Tensor) -> Group:
         """All the ranks that hold a copy."""
@@ -70,6 +77,13 @@ class Placement:
                 group, worker = self.group_of(tensor), self.layout.workers[stage]
                 tied = group.size > self._mesh.replicas
                 yield Weight(number, name, tensor, stage, worker, group, tied)
+
+
+def _marked(tensor: Tensor) -> Tensor:
+    if tensor.is_floating_point():
+        return tensor.fill_(torch.nan)  # which survives a cast
+    as_words(in_memory_order(tensor), 1).fill_(_MARKER)
+    return tensor
 
 
 def _replace(tensor: Tensor, data: Tensor) -> None:

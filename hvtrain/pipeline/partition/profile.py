@@ -28,7 +28,7 @@ class Profile(TypedDict):
     """A position is the number of module calls begun so far. As JSON, ranks can share it."""
 
     entered: dict[str, int]  # module name -> position of its first call
-    first_used: dict[str, int]  # parameter or buffer name -> position
+    used: dict[str, list[int]]  # parameter or buffer name -> positions
     seconds: list[float]  # by position, like the next
     activation_bytes: list[int]
 
@@ -51,13 +51,13 @@ class _Profiler:
         self._model, self._backend = model, device
         self._names = {id(tensor): name for tensor, name in tensor_names_of(model).items()}
         self._buffers: dict[int, str] = {}
-        self._found = Profile(entered={}, first_used={}, seconds=[0.0], activation_bytes=[0])
+        self._found = Profile(entered={}, used={}, seconds=[0.0], activation_bytes=[0])
         self._lap_began = 0.0
 
     def run(self, inputs: Any, precision: OptLevel) -> Profile:
         slots = buffer_slots([self._model])
         with _trial(self._backend), torch.no_grad(), ExitStack() as hooks:
-            stand_ins = [self._backend.upload(slot.tensor) for slot in slots]
+            stand_ins = [_fetch(slot.tensor, self._backend) for slot in slots]
             for slot, stand_in in zip(slots, stand_ins, strict=True):
                 self._buffers[id(stand_in)] = self._names[id(slot.tensor)]
             for name, module in self._model.named_modules():
@@ -65,20 +65,23 @@ class _Profiler:
             inputs = precision.cast_inputs(map_tensors(self._backend.upload, inputs))
             self._lap(count=False)
             with substituted(slots, stand_ins), precision.autocast(self.device.type):
-                with Relocation(self):
+                with torch.compiler.set_stance("force_eager"), Relocation(self):
                     call(self._model, inputs)
                 self._lap()
         return self._found
 
     def localise(self, tensor: Tensor) -> Tensor:
         if name := self._names.get(id(tensor)) or self._buffers.get(id(tensor)):
-            self._found["first_used"].setdefault(name, len(self._found["seconds"]) - 1)
+            self._found["used"].setdefault(name, []).append(len(self._found["seconds"]) - 1)
         if id(tensor) not in self._names:
             return tensor
         self._lap()
-        fetched = self._backend.upload(tensor)
+        fetched = _fetch(tensor, self._backend)
         self._lap(count=False)
         return fetched
+
+    def graph_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
 
     def adopt(self, result: Any) -> None:
         made = (tensor for tensor in flatten(result)[0] if base_of(tensor) is None)
@@ -135,13 +138,27 @@ def _time_layer(run: Any, value: Any, device: Device, weights: set[int]) -> tupl
     return seconds, saved.total(), cut
 
 
+def _fetch(weight: Tensor, device: Device) -> Tensor:
+    """One that has no value yet is taken for zeros."""
+    return device.upload(
+        torch.zeros_like(weight, device="cpu") if weight.is_meta else weight.detach()
+    )
+
+
 def _twin(layer: nn.Module, device: Device) -> nn.Module:
     stand_ins: dict[int, Any] = {}
     for tensor in tensors_of([layer]):
-        data = torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor.detach()
-        data = device.upload(data)
-        is_parameter = isinstance(tensor, nn.Parameter)
+        data, is_parameter = _fetch(tensor, device), isinstance(tensor, nn.Parameter)
         stand_ins[id(tensor)] = nn.Parameter(data, tensor.requires_grad) if is_parameter else data
+    return _copy(layer, stand_ins)
+
+
+def same_weights(model: nn.Module) -> nn.Module:
+    """A copy of all but its tensors, so that what a first call sets up stays in the copy."""
+    return _copy(model, {id(tensor): tensor for tensor in tensors_of([model])})
+
+
+def _copy(layer: nn.Module, stand_ins: dict[int, Any]) -> nn.Module:
     try:
         return copy.deepcopy(layer, stand_ins)
     except (TypeError, RuntimeError) as error:

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from torch import nn
 
 from hvtrain.errors import InputError
-from hvtrain.internals import child_table, has_hooks
+from hvtrain.internals import child_table, count_hooks
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)  # these have no forward pass of their own
 _CONTAINERS = (*_LISTS, nn.Sequential)
@@ -17,6 +17,8 @@ def find_modules(model: nn.Module, split: Sequence[str]) -> list[nn.Module]:
         raise InputError(f"split={split!r} must be a list of module names, such as ['layers.6'].")
     modules = dict(model.named_modules(remove_duplicate=False))
     del modules[""]
+    # Names may leave out what torch.compile adds to them.
+    modules = {name.replace("_orig_mod.", ""): m for name, m in reversed(modules.items())} | modules
     for name in split:
         if name not in modules:
             close = get_close_matches(name, modules, n=3, cutoff=0.0)
@@ -74,14 +76,12 @@ def units_of(model: nn.Module, stages: int) -> list[nn.Module]:
     return list(dict.fromkeys(units))
 
 
-def recomputable_blocks(model: nn.Module, splits: Sequence[nn.Module]) -> list[nn.Module]:
-    """The largest blocks that lie within one stage. A lone layer has nothing to recompute."""
+def blocks_within_stages(model: nn.Module, splits: Sequence[nn.Module]) -> list[nn.Module]:
+    """The largest blocks that each lie within one stage."""
     found = []
     for block in _blocks(model):
-        if any(inner in splits for inner in block.modules() if inner is not block):
-            found += recomputable_blocks(block, splits)
-        elif next(block.children(), None) is not None:
-            found.append(block)
+        is_cut = any(inner in splits for inner in block.modules() if inner is not block)
+        found += blocks_within_stages(block, splits) if is_cut else [block]
     return list(dict.fromkeys(found))
 
 
@@ -112,7 +112,7 @@ def _outermost(layer: nn.Module, own: set[nn.Module]) -> list[nn.Module]:
 def _is_plain_sequential(module: nn.Module) -> bool:
     """Running its layers one by one must be the same as calling it."""
     plain = type(module).forward is nn.Sequential.forward and "forward" not in module.__dict__
-    return plain and not has_hooks(module) and len(child_table(module)) > 0
+    return plain and not count_hooks(module) and len(child_table(module)) > 0
 
 
 def _unrolled(sequence: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:

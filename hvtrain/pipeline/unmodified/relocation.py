@@ -9,21 +9,27 @@ from torch.overrides import TorchFunctionMode
 from hvtrain.tree import ATOMS
 
 _TENSOR: Any = Tensor
-_DEVICE = _TENSOR.device.__get__
+DEVICE = _TENSOR.device.__get__
 _PROPERTIES = ("shape", "dtype", "ndim", "layout", "requires_grad", "is_cuda", "is_nested")
 _METHODS = ("size", "dim", "numel", "is_floating_point", "is_complex", "__len__", "__hash__")
 # These read no element, so they need no transfer.
-_METADATA = frozenset(
+METADATA = frozenset(
     [getattr(Tensor, name).__get__ for name in _PROPERTIES]
     + [getattr(Tensor, name) for name in _METHODS]
     + [torch.is_floating_point, torch.numel]
 )
 
 
+_ON_THE_GRAPH = frozenset({Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad})
+
+
 class Destination(Protocol):
     device: torch.device
 
     def localise(self, tensor: Tensor) -> Tensor: ...
+
+    def graph_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """For a call that is about a tensor's whole gradient, of which a copy gets only a part."""
 
     def adopt(self, result: Any) -> None:
         """Take note of what an operation returned."""
@@ -35,13 +41,15 @@ class Relocation(TorchFunctionMode):
         self.destination = destination
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _METADATA:
+        if func in METADATA:
             return func(*args, **(kwargs or {}))
         destination = self.destination
-        if func == _DEVICE:
+        if func == DEVICE:
             # In a profile the weights are still on the host, and are fetched as they are used.
             is_weight = isinstance(args[0], torch.nn.Parameter)
             return destination.device if is_weight else retarget(func(*args), destination.device)
+        if func in _ON_THE_GRAPH:
+            return destination.graph_call(func, args, kwargs or {})
         args = _localise_all(args, destination)
         if kwargs:
             kwargs = dict(zip(kwargs, _localise_all(kwargs.values(), destination), strict=True))

@@ -13,7 +13,7 @@ from hvtrain.internals import base_of, editable, inside_custom_function, version
 from hvtrain.pipeline.channels.base import Label
 from hvtrain.pipeline.stage import Cut, Stage
 from hvtrain.trace.observer import Crossing
-from hvtrain.tree import ATOMS, SINGLE_TENSOR
+from hvtrain.tree import SINGLE_TENSOR, flatten
 
 _STAGE = "_hvtrain_stage"  # an attribute, because a weak dictionary costs too much per operation
 
@@ -53,9 +53,18 @@ class StageScope:
             for item in result:
                 self.adopt(item)
 
-    def is_plainly_local(self, value: Any) -> bool:
-        """A quick test, which spares the usual arguments a search for nested tensors."""
-        return self.localise(value) is value if isinstance(value, Tensor) else type(value) in ATOMS
+    def localise_argument(self, value: Any) -> Any:
+        """A list or a dict stays the caller's own object, since the callee may add to it."""
+        if isinstance(value, Tensor):
+            return self.localise(value)
+        if type(value) is tuple:
+            return tuple(map(self.localise_argument, value))
+        if type(value) is list or type(value) is dict:
+            held: Any = value
+            for key in range(len(held)) if type(held) is list else list(held):
+                if id(held[key]) not in self._homes:  # a weight's copy must not outlive the pass
+                    held[key] = self.localise_argument(held[key])
+        return value
 
     def localise(self, tensor: Tensor) -> Tensor:
         home = self._homes.get(id(tensor))
@@ -73,6 +82,21 @@ class StageScope:
         view = whole.as_strided(tensor.shape, tensor.stride(), offset)
         self.adopt(view)
         return view
+
+    def graph_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is not torch.autograd.grad:
+            edited = self._copies.get(id(args[0]))
+            if edited and version_of(edited.local) != edited.version:
+                args = edited.local, *args[1:]
+            return func(*args, **kwargs)
+        for tensor in flatten(args[1])[0]:
+            if self._homes.get(id(tensor), tensor.__dict__.get(_STAGE, self.stage)) != self.stage:
+                raise InputError(
+                    f"Stage {self.stage} calls torch.autograd.grad for {_describe(tensor)} from "
+                    "another stage, but autograd ends at each boundary. Split the model elsewhere."
+                )
+        self.adopt(gradients := func(*args, **kwargs))
+        return gradients
 
     def close(self) -> None:
         """Pass on the stage's in-place edits to later stages, and to the tensors' homes."""

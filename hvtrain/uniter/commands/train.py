@@ -111,7 +111,7 @@ class _Run:
             data.loader.select = partial(task.select, score=partial(runner.score, job, pipe))
 
     def fit(self) -> None:
-        self._trainer.fit(self._data.loader, steps=self._last_step, on_step=self._after_step)
+        self._trainer.fit(self._data.loader, self._last_step, self._after_step, progress=False)
         if self._validated_step != self._last_step:  # also after a resume at the last step
             self._validate_and_save(self._last_step)
         self._evaluate(self._data.final, self._last_step)

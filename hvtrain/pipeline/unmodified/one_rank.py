@@ -1,12 +1,11 @@
-"""The forward pass of an unmodified model, which its first stage runs for all of them.
+"""All stages of an unmodified model on one rank. The first runs the forward pass for all of them.
 
 The model's own `forward` runs. Entering a split point makes the next stage current, and an
 operand that lives on another stage is transferred when it is first used.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,18 +16,18 @@ from hvtrain.internals import no_function_modes
 from hvtrain.pipeline.batches import call
 from hvtrain.pipeline.channels.router import Router
 from hvtrain.pipeline.partition.placement import Placement
-from hvtrain.pipeline.partition.split_points import recomputable_blocks
 from hvtrain.pipeline.passes import Pass
-from hvtrain.pipeline.slots import buffer_slots, copies_of, substituted
+from hvtrain.pipeline.slots import all_slots, buffer_slots, copies_of, substituted
 from hvtrain.pipeline.stage import Stage
 from hvtrain.pipeline.tied import TiedWeights
+from hvtrain.pipeline.unmodified.blocks import Arguments, Blocks
 from hvtrain.pipeline.unmodified.relocation import Relocation
 from hvtrain.pipeline.unmodified.scope import Forward, StageScope, set_stage, stage_of
 from hvtrain.trace.observer import Crossing
-from hvtrain.tree import flatten, map_tensors, snapshot, unflatten
+from hvtrain.tree import flatten, map_tensors, snapshot
 
 
-def model_stages(
+def one_rank_stages(
     placement: Placement, router: Router, tied: TiedWeights, progress: Progress
 ) -> dict[int, Stage]:
     workers = placement.layout.workers
@@ -40,7 +39,6 @@ class FirstStage(Stage):
     _scope: StageScope | None = None
     _mode: Relocation
     _stream: ExitStack
-    _inside_checkpoint = False
 
     def __init__(
         self,
@@ -54,14 +52,15 @@ class FirstStage(Stage):
         self._placement, self._later, self._progress = placement, later, progress
         self._last, self._recomputed = later[max(later)], placement.layout.recomputed
         self._homes = {id(tensor): stage for tensor, stage in placement.home.items()}
-        model, self._split_modules = placement.model, placement.partition.split_modules
+        model = placement.model
+        self._blocks = Blocks(model, placement.partition.entries, self_contained=True)
         # PyTorch's own modules apply no custom autograd function.
+        others = {model, *(inner for block in self._blocks.compiled for inner in block.modules())}
         self._custom_modules = [
             module
             for module in model.modules()
-            if not type(module).__module__.startswith("torch.nn.") and module is not model
+            if not type(module).__module__.startswith("torch.") and module not in others
         ]
-        self._blocks = recomputable_blocks(model, self._split_modules) if self._recomputed else []
 
     def forward(self, microbatch: int) -> None:
         precision = self.current.precision
@@ -73,11 +72,13 @@ class FirstStage(Stage):
             with ExitStack() as self._stream:
                 inputs = precision.cast_inputs(self.upload("inputs", microbatch))
                 first.adopt(flatten(inputs)[0])
+                self._blocks.follower = self
                 with precision.autocast(first.device.type), self._mode:
                     output = call(self._placement.model, inputs)
+                self._blocks.follower = None
                 self._compute_loss(microbatch, output)
         finally:
-            self._scope = None
+            self._scope = self._blocks.follower = None
             del self._mode  # its scope leads back here, and the cycle would hold device memory
 
     def _compute_loss(self, microbatch: int, output: Any) -> None:
@@ -95,17 +96,10 @@ class FirstStage(Stage):
     def running(self, current: Pass) -> Iterator[None]:
         """Hooks last for one pass only, so that the model stays the user's to copy and save."""
         self._move_targets(current)
-        with super().running(current), ExitStack() as hooks:
-            for stage, module in enumerate(self._split_modules, 1):
-                enter = partial(self._enter_split_point, stage)
-                hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+        with super().running(current), self._blocks.intercepted(current), ExitStack() as hooks:
             for module in self._custom_modules:
                 hook = module.register_forward_pre_hook(self._localise_inputs, with_kwargs=True)
                 hooks.enter_context(hook)
-            for module in self._blocks if current.training else ():
-                own = module.__dict__.get("forward")
-                module.forward = partial(self._checkpointed, module, module.forward)
-                hooks.callback(_restore_forward, module, own)
             yield
         self._bring_buffers_home()
 
@@ -131,10 +125,9 @@ class FirstStage(Stage):
                 slot.table[slot.key] = self.router.move(crossing, slot.tensor, slot.key)
                 set_stage(slot.tensor, home)
 
-    def _enter_split_point(self, stage: int, *_: Any) -> None:
-        if self._scope is not None and not self._inside_checkpoint:
-            with no_function_modes():
-                self._advance(stage)
+    def enter(self, stage: int) -> None:
+        with no_function_modes():
+            self._advance(stage)
 
     def _advance(self, index: int) -> StageScope:
         scope = self._scope
@@ -145,52 +138,49 @@ class FirstStage(Stage):
             self._stream.close()
             self._stream.enter_context(stage.worker.active())
             self._progress.at("forward", index, microbatch)
+            self.current.stopwatch.start(stage.worker, ("forward", index))
             stage.seed(microbatch)
             self._scope = self._mode.destination = scope = StageScope(stage, scope.forward)
         return scope
 
-    def _localise_inputs(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _localise_inputs(self, _: nn.Module, args: Any, kwargs: Any) -> Arguments:
         """The mode does not see the arguments of a custom autograd function."""
         if self._scope is None or self._scope.stage == 0:
-            return None
+            return args, kwargs
         with no_function_modes():
-            if all(map(self._scope.is_plainly_local, (*args, *kwargs.values()))):
-                return None
-            tensors, structure = flatten((args, kwargs))
-            local = [self._scope.localise(tensor) for tensor in tensors]
-            moved = any(new is not old for new, old in zip(local, tensors, strict=True))
-            return unflatten(local, structure) if moved else None
+            return self._scope.localise_argument(args), self._scope.localise_argument(kwargs)
 
-    def _checkpointed(
-        self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def call_block(self, block: nn.Module, arguments: Arguments) -> Any:
         scope = self._scope
-        if scope is None or self._inside_checkpoint or scope.stage not in self._recomputed:
-            return forward(*args, **kwargs)
-        args, kwargs = self._localise_inputs(module, args, kwargs) or (args, kwargs)
-        buffers = buffer_slots([module])
+        assert scope is not None
+        # A lone layer has nothing to recompute.
+        recomputes = self.current.training and scope.stage in self._recomputed
+        if not (recomputes and next(block.children(), None) is not None):
+            return self._run_block(scope, block, arguments, self._mode)
+        arguments, buffers = self._localise_inputs(block, *arguments), buffer_slots([block])
         # The second run gets buffers and caches as the first found them; its updates are dropped.
-        stand_ins, first_arguments = copies_of(buffers), snapshot((args, kwargs))
-        runs: list[tuple[Any, Any]] = [(args, kwargs)]
+        stand_ins, as_first_found, first = copies_of(buffers), snapshot(arguments), [arguments]
 
         def run(*_: Any) -> Any:
-            again = not runs
-            positional, keywords = snapshot(first_arguments) if again else runs.pop()
-            with (
-                substituted(buffers, stand_ins) if again else nullcontext(),
-                Relocation(scope) if again else nullcontext(),
-            ):
-                return forward(*positional, **keywords)
+            if first:
+                return self._run_block(scope, block, first.pop(), self._mode)
+            with substituted(buffers, stand_ins), Relocation(scope) as mode:
+                return self._run_block(scope, block, snapshot(as_first_found), mode)
 
-        self._inside_checkpoint = True
-        try:
-            # The tensors tell `checkpoint` whose generator to save, and let it notice edits.
-            return checkpoint(run, *flatten((args, kwargs))[0], use_reentrant=False)
-        finally:
-            self._inside_checkpoint = False
+        # The tensors tell `checkpoint` whose generator to save, and let it notice edits.
+        return checkpoint(run, *flatten(arguments)[0], use_reentrant=False)
 
-
-def _restore_forward(module: nn.Module, own: Any) -> None:
-    del module.__dict__["forward"]
-    if own is not None:
-        module.forward = own
+    def _run_block(
+        self, scope: StageScope, block: nn.Module, arguments: Arguments, mode: Any
+    ) -> Any:
+        if block not in self._blocks.compiled:
+            return self._blocks.call(block, arguments)
+        with no_function_modes():
+            arguments = scope.localise_argument(arguments)
+            slots = [s for s in all_slots([block]) if scope.localise(s.tensor) is not s.tensor]
+            borrowed = [scope.localise(slot.tensor) for slot in slots]
+        with substituted(slots, borrowed):
+            result, _ = self._blocks.run(block, arguments, mode)
+        with no_function_modes():
+            scope.adopt(result)
+        return result

@@ -1,0 +1,113 @@
+"""ZeRO-1: each replica keeps the optimizer's state, and the master weights, for its share alone.
+
+Every parameter is cut into one run of elements for each replica, so the shares are even whatever
+the parameters' sizes. After an update, the replicas exchange their runs.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from hvtrain.bits import in_memory_order, is_dense
+from hvtrain.comm.group import Group
+from hvtrain.devices.choose import device_of
+from hvtrain.errors import InputError
+from hvtrain.internals import foreach_copy_
+from hvtrain.optim.masters import MasterWeights
+
+_ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop),
+    *(optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop),
+)
+_COUNTERS = ("step", "mu", "eta", "mu_product")  # state that is one number for a whole parameter
+_EXCHANGE_BYTES = 2**24
+
+
+def require_shardable(optimizer: optim.Optimizer) -> None:
+    """Its `step` must update each element from that element's own history."""
+    owner = next(kind for kind in type(optimizer).__mro__ if "step" in vars(kind))
+    is_known = owner in (*_ELEMENTWISE, optim.AdamW) or owner.__name__ in ("FusedAdam", "FusedSGD")
+    if not (is_known or getattr(optimizer, "elementwise", False)):
+        raise InputError(
+            f"shard_optimizer=True cannot shard {type(optimizer).__name__}, which may use whole "
+            "tensors, as Muon, Adafactor and LAMB do. Drop shard_optimizer or, if it does update "
+            "each element on its own, set optimizer.elementwise = True."
+        )
+
+
+class ShardedWeights(MasterWeights):
+    """`replicas` hold the same `parameters` as this rank, which is number `place` among them."""
+
+    def __init__(self, parameters: Iterable[Tensor], replicas: Group, place: int) -> None:
+        super().__init__()
+        self._parameters, self._replicas, self._place = set(parameters), replicas, place
+
+    def before_update(self) -> None:
+        """A share that needs no wider copy is a view, and its parameter may have moved."""
+        for parameter, share in self.pairs():
+            if not self.is_wider(parameter):
+                share.data = self.part(parameter, parameter.detach())
+
+    @torch.no_grad()
+    def copy_to_model(self, updated: Iterable[Tensor] | None = None) -> None:
+        batches: dict[Any, list[Tensor]] = defaultdict(list)
+        for parameter in (p for p in updated or () if p in self._masters and p.numel()):
+            batches[kind := (device_of(parameter), parameter.dtype)].append(parameter)
+            if sum(other.nbytes for other in batches[kind]) >= _EXCHANGE_BYTES:
+                self._exchange(batches.pop(kind))
+        for batch in batches.values():
+            self._exchange(batch)
+
+    def part(self, parameter: Tensor, whole: Tensor) -> Tensor:
+        if whole.stride() != parameter.stride():
+            whole = torch.empty_like(parameter, dtype=whole.dtype, device=whole.device).copy_(whole)
+        size = self._run_length(parameter)
+        return in_memory_order(whole)[self._place * size :][:size]
+
+    @torch.no_grad()
+    def whole(self, parameter: Tensor, part: Tensor) -> Tensor:
+        whole = torch.empty_like(parameter, dtype=part.dtype)
+        if whole.numel():
+            self._gather([whole], [part])
+        return whole
+
+    def part_of_state(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+        return state | {
+            key: self.part(parameter, state[key]).clone() for key in _per_element(state)
+        }
+
+    def whole_state(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+        # On the host, because a device need not have room for the whole.
+        return state | {key: self.whole(parameter, state[key]).cpu() for key in _per_element(state)}
+
+    def _needs_master(self, parameter: Tensor) -> bool:
+        if parameter in self._parameters and not is_dense(parameter):
+            parameter.data = parameter.data.contiguous()
+        return parameter in self._parameters
+
+    def _exchange(self, parameters: list[Tensor]) -> None:
+        self._gather([p.detach() for p in parameters], [self.of(p).detach() for p in parameters])
+
+    def _gather(self, wholes: list[Tensor], parts: list[Tensor]) -> None:
+        sizes = [self._run_length(whole) for whole in wholes]
+        own = wholes[0].new_empty(sum(sizes))
+        slots = [slot[: len(part)] for slot, part in zip(own.split(sizes), parts, strict=True)]
+        foreach_copy_(slots, parts)
+        targets, sources = [], []
+        for whole, runs in zip(wholes, self._replicas.allgather(own).split(sizes, 1), strict=True):
+            flat, (full, rest) = in_memory_order(whole), divmod(whole.numel(), runs.size(1))
+            targets += [flat[: len(flat) - rest].view(full, -1), flat[len(flat) - rest :]][
+                : 1 + (rest > 0)
+            ]
+            sources += [runs[:full], runs[full, :rest]] if rest else [runs[:full]]
+        foreach_copy_(targets, sources)
+
+    def _run_length(self, parameter: Tensor) -> int:
+        return -(-parameter.numel() // self._replicas.size)
+
+
+def _per_element(state: dict[str, Any]) -> list[str]:
+    return [key for key in state if isinstance(state[key], Tensor) and key not in _COUNTERS]

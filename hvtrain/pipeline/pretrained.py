@@ -1,0 +1,155 @@
+"""Load and save with transformers' own code, so that no rank touches more than its stages."""
+
+import json
+import logging
+import re
+import shutil
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from hvtrain.errors import InputError
+from hvtrain.pipeline.split_model import SplitModel
+
+_SHARD_BYTES = 2**29
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_ADAPTER = "adapter_model.safetensors"
+
+
+def load_model(
+    loader: Callable[..., nn.Module],
+    prepare: Callable[[nn.Module], nn.Module],
+    unneeded: Callable[[nn.Module], set[Tensor]] | None,
+) -> nn.Module:
+    """`unneeded` gives the tensors of a model that other ranks will hold. They stay on `meta`."""
+    if unneeded is None:
+        return prepare(loader())
+    try:
+        from accelerate.hooks import remove_hook_from_module
+    except ImportError:
+        raise InputError(
+            "Loading one stage a rank needs accelerate: pip install accelerate"
+        ) from None
+    # Kernels from the Hub are chosen for the model's device, which here is not the final one.
+    plain = {"use_kernels": False}
+    with _quiet(), torch.random.fork_rng([]):
+        skeleton = loader(device_map={"": "meta"}, **plain)
+        # A folder of adapters renames the base model's weights after they have been loaded.
+        names = {
+            spelling: tensor
+            for name, tensor in skeleton.named_parameters(remove_duplicate=False)
+            for spelling in (name, name.replace(".base_layer", ""))
+        }
+        others = unneeded(prepare(skeleton))
+    places = {"": "cpu"} | {name: "meta" for name, tensor in names.items() if tensor in others}
+    with _quiet("accelerate"):
+        model = loader(device_map=places, **plain)
+    remove_hook_from_module(model, recurse=True)
+    vars(model).pop("hf_device_map", None)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
+        return prepare(model)
+
+
+def save_model(split_model: SplitModel, folder: Path) -> None:
+    """Each stage writes its own files, and the first rank makes one model of them."""
+    mesh, partial = split_model.mesh, folder / ".partial"
+    world, owned = mesh.world, split_model.whole.owned(mesh.column)
+    with world.together():
+        if mesh.rank == 0:
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+    with mesh.progress.busy():
+        values = {name: split_model.masters.value_of(tensor) for name, tensor in owned.items()}
+    with world.together():
+        if not partial.is_dir():
+            raise InputError(f"{folder} must be on a file system that all hosts share.")
+        if mesh.replica == 0:
+            _write(split_model.model, values, partial / str(mesh.column))
+    widened = split_model.precision.master_weights
+    world.from_first(
+        lambda: _merge([partial / str(n) for n in range(mesh.columns)], folder, widened)
+    )
+
+
+def refuse_generate(model: nn.Module) -> None:
+    for module in model.modules():
+        if hasattr(type(module), "generate"):
+            vars(module)["generate"] = _cannot_generate
+
+
+def _cannot_generate(*_: Any, **__: Any) -> NoReturn:
+    raise InputError(
+        "generate() needs the whole model, and this one is spread over ranks. Call "
+        "pipe.save_pretrained(folder) on every rank, and generate with the model that "
+        "transformers' from_pretrained(folder) gives."
+    )
+
+
+def _write(model: Any, values: dict[str, Tensor], folder: Path) -> None:
+    from safetensors.torch import save_file  # not on a bare PyTorch image
+
+    model = getattr(model, "_orig_mod", model)
+    values = {name.replace("_orig_mod.", ""): value for name, value in values.items()}
+    folder.mkdir()
+    if not hasattr(model, "save_pretrained"):
+        save_file({n: v.contiguous() for n, v in values.items()}, folder / "model.safetensors")
+        return
+    # Under torch.distributed, transformers would let only rank 0 write.
+    vars(model)["should_save_on_this_rank"] = bool
+    try:
+        with _quiet():
+            model.save_pretrained(folder, state_dict=values, max_shard_size=_SHARD_BYTES)
+    finally:
+        del vars(model)["should_save_on_this_rank"]
+
+
+def _merge(parts: list[Path], folder: Path, widened: bool) -> None:
+    from safetensors import safe_open
+    from safetensors.torch import load_file, save_file
+
+    shards = [path for part in parts for path in sorted(part.glob("model*.safetensors"))]
+    for adapter in parts[0].rglob(_ADAPTER):  # peft reads one file, which is small
+        files = (part / adapter.relative_to(parts[0]) for part in parts)
+        tensors = {name: t.clone() for file in files for name, t in load_file(file).items()}
+        save_file(tensors, adapter, {"format": "pt"})
+    if widened and (config := parts[0] / "config.json").exists():
+        config.write_text(
+            json.dumps(json.loads(config.read_bytes()) | {"dtype": "float32"}, indent=2)
+        )
+    for old in (path for path in folder.iterdir() if shards and _WEIGHTS.fullmatch(path.name)):
+        old.unlink()
+    index: dict[str, Any] = {
+        "metadata": {"total_size": sum(s.stat().st_size for s in shards)},
+        "weight_map": {},
+    }
+    for number, shard in enumerate(shards, start=1):
+        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        with safe_open(shard, "pt") as file:
+            index["weight_map"] |= dict.fromkeys(file.keys(), name)
+        shard.rename(folder / name).chmod(folder.stat().st_mode & 0o666)
+    shutil.copytree(parts[0], folder, dirs_exist_ok=True)
+    if shards:
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    shutil.rmtree(parts[0].parent)
+
+
+@contextmanager
+def _quiet(library: str = "") -> Iterator[None]:
+    """Libraries take a model with weights on the meta device for a mistake."""
+    loggers = [logging.getLogger(name) for name in {library or "transformers", "accelerate"}]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            for logger in loggers:
+                logger.setLevel(logging.ERROR)
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)

@@ -1,0 +1,57 @@
+"""Snapshots of what a module keeps outside its tensors, to notice when a call changes it."""
+
+import random
+from collections.abc import Iterable
+from contextlib import suppress
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from hvtrain.internals import CALL_SLOT
+from hvtrain.tree import ATOMS
+
+_PYTORCHS_OWN = {*vars(nn.Module()), CALL_SLOT} - {"training"}
+_LARGEST_CONTAINER = 64  # of a longer one, only the length is noted
+
+
+def attributes(module: nn.Module) -> dict[str, Any]:
+    return {key: _state(value) for key, value in vars(module).items() if key not in _PYTORCHS_OWN}
+
+
+def changes(module: nn.Module, since: dict[str, Any]) -> dict[str, Any]:
+    """The attributes that differ from a snapshot, in a form that is the same in every process."""
+    changed = (key for key, state in attributes(module).items() if since.get(key, ()) != state)
+    return {key: _state(vars(module)[key], by_identity=False) for key in changed}
+
+
+def surroundings(block: nn.Module) -> list[Any]:
+    """All that a call might change: attributes, the globals that it names, and random streams."""
+    modules = list(block.modules())
+    named = _named_by({type(module).forward for module in modules}, depth=3)
+    numpy: Any = np.random.get_state()
+    randomness = random.getstate(), numpy[1].tobytes(), numpy[2]
+    return [*map(attributes, modules), *map(_state, named), randomness]
+
+
+def _named_by(functions: Iterable[Any], depth: int) -> list[Any]:
+    values = []
+    for function in (f for f in functions if depth and isinstance(f, FunctionType)):
+        own = [function.__globals__.get(name) for name in function.__code__.co_names]
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # it is empty
+                own.append(cell.cell_contents)
+        values += own + _named_by(own, depth - 1)
+    return values
+
+
+def _state(value: Any, depth: int = 3, *, by_identity: bool = True) -> Any:
+    if type(value) in ATOMS:
+        return repr(value) if type(value) is float else value  # NaN must equal itself
+    if not isinstance(value, list | tuple | set | dict):
+        return (type(value).__name__, id(value) * by_identity)
+    if not depth or len(value) > _LARGEST_CONTAINER or isinstance(value, set):
+        return len(value)
+    items = value.values() if isinstance(value, dict) else value
+    return [_state(item, depth - 1, by_identity=by_identity) for item in items]

@@ -1,0 +1,208 @@
+"""A stage of an unmodified model, whose neighbours may be on this rank or on others."""
+
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from hvtrain.errors import InputError
+from hvtrain.faults.exceptions import headline
+from hvtrain.internals import NormWithStatistics, can_count_references, editable, tensor_tables
+from hvtrain.pipeline.batches import call
+from hvtrain.pipeline.channels.base import Label
+from hvtrain.pipeline.channels.router import Router
+from hvtrain.pipeline.layers import LayerStage
+from hvtrain.pipeline.partition.placement import Placement
+from hvtrain.pipeline.passes import Pass
+from hvtrain.pipeline.randomness import derive_seed
+from hvtrain.pipeline.slots import all_slots
+from hvtrain.pipeline.stage import Activations, Cut, Stage
+from hvtrain.pipeline.tied import TiedWeights
+from hvtrain.pipeline.unmodified.blocks import Blocks
+from hvtrain.pipeline.unmodified.forward import (
+    Forward,
+    Handover,
+    Leave,
+    Setting,
+    require_same_state,
+)
+from hvtrain.pipeline.unmodified.python_state import attributes, changes
+from hvtrain.trace.observer import Crossing
+from hvtrain.tree import flatten, unflatten
+
+
+def replay_stages(placement: Placement, router: Router, tied: TiedWeights) -> dict[int, Stage]:
+    if not can_count_references():
+        raise InputError(
+            "With this PyTorch and Python, hvtrain cannot tell which tensors a model still needs. "
+            "Upgrade hvtrain, or keep all stages in one rank under schedule='1f1b'."
+        )
+    blocks = Blocks(placement.model, placement.partition.entries, self_contained=False)
+    return {s: ReplayStage(s, placement, router, tied, blocks) for s in placement.layout.workers}
+
+
+class ReplayStage(LayerStage):
+    def __init__(
+        self, index: int, placement: Placement, router: Router, tied: TiedWeights, blocks: Blocks
+    ) -> None:
+        super().__init__(index, placement, router, tied)
+        self._model, self._blocks, self._stages = placement.model, blocks, placement.layout.stages
+        holders, column_of = placement.partition.holders, placement.layout.column_of
+        self._slots = {
+            f"{blocks.names[s.module]}.{s.key}".lstrip("."): s for s in all_slots([self._model])
+        }
+        self._held = {name for name, slot in self._slots.items() if index in holders[slot.tensor]}
+        self._shared = [
+            n for n in self._held if len({*map(column_of, holders[self._slots[n].tensor])}) > 1
+        ]
+        self._follows_own_stage = index > min(placement.layout.workers)
+        # The values are kept too, so that no other object can take the id of one.
+        self._baseline = [
+            (module, attributes(module), dict(vars(module))) for module in blocks.glue
+        ]
+
+    @contextmanager
+    def running(self, current: Pass) -> Iterator[None]:
+        with super().running(current), self._blocks.intercepted(current), ExitStack() as stack:
+            # A cache would carry every earlier layer's keys and values across each cut.
+            configs: list[Any] = [vars(module).get("config") for module in self._blocks.glue]
+            for config in configs:
+                if getattr(config, "use_cache", None) is True:
+                    stack.callback(setattr, config, "use_cache", True)
+                    config.use_cache = False
+            yield
+
+    def _compute(self, microbatch: int, saved: Activations) -> None:
+        handover, received = Handover(), []
+        for _, leaves, label in saved.imports:
+            handover = label.note
+            enter = Tensor.clone if saved.recompute else editable
+            received = [
+                enter(leaf) if leaf.requires_grad or saved.recompute else leaf.detach()
+                for leaf in leaves
+            ]
+        device, arrive = self.worker.device.torch_device, partial(self.seed, microbatch)
+        weights = {name: slot.tensor for name, slot in self._slots.items()}
+        setting = Setting(
+            self.index, self._stages, device, self._blocks, weights, self._held, arrive, self._state
+        )
+        forward = Forward(setting, handover, received)
+        del received
+        output = self._call_model(forward, microbatch)
+        if forward.sent is None:
+            with self._blocks.compiling():
+                target = self.upload("target", microbatch)
+                saved.start_from(self.current.loss(microbatch, output, target))
+            return
+        handover, tensors = forward.sent
+        if saved.note is not None:  # a recomputation, whose outputs must be those that were sent
+            require_same_state(forward, saved.note.state, handover.state)
+            if saved.note.numbers != handover.numbers:
+                raise forward.refusal("forward() keeps other tensors when it is recomputed")
+        saved.note = handover._replace(entries=[])
+        structure = flatten(dict(zip(handover.numbers, tensors, strict=True)))[1]
+        label = Label("tensor", structure, None, [t.requires_grad for t in tensors], handover)
+        saved.exports = [
+            Cut(Crossing(self.index, self.index + 1, microbatch, "forward"), tensors, label)
+        ]
+
+    def _call_model(self, forward: Forward, microbatch: int) -> Any:
+        current, output = self.current, None
+        shared = {name: self._slots[name].tensor for name in self._shared}
+        for name, tensor in shared.items():
+            forward.watch(tensor, f"'{name}', which another rank holds too")
+        with ExitStack() as stack:
+            stack.enter_context(_python_randomness(*current.seed, microbatch))
+            stack.enter_context(current.observer.inside(""))
+            stack.enter_context(current.precision.autocast(self.worker.device.torch_device.type))
+            if self._follows_own_stage:
+                stack.enter_context(self._earlier_blocks_kept(forward))
+            stack.callback(setattr, self._blocks, "follower", None)
+            inputs = self._inputs(forward, microbatch)
+            self._blocks.follower = forward
+            with suppress(Leave):
+                with _refusing_failed_skips(forward), forward:
+                    output = call(self._model, inputs)
+                if forward.sent is not None:
+                    raise forward.refusal(
+                        "forward() catches every exception, and so cannot be left"
+                    )
+                del inputs
+                forward.enter(self._stages - 1)  # if it returned early, only its output goes on
+        forward.require_unedited()
+        for name, tensor in shared.items():
+            module = self._slots[name].module
+            keeps_statistics = isinstance(module, NormWithStatistics) and module.training
+            if self._slots[name].tensor is not tensor or (keeps_statistics and "running" in name):
+                raise forward.refusal(f"forward() updates '{name}', which another rank holds too")
+        return output
+
+    def _inputs(self, forward: Forward, microbatch: int) -> Any:
+        """Later stages get their tensors from the first, so all work on the same ones."""
+        if self.index == 0:
+            inputs = self.current.precision.cast_inputs(self.upload("inputs", microbatch))
+            self.seed(microbatch)
+        else:
+            inputs = self.current.microbatches[microbatch].inputs
+        tensors, structure = flatten(inputs)
+        given = forward.pass_through("the inputs", tensors)
+        if len(given) != len(tensors):
+            raise InputError("The ranks of one replica must read the same batches.")
+        return unflatten(given, structure)
+
+    @contextmanager
+    def _earlier_blocks_kept(self, forward: Forward) -> Iterator[None]:
+        """An earlier stage of this rank has really run them, perhaps for later micro-batches."""
+        tables: list[tuple[dict[str, Any], dict[str, Any]]] = []
+
+        def keep(block: nn.Module) -> None:
+            own = (
+                t for module in block.modules() for t in (vars(module), tensor_tables(module)[1])
+            )
+            tables.extend((table, dict(table)) for table in own)
+
+        forward.before_reading_block = keep
+        try:
+            yield
+        finally:
+            for table, before in reversed(tables):
+                table.update(before)
+
+    def _state(self) -> dict[str, Any]:
+        names = self._blocks.names
+        return {
+            f"{names[module]}.{key}".lstrip("."): state
+            for module, since, _ in self._baseline
+            for key, state in changes(module, since).items()
+        }
+
+
+@contextmanager
+def _refusing_failed_skips(forward: Forward) -> Iterator[None]:
+    """The earlier stages got through this part, so a failure in it is of the placeholders."""
+    try:
+        yield
+    except Exception as error:
+        if not forward.reading or isinstance(error, InputError):
+            raise
+        raise forward.refusal(
+            "outside its blocks, forward() runs code that cannot be skipped, such as TorchScript "
+            f"or an extension ({headline(error)})"
+        ) from error
+
+
+@contextmanager
+def _python_randomness(*coordinates: int) -> Iterator[None]:
+    """Every stage runs the same Python code, and must draw the same numbers in it."""
+    python, numpy = random.getstate(), np.random.get_state()
+    random.seed(seed := derive_seed(*coordinates))
+    np.random.seed(seed % 2**32)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

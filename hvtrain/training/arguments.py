@@ -1,0 +1,94 @@
+"""The checks of a Trainer's arguments, so that none fails once training has begun."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvtrain.errors import InputError, require_count
+from hvtrain.optim.several import Optimizers
+from hvtrain.pipeline.pipeline import Pipeline
+
+_UNFIT = {
+    "LBFGS": "evaluates the loss again and again within a step. Use another optimizer",
+    "SparseAdam": "needs sparse gradients, and the Trainer's are dense. Use Adam",
+    "ZeroRedundancyOptimizer": "communicates itself. Use its inner one with shard_optimizer=True",
+}
+
+
+def check_parts(pipe: Any, optimizers: Optimizers, loss_fn: Any, schedulers: list[Any]) -> None:
+    if not isinstance(pipe, Pipeline):
+        raise InputError("Trainer needs a Pipeline first. Wrap the model: hvtrain.Pipeline(model).")
+    wrapped = isinstance(pipe.model, torch.nn.parallel.DistributedDataParallel)
+    if wrapped or any(hasattr(optimizer, "skip_synchronize") for optimizer in optimizers):
+        raise InputError(
+            "Trainer reduces the gradients itself. Drop hvd.DistributedOptimizer and "
+            "DistributedDataParallel, or keep your own loop and use hvtrain.watch."
+        )
+    for optimizer in optimizers:
+        _check_optimizer(optimizer)
+    require_own_parameters(optimizers, set(pipe.model.parameters()))
+    if loss_fn is not None and not callable(loss_fn):
+        raise InputError("loss_fn must be a function of (output, target).")
+    if any(isinstance(s, torch.optim.lr_scheduler.ReduceLROnPlateau) for s in schedulers):
+        raise InputError(
+            "ReduceLROnPlateau needs a metric. Step it yourself, in fit's on_step, and pass it as "
+            "state={'plateau': plateau}, so that a resume restores it."
+        )
+
+
+def require_own_parameters(optimizers: Optimizers, own: set[Tensor]) -> None:
+    seen: set[Tensor] = set()
+    for optimizer in optimizers:
+        held = {tensor for group in optimizer.param_groups for tensor in group["params"]}
+        for tensor in held - own:
+            raise InputError(
+                f"The optimizer holds a tensor of shape {list(tensor.shape)} that is not a "
+                "parameter of the pipeline's model, so its gradient would not be reduced. Make it "
+                "part of the model, and build a new optimizer from pipe.parameters()."
+            )
+        for tensor in held & seen:
+            raise InputError(
+                f"Two optimizers hold one parameter, of shape {list(tensor.shape)}, which would be "
+                "updated twice. Give each its own."
+            )
+        seen |= held
+
+
+def check_numbers(grad_norm: Any, timeout: Any, save_every: Any, output_dir: Any) -> None:
+    if grad_norm is not None and not (isinstance(grad_norm, int | float) and grad_norm > 0):
+        raise InputError(f"grad_norm={grad_norm!r} must be above 0, or None for no clipping.")
+    if not (isinstance(timeout, int | float) and 1 <= timeout <= math.inf):
+        raise InputError(f"timeout={timeout!r} must be a number of seconds, 1 or more.")
+    if save_every is not None:
+        require_count("save_every", save_every)
+        if not output_dir:
+            raise InputError("save_every needs an output_dir to save to.")
+
+
+def check_state(state: Any) -> None:
+    for name, thing in state.items() if isinstance(state, Mapping) else [(None, None)]:
+        can_save = hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+        if not (isinstance(name, str) and can_save):
+            raise InputError(
+                "state must map names to objects that have state_dict() and load_state_dict(), as "
+                "in state={'ema': ema}" + f"; {name!r} does not." * (name is not None)
+            )
+
+
+def _check_optimizer(optimizer: Any) -> None:
+    name = type(optimizer).__name__
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise InputError(f"optimizer must be a torch optimizer, or a list of them, not a {name}.")
+    for reason in filter(None, (_UNFIT.get(kind.__name__) for kind in type(optimizer).__mro__)):
+        raise InputError(f"The Trainer cannot use {name}, which {reason}.")
+    try:
+        inspect.signature(type(optimizer).step).bind(optimizer)
+    except TypeError:
+        raise InputError(
+            f"The Trainer cannot use {name}, whose step() needs arguments, such as a closure. Use "
+            "another optimizer, or keep your own loop and use hvtrain.watch."
+        ) from None

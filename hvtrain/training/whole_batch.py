@@ -1,0 +1,77 @@
+"""A loss of a replica's joined outputs, such as a contrastive one, under any schedule.
+
+A first pass computes the outputs without a graph. The loss and its gradient for them are taken
+once. The usual pass then computes them again, from the same randomness, and sends that back.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvtrain.comm.progress import Position
+from hvtrain.errors import InputError
+from hvtrain.faults.exceptions import Failure, ends_the_job
+from hvtrain.pipeline.batches import Microbatch, Microbatches
+from hvtrain.pipeline.outputs import concatenate
+from hvtrain.pipeline.passes import Pass
+from hvtrain.pipeline.split_model import SplitModel
+from hvtrain.training.batch import Batch
+from hvtrain.training.buffers import Buffers
+from hvtrain.tree import flatten, map_tensors
+
+
+def as_one(batch: Batch) -> list[Microbatch]:
+    """What the loss takes the batch for."""
+    return [Microbatch(None, None, sum(part.examples for part in batch.microbatches))]
+
+
+def run_twice(model: SplitModel, current: Pass, batch: Batch, buffers: Buffers) -> Failure | None:
+    """`current.compute_loss` is called once, for the micro-batch of `as_one`."""
+    outputs: list[Any] = []
+
+    def keep(_: int, output: Any, __: Any) -> None:
+        outputs.append(map_tensors(_as_leaf, output))
+
+    def stand_in(index: int, output: Any, _: Any) -> Tensor | None:
+        pairs = zip(flatten(output)[0], flatten(outputs[index])[0], strict=True)
+        terms = [(new * old.grad).sum() for new, old in pairs if old.grad is not None]
+        return torch.stack(terms).sum() if terms else None
+
+    first = replace(current, compute_loss=keep, training=False, gradients=None)
+    failure = model.run(first)
+    buffers.restore()
+    if outputs and failure is None:
+        position = model.mesh.progress.at("forward", model.layout.stages - 1)
+        failure = _differentiate(model, current, batch, outputs, position)
+    later = model.run(replace(current, compute_loss=stand_in, abandoned=failure is not None))
+    return failure or later
+
+
+def _differentiate(
+    model: SplitModel, current: Pass, batch: Batch, outputs: list[Any], position: Position
+) -> Failure | None:
+    parts, device = batch.microbatches, model.layout.workers[model.layout.stages - 1].device
+    examples, (inputs, target) = [part.examples for part in parts], batch.pairs[0]
+    try:
+        if any(part.weight is not None for part in parts):
+            raise InputError(
+                "whole_batch_loss=True gives one loss, so Microbatches has no weights."
+            )
+        if len(batch.pairs) > 1 or isinstance(inputs, Microbatches):
+            target = concatenate([part.target for part in parts], examples)
+        with torch.enable_grad():
+            joined = concatenate(outputs, examples)
+            loss = current.compute_loss(0, joined, map_tensors(device.upload, target))
+            if loss is not None and loss.requires_grad:
+                loss.backward()
+    except Exception as error:
+        if ends_the_job(error, position):
+            raise
+        return Failure(error, position)
+    return None
+
+
+def _as_leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.is_floating_point() or tensor.is_complex())
