@@ -14,11 +14,12 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks.growth import growth, modelled_bubbles
-from benchmarks.measures import RACES, Measure
+from benchmarks.llama import peak_memory
+from benchmarks.measures import RACES, Measure, memory_measures
 from benchmarks.race import race
 from benchmarks.uniter import footprint
 
-PARTS = [*RACES, "growth"]
+PARTS = [*RACES, "memory", "growth"]
 
 
 def main() -> None:
@@ -32,6 +33,9 @@ def main() -> None:
         results["measures"] += [_summary(measure) for measure in measures(seconds)]
     if "uniter" in arguments.only and arguments.device == "cuda":
         results["footprint"] = footprint(arguments.device)
+    if "memory" in arguments.only:
+        results["peak_memory"] = peaks = peak_memory(arguments.device)
+        results["measures"] += map(_summary, memory_measures(peaks))
     if "growth" in arguments.only:
         results |= {"growth": growth(arguments.device), "modelled_bubble": modelled_bubbles()}
     arguments.output.write_text(json.dumps(results, indent=1) + "\n")

@@ -104,6 +104,20 @@ def _gpt2_measures(seconds: Seconds) -> list[Measure]:
     return [Measure("Unmodified GPT-2, split", "unsplit", _over(seconds, "split", "unsplit"), 1.05)]
 
 
+def _llama_measures(seconds: Seconds) -> list[Measure]:
+    ratios = _over(seconds, "unmodified", "sequence")
+    return [Measure("Unmodified Llama, 2 ranks", "a layer sequence", ratios, 1.05)]
+
+
+def _sharding_measures(seconds: Seconds) -> list[Measure]:
+    return [Measure("Sharded AdamW", "unsharded", _over(seconds, "sharded", "unsharded"), 1.05)]
+
+
+def memory_measures(peaks: dict[str, list[int]]) -> list[Measure]:
+    ratio = max(peaks["split"]) / peaks["plain"][0]
+    return [Measure("Llama, 4 ranks: the largest peak memory", "one process", [ratio] * 2, 0.35)]
+
+
 def _uniter_measures(seconds: Seconds) -> list[Measure]:
     ratios = _over(seconds, "textbook", "hvtrain")
     return [Measure("UNITER VQA, examples a second", "the textbook form", ratios, 1.4, True)]
@@ -164,6 +178,24 @@ RACES = {
         17,
         1,
         _gpt2_measures,
+    ),
+    "llama": Race(
+        [
+            Contender("unmodified", "llama:step", "horovodrun", {"unmodified": True}),
+            Contender("sequence", "llama:step", "horovodrun", {"unmodified": False}),
+        ],
+        15,
+        1,
+        _llama_measures,
+    ),
+    "sharding": Race(
+        [
+            Contender("sharded", "replicas:adamw", "horovodrun", {"sharded": True}),
+            Contender("unsharded", "replicas:adamw", "horovodrun", {"sharded": False}),
+        ],
+        31,
+        2,
+        _sharding_measures,
     ),
     "host": Race(_pipelines(_TRIVIAL, ["1f1b"], ("1F1B",)), 41, 5, _host_measures),
     "uniter": Race(

@@ -112,11 +112,8 @@ def fine_tune(arguments: argparse.Namespace) -> None:
     trainer.fit(loader, arguments.steps, on_step=lambda r: say(f"step {r.step}: loss {r.loss:.3f}"))
     validate(f"after step {trainer.steps_done}")
 
-    weights = pipe.state_dict()
+    pipe.save_pretrained(arguments.output_dir / "model")
     if job.rank == 0:
-        tuned = AutoModelForCausalLM.from_pretrained(MODEL)
-        tuned.load_state_dict(weights)
-        tuned.save_pretrained(arguments.output_dir / "model")
         tokenizer.save_pretrained(arguments.output_dir / "model")
         say(f"from_pretrained loads the result from {arguments.output_dir / 'model'}")
 

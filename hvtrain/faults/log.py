@@ -25,6 +25,12 @@ class FaultLog:
         self._mesh, self._output_dir, self.on_finding = mesh, output_dir, dict(on_finding or {})
         self.findings: list[Report] = []
         self.history = History()
+        self._warned: set[str] = set()
+
+    def warn_once(self, message: str) -> None:
+        if self._mesh.rank == 0 and message not in self._warned:
+            self._warned.add(message)
+            log.warning("%s", message)
 
     def file(
         self, report: Report, batches: list[Any], context: dict[str, Any] | None = None

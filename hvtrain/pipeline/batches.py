@@ -116,8 +116,10 @@ def cut(inputs: Any, target: Any, pieces: int, common: set[Any] | None = None) -
     ]
     small, extra = divmod(examples, pieces)
     return [
-        Microbatch._make((*unflatten(row, structure), small + (index < extra), None))
-        for index, row in enumerate(zip(*columns, strict=True))
+        Microbatch._make(
+            (*unflatten([c[n] for c in columns], structure), small + (n < extra), None)
+        )
+        for n in range(pieces)
     ]
 
 

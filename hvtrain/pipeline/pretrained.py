@@ -7,12 +7,14 @@ import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from hvtrain.devices.patching import intercepted
 from hvtrain.errors import InputError
 from hvtrain.pipeline.split_model import SplitModel
 
@@ -29,12 +31,13 @@ def load_model(
     """`unneeded` gives the tensors of a model that other ranks will hold. They stay on `meta`."""
     if unneeded is None:
         return prepare(loader())
-    try:
-        from accelerate.hooks import remove_hook_from_module
-    except ImportError:
+    from transformers import modeling_utils
+
+    if not (find_spec("accelerate") and hasattr(modeling_utils, "accelerate_dispatch")):
         raise InputError(
-            "Loading one stage a rank needs accelerate: pip install accelerate"
-        ) from None
+            "Loading one stage a rank needs transformers 5 and accelerate: "
+            "pip install 'hvtrain[pretrained]'"
+        )
     # Kernels from the Hub are chosen for the model's device, which here is not the final one.
     plain = {"use_kernels": False}
     with _quiet(), torch.random.fork_rng([]):
@@ -47,10 +50,9 @@ def load_model(
         }
         others = unneeded(prepare(skeleton))
     places = {"": "cpu"} | {name: "meta" for name, tensor in names.items() if tensor in others}
-    with _quiet("accelerate"):
+    # Accelerate's hooks would take the CPU for a place to offload to.
+    with intercepted(modeling_utils, "accelerate_dispatch", lambda *_: None):
         model = loader(device_map=places, **plain)
-    remove_hook_from_module(model, recurse=True)
-    vars(model).pop("hf_device_map", None)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
         return prepare(model)
@@ -130,26 +132,23 @@ def _merge(parts: list[Path], folder: Path, widened: bool) -> None:
     }
     for number, shard in enumerate(shards, start=1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        name = name if len(shards) > 1 else "model.safetensors"
         with safe_open(shard, "pt") as file:
             index["weight_map"] |= dict.fromkeys(file.keys(), name)
         shard.rename(folder / name).chmod(folder.stat().st_mode & 0o666)
     shutil.copytree(parts[0], folder, dirs_exist_ok=True)
-    if shards:
+    if len(shards) > 1:
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
     shutil.rmtree(parts[0].parent)
 
 
 @contextmanager
-def _quiet(library: str = "") -> Iterator[None]:
-    """Libraries take a model with weights on the meta device for a mistake."""
-    loggers = [logging.getLogger(name) for name in {library or "transformers", "accelerate"}]
-    levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+def _quiet() -> Iterator[None]:
+    """transformers takes a model with weights on the meta device for a mistake."""
+    level = (logger := logging.getLogger("transformers")).level
+    with warnings.catch_warnings(action="ignore"):
         try:
-            for logger in loggers:
-                logger.setLevel(logging.ERROR)
+            logger.setLevel(logging.ERROR)
             yield
         finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
+            logger.setLevel(level)

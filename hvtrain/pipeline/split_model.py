@@ -71,6 +71,8 @@ class SplitModel:
             routes = {"HVTRAIN_TRANSPORT": transport, "through_host": sorted(through_host)}
             mesh.world.require_agreement(self.description(microbatches) | routes)
             with set_up_guard(mesh):
+                # Ranks that were in different replicas may have run different numbers of them.
+                mesh.progress.passes = max(mesh.world.gather(mesh.progress.passes))
                 holders = map(placement.group_of, placement.partition.holders)
                 columns = (mesh.holders([column]) for column in range(mesh.columns))
                 mesh.add_groups([*holders, *columns, *map(mesh.row, range(mesh.replicas))])

@@ -1,13 +1,18 @@
 """Shows how training goes: a progress bar on a terminal, and scalars for TensorBoard."""
 
+import os
 import shutil
 import sys
 import time
 from collections import defaultdict
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
+from typing import BinaryIO
 
+from hvtrain.comm.job import find_launcher
 from hvtrain.comm.mesh import Mesh
+from hvtrain.comm.processes import launchers
 from hvtrain.errors import InputError
 from hvtrain.training.step import Measured, StepResult
 
@@ -18,9 +23,7 @@ class ProgressBar:
     """One line, which is taken away while other code may print. `total` may be unknown."""
 
     def __init__(self, first: int, total: int | None, *, wanted: bool) -> None:
-        # mpirun gives its ranks a terminal for their output alone.
-        terminals = [stream for stream in (sys.stderr, sys.stdout) if stream and stream.isatty()]
-        self._terminal = terminals[0] if wanted and terminals else None
+        self._terminal = _open_terminal() if wanted else None
         self._first, self._total, self._began = first, total, time.monotonic()
         self._line, self._due = "", 0.0
 
@@ -37,6 +40,8 @@ class ProgressBar:
 
     def close(self) -> None:
         self._write(f"\x1b[K{self._line}\n" * bool(self._line))
+        if self._terminal is not None:
+            self._terminal.close()
 
     def _describe(self, result: StepResult) -> str:
         rate = (result.step - self._first) / (time.monotonic() - self._began)
@@ -50,8 +55,20 @@ class ProgressBar:
 
     def _write(self, text: str) -> None:
         if self._terminal is not None:
-            self._terminal.write(text)
-            self._terminal.flush()
+            with suppress(OSError):  # a terminal that has been closed must not end the training
+                self._terminal.write(text.encode())
+
+
+def _open_terminal() -> BinaryIO | None:
+    """horovodrun passes on its ranks' output by whole lines, so the bar goes to its terminal."""
+    with suppress(OSError, ValueError, AttributeError):
+        if sys.stderr.isatty():
+            return os.fdopen(os.dup(sys.stderr.fileno()), "wb", 0)
+        is_launched = find_launcher(os.environ)[0] == "horovod"
+        for pid, *_ in launchers()[-1:] if is_launched else ():
+            if (path := Path(f"/proc/{pid}/fd/2").readlink()).is_relative_to("/dev/pts"):
+                return os.fdopen(os.open(path, os.O_WRONLY | os.O_NOCTTY), "wb", 0)
+    return None
 
 
 class Scalars:

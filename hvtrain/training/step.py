@@ -21,6 +21,15 @@ from hvtrain.training.recovery import Recovery
 
 log = logging.getLogger("hvtrain")
 
+_EVALUATION_MODE = (
+    "The whole model is in evaluation mode, as transformers' loader leaves it, so it trains "
+    "without dropout or gradient checkpointing. Call pipe.train()."
+)
+_FRACTIONAL_COUNT = (
+    "loss_fn returned (sum, count) with a count that is not a whole number, and the loss is "
+    "divided by it. If it is only to be logged, return {'loss': loss, 'name': value} instead."
+)
+
 
 @dataclass(frozen=True)
 class StepResult:
@@ -76,7 +85,6 @@ class Stepper:
         self.was_loaded = False  # whether any rank's loader gave a batch for the latest step
         self.measured = Measured(None, {}, {})
         self._common: set[Any] = set()
-        self._may_warn = True
 
     def step(self, loaded: Loaded, microbatches: int, wants_stop: bool) -> StepResult | None:
         """Run, agree, and then retry, stop, skip or apply. None if no rank has data."""
@@ -149,13 +157,8 @@ class Stepper:
                 model.settle(next((profile for _, profile in rows if profile), None))
         self._state.refresh()
         self._state.buffers.save()
-        if self._may_warn:
-            self._may_warn = False
-            if self._mesh.rank == 0 and not any(m.training for m in model.model.modules()):
-                log.warning(
-                    "The whole model is in evaluation mode, as transformers' loader leaves it, so "
-                    "it trains without dropout or gradient checkpointing. Call pipe.train()."
-                )
+        if not any(module.training for module in model.model.modules()):
+            self._faults.warn_once(_EVALUATION_MODE)
 
     def _run(self, batch: Batch, wants_stop: bool) -> Attempt:
         options, scaler = self._options, self.scaling.scalers[batch.loss_id]
@@ -186,6 +189,8 @@ class Stepper:
         scale = scaling.scalers[status.loss_id].scale
         expected = scaling.expected_count(status.loss_id)
         scaling.expect(status.loss_id, status.count)
+        if status.count % 1 > 0 and self._options.loss_fn is not None:
+            self._faults.warn_once(_FRACTIONAL_COUNT)
         divisor = 1.0 if status.weighted else status.count or math.inf
         factor = (1.0 if status.weighted else expected / divisor) / scale
         loss, norm = status.loss / divisor, math.sqrt(status.squared_norm) * factor

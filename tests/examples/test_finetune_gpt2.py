@@ -44,3 +44,20 @@ def test_a_file_that_is_not_text_is_refused(tmp_path):
     (tmp_path / "book.txt").write_bytes("café au lait".encode("cp1252"))
     with pytest.raises(InputError, match=r"book\.txt.*Name a UTF-8 file"):
         runpy.run_path(str(SCRIPT))["read_text"](tmp_path / "book.txt")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("lora", [[], ["--lora", 2]])
+def test_the_sibling_trains_any_causal_model_across_ranks(lora, pretrained, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    text = tmp_path / "book.txt"
+    text.write_text("Purple gradients nibble seven pipelines.\r\n\r\nNo, six.\r\n" * 2, "utf-8-sig")
+    flags = [text, "--output_dir", tmp_path / "run", "--model", "distilbert/distilgpt2", *lora]
+    flags += ["--stages", 2, "--epochs", 4, "--learning_rate", 5e-4]
+    script, unchecked = SCRIPT.with_name("finetune_causal_lm.py"), {"HVTRAIN_CHECK_STREAMS": "0"}
+    losses = re.findall(r"loss ([\d.]+)", launch("mpi", 2, script, *flags, env=unchecked).output)
+    assert len(losses) == 4
+    assert float(losses[-1]) < float(losses[0])
+    tuned = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")
+    assert any("lora_B" in n and p.any() for n, p in tuned.named_parameters()) == bool(lora)

@@ -12,7 +12,6 @@ from hvtrain.pipeline.batches import cut
 from hvtrain.pipeline.partition.balance import UnitCost, balance, memory_bytes, total
 from tests.toys import (
     LanguageModel,
-    Unmodified,
     assert_close,
     assert_identical,
     make_trainer,
@@ -89,7 +88,6 @@ def test_balance_by_time_follows_the_clock_unless_memory_forbids(monkeypatch, un
         (LanguageModel, {"microbatches": 0}, "microbatches=0"),
         (LanguageModel, {"stages": 2, "recompute": [2]}, "stages below 2"),
         (LanguageModel, {"balance": "time"}, "needs sample="),
-        (Unmodified, {"stages": 2, "schedule": "zero-bubble"}, "needs a layer sequence"),
     ],
 )
 def test_bad_arguments_get_a_remedy(model, options, message):

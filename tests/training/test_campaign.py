@@ -36,7 +36,7 @@ from tests.toys import (
 
 
 def rank_of(job, replica, stage, schedule="1f1b"):
-    return replica * job.stages + SCHEDULES[schedule].worker_of(stage, job.stages)
+    return replica * job.stages + SCHEDULES[schedule].worker_of(stage, job.stages) % job.stages
 
 
 def corrupt_link(patch, replica, edge, microbatch):
@@ -93,9 +93,8 @@ FAMILIES = [
 
 def locate_one_fault(job, seed):
     draw = random.Random(seed)
-    build, prefix, inner = FAMILIES[seed % 3 if job.stages == 1 else 0]
-    schedules = sorted(SCHEDULES) if build is mlp else ["gpipe", "1f1b"]
-    schedule = schedules[seed // (3 if job.stages == 1 else 1) % len(schedules)]
+    build, prefix, inner = FAMILIES[seed % len(FAMILIES)]
+    schedule = sorted(SCHEDULES)[seed % len(SCHEDULES)]
     workers = job.stages if job.stages > 1 else draw.randint(2, 4)
     stages = workers * SCHEDULES[schedule].stages_per_worker
     kind = draw.choice(["nonfinite-forward", "nonfinite-backward"] * 2 + ["bad-input", "link"])

@@ -132,7 +132,7 @@ def test_bad_arguments_get_a_remedy(options, message):
         (lambda output, _: output, [vector_batch(0)], r"got shape \[2, 8\]"),
         (functional.mse_loss, [], "yielded no batch"),
         (functional.mse_loss, iter([vector_batch(0)]), "generator serves one epoch"),
-        (functional.mse_loss, [{"x": 1}], r"must yield \(inputs, target\)"),
+        (functional.mse_loss, [torch.ones(8)], r"must yield \(inputs, target\)"),
     ],
 )
 def test_bad_losses_and_loaders_get_a_remedy(loss_fn, loader, message):

@@ -1,0 +1,303 @@
+"""Models that were not written to be split: each is right, or is refused."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import hvtrain
+from hvtrain.comm.job import current_job
+from hvtrain.pipeline.schedule import SCHEDULES
+from tests.faults import assert_fault, break_forward, fault_of, numbered_batch, unchecked
+from tests.launch import launch, on_ranks
+from tests.toys import WIDTH, Oracle, assert_close, make_trainer, vector_batch
+
+zoo = pytest.importorskip("tests.zoo")
+COLLECTED = []
+
+
+class Layer(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+
+    def forward(self, x, side_effect=None, found=None):
+        hidden = super().forward(x)
+        if side_effect:
+            side_effect(self, hidden, found)
+        return hidden.tanh()
+
+
+class Model(nn.Module):
+    """Its forward pass is one of the functions below."""
+
+    def __init__(self, body):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers, self.body = nn.ModuleList(Layer() for _ in range(4)), body
+        self.calls, self.counts = 1, {"calls": 1}
+
+    def forward(self, x):
+        return self.body(self, x)
+
+    def through(self, x, first=0, *arguments):
+        for layer in self.layers[first:]:
+            x = layer(x, *arguments)
+        return x
+
+
+def adds_to_a_list_that_it_is_given(model, x):
+    found = {"losses": []}
+    x = model.through(x, 0, lambda _, h, found: found["losses"].append(h.square()), found)
+    return x + sum(found["losses"])
+
+
+def keeps_losses_as_attributes(model, x):
+    x = model.through(x, 0, lambda layer, h, _: setattr(layer, "loss", h.square()))
+    return x + sum(vars(layer).pop("loss") for layer in model.layers)
+
+
+def counts_in_a_global(model, x):
+    COLLECTED.clear()
+    return model.through(x, 0, lambda *_: COLLECTED.append(1)) * len(COLLECTED)
+
+
+def branches_on_a_value(model, x):
+    first = model.layers[0](x)
+    factor = 2 if first.abs().sum().item() > 0 and first.isfinite().all() else 3
+    return model.through(first[first[:, 0] > -9], 1) * factor
+
+
+def skips_the_layer_that_the_split_names(model, x):
+    return model.layers[3](model.layers[0](x))
+
+
+def edits_a_skip_in_place(model, x):
+    skip = model.layers[0](x) * 1
+    skip += model.through(skip * 1, 1)
+    return skip
+
+
+def edits_a_view_of_a_skip(model, x):
+    skip = model.layers[0](x) * 1
+    view, result = skip[:, :2], model.through(skip * 1, 1)
+    view.mul_(2)
+    del view
+    return result + skip
+
+
+def edits_what_numpy_made(model, x):
+    offset = torch.from_numpy(np.zeros(WIDTH, "f"))
+    offset[0] = 5
+    return model.through(x + offset) * 2
+
+
+def hooks_a_skip_later(model, x):
+    skip = model.layers[0](x)
+    result = model.through(skip * 2, 1)
+    if skip.requires_grad:
+        skip.register_hook(lambda gradient: gradient * 3)
+    return result + skip
+
+
+def uses_an_early_weight_again(model, x):
+    return model.through(x) @ model.layers[0].weight
+
+
+def counts_its_calls(model, x):
+    x = model.through(x * model.counts["calls"])
+    model.counts["calls"] += 1
+    return x
+
+
+def differentiates_within(model, x):
+    with torch.enable_grad():
+        first = model.layers[0](x)
+        result = model.through(first * 2, 1) * first
+        return result + torch.autograd.grad(result.sum(), first, create_graph=True)[0]
+
+
+def catches_everything(model, x):
+    try:
+        return model.through(x)
+    except BaseException:
+        return x
+
+
+# What a message must say where the forward pass is cut, and where it is not. None: it is right.
+TRAPS = {
+    adds_to_a_list_that_it_is_given: (None, None),
+    keeps_losses_as_attributes: (None, None),
+    counts_in_a_global: (None, None),
+    branches_on_a_value: (None, None),
+    skips_the_layer_that_the_split_names: (None, "never called 'layers.2'"),
+    edits_a_skip_in_place: (None, None),
+    edits_a_view_of_a_skip: ("edits in place a tensor that shared", None),
+    edits_what_numpy_made: ("edits in place a tensor that no torch call", None),
+    hooks_a_skip_later: ("calls register_hook", None),
+    uses_an_early_weight_again: ("'layers.0.weight'.*sample=", None),
+    counts_its_calls: ("attribute 'counts'", None),
+    differentiates_within: ("calls grad", "calls torch.autograd.grad"),
+    catches_everything: ("catches every exception", None),
+}
+
+
+def train_trap(body, **pipeline):
+    oracle = Oracle(model := Model(body))
+    trainer = make_trainer(model, pipeline={"split": ["layers.2"]} | pipeline)
+    for step in range(3):  # a block is examined in the first, and trusted afterwards
+        pairs = [vector_batch(step + n, 2 + n) for n in range(3)]
+        assert_close(trainer.step(hvtrain.Microbatches(pairs)).loss, oracle.step(*pairs)[0])
+        oracle.assert_same_gradients(trainer.pipe)
+
+
+def is_right_or_refused(body, refusal, **pipeline):
+    if refusal is None:
+        train_trap(body, **pipeline)
+    else:
+        with pytest.raises(hvtrain.InputError, match=refusal):
+            train_trap(body, **pipeline)
+
+
+@pytest.mark.parametrize("body", TRAPS, ids=lambda body: body.__name__)
+def test_a_trap_within_one_rank(body):
+    is_right_or_refused(body, TRAPS[body][1])
+    is_right_or_refused(body, TRAPS[body][0], schedule="zero-bubble")
+
+
+def test_every_stage_draws_the_same_python_random_numbers():
+    def body(model, x):
+        before = random.random() + np.random.random()
+        return model.through(x * before) * 0 + x * before / before
+
+    pipeline = {"split": ["layers.2"], "schedule": "zero-bubble"}
+    inputs, state = vector_batch(0)[0], random.getstate()
+    assert make_trainer(Model(body), pipeline=pipeline).step(inputs, inputs).loss < 1e-12
+    assert random.getstate() == state
+
+
+def follows_a_plain_loop(name, **pipeline):
+    build, batch_of = zoo.ZOO[name]
+    devices = ["cpu"] * (2 if current_job().stages == 1 else 1)
+    pipe = hvtrain.Pipeline(build(), devices, microbatches=3, **pipeline)
+    zoo.assert_follows_a_plain_loop(build(), pipe, batch_of)
+    return pipe
+
+
+@pytest.mark.parametrize("name", ["llama", "masked bert", "classifying bert", "t5"])
+def test_the_models_own_loss_is_that_of_the_whole_padded_batch(name):
+    follows_a_plain_loop(name)
+
+
+def test_a_model_without_labels_is_told_to_get_some():
+    pipe = hvtrain.Pipeline(zoo.gpt2(), stages=2)
+    trainer = hvtrain.Trainer(pipe, torch.optim.SGD(pipe.parameters(), 0.1))
+    with pytest.raises(hvtrain.InputError, match=r"returned no loss.*labels"):
+        trainer.step({"input_ids": zoo.tokens(0)["input_ids"]})
+
+
+def keeps_the_routers_loss():
+    """It is taken for each micro-batch, so the plain loop is too."""
+    model = zoo.mixtral(output_router_logits=True, router_aux_loss_coef=0.5)
+    oracle = Oracle(model, loss_fn := lambda output, _: output.loss)
+    trainer, pairs = make_trainer(model, loss_fn), [(zoo.tokens(n), torch.ones(6)) for n in (0, 1)]
+    for _ in range(2):
+        assert_close(trainer.step(hvtrain.Microbatches(pairs)).loss, oracle.step(*pairs)[0])
+        oracle.assert_same_gradients(trainer.pipe)
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        block = lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU())  # noqa: E731
+        self.blocks = nn.ModuleList(block() for _ in range(4))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = x + block(x)
+        return x
+
+
+@unchecked()  # the race checker switches the compiler off
+def runs_compiled(how, **pipeline):
+    calls, job = [], current_job()
+
+    def backend(graph, _):
+        return lambda *inputs: calls.append(1) or graph(*inputs)
+
+    torch.compiler.reset()
+    oracle = Oracle(inner := Residual())
+    model = torch.compile(inner, backend=backend) if how == "model" else inner
+    for block in inner.blocks if how == "blocks" else ():
+        block.compile(backend=backend)
+    trainer = make_trainer(model, pipeline={"split": ["blocks.2"], "microbatches": 2} | pipeline)
+    for step in range(3):
+        calls.clear()
+        batch = vector_batch(step)
+        assert_close(trainer.step(*batch).loss, oracle.step(batch)[0])
+    assert len(calls) == 2 * 4 // job.stages  # each block of each micro-batch
+    break_forward(inner.blocks[3][0], microbatch=1)
+    report = fault_of(trainer.step, numbered_batch(0, 2))
+    assert_fault(report, "nonfinite-forward", stage=1, microbatch=1)
+    assert report["module"].removeprefix("_orig_mod.") == "blocks.3.0"
+
+
+@pytest.mark.parametrize("how", ["model", "blocks"])
+def test_compiled_blocks_run_compiled_and_a_fault_is_still_located(how):
+    runs_compiled(how)
+
+
+def test_the_model_is_left_as_it_was_between_steps():
+    pipe = follows_a_plain_loop("gpt2", schedule="zbv")
+    kinds = [type(module) for module in pipe.model.modules()]
+    assert kinds == [type(module) for module in zoo.gpt2().modules()]
+    assert pipe.model.config.use_cache
+    assert copy.deepcopy(pipe.model)(**zoo.tokens(0)).loss > 0
+
+
+def on_real_ranks(stages, everything=""):
+    job, schedules = hvtrain.init(stages=int(stages)), sorted(SCHEDULES)
+    for index, name in enumerate(zoo.ZOO):
+        for schedule in schedules if everything else [schedules[index % len(schedules)]]:
+            pipe = follows_a_plain_loop(name, schedule=schedule, recompute=index % 2 == 0)
+            assert any(parameter.is_meta for parameter in pipe.model.parameters())
+    if job.size == 2:
+        keeps_the_routers_loss()
+        for body, (refusal, _) in TRAPS.items():
+            is_right_or_refused(body, refusal)
+        train_trap(uses_an_early_weight_again, sample=vector_batch(0)[0])
+        runs_compiled("model")
+        runs_compiled("blocks")
+        with pytest.raises(hvtrain.InputError, match="save_pretrained"):
+            hvtrain.Pipeline(zoo.gpt2()).model.generate()
+    print("all match")
+
+
+@pytest.mark.parametrize(
+    ("launcher", "ranks", "arguments"),
+    [
+        ("mpi", 2, [2]),
+        pytest.param("torchrun", 4, [2, "all"], marks=pytest.mark.exhaustive),
+        pytest.param("gloo", 3, [3, "all"], marks=pytest.mark.exhaustive),
+    ],
+)
+def test_one_rank_per_stage(launcher, ranks, arguments):
+    ended = launch(launcher, ranks, *on_ranks(on_real_ranks, *arguments), timeout=600)
+    assert ended.output.count("all match") == ranks
+
+
+def test_functional_dropout_between_blocks_is_the_same_under_every_schedule():
+    def body(model, x):
+        for layer in model.layers:
+            x = x + functional.dropout(layer(x), 0.5)
+        return x
+
+    pipelines = ({"split": ["layers.2"], "schedule": name} for name in ("1f1b", "zero-bubble"))
+    first, second = (
+        make_trainer(Model(body), pipeline=p).step(*vector_batch(0)) for p in pipelines
+    )
+    assert_close((first.loss, first.grad_norm), (second.loss, second.grad_norm))

@@ -1,0 +1,175 @@
+"""Loading and saving through transformers, and the meta device."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import hvtrain
+from tests.launch import ROOT, launch, on_ranks
+from tests.toys import assert_close, assert_identical
+
+zoo = pytest.importorskip("tests.zoo")
+transformers = pytest.importorskip("transformers")
+
+
+def lora(model):
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(1)
+    config = LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    return get_peft_model(model, config)
+
+
+def round_trip(job, build, batch_of, folder, prepare=None):
+    kind, given, saved = type(build()), folder / "given", folder / "saved"
+    if job.rank == 0:
+        build().save_pretrained(given, max_shard_size=6000)
+    job.barrier()
+    pipe = hvtrain.Pipeline.from_pretrained(kind, given, prepare=prepare, microbatches=3)
+    assert pipe.training
+    assert any(parameter.is_meta for parameter in pipe.model.parameters()) == (job.stages > 1)
+    plain = kind.from_pretrained(given).train()
+    plain = prepare(plain) if prepare else plain
+    assert_identical(pipe.state_dict(), plain.state_dict())
+    zoo.assert_follows_a_plain_loop(plain, pipe, batch_of)
+    pipe.save_pretrained(saved)
+    if prepare:
+        from peft import PeftModel
+
+        loaded = PeftModel.from_pretrained(kind.from_pretrained(given), saved)
+    else:
+        loaded, notes = kind.from_pretrained(saved, output_loading_info=True)
+        assert not any(notes.values()), notes
+    assert_identical(loaded.state_dict(), pipe.state_dict())
+
+
+def saves_the_master_weights(job, folder):
+    pipe = hvtrain.Pipeline(zoo.llama())
+    optimizer = torch.optim.AdamW(pipe.parameters())
+    options = {"opt_level": "O2", "loss_scale": 8, "shard_optimizer": True}
+    assert not hvtrain.Trainer(pipe, optimizer, **options).step(zoo.tokens(job.replica)).skipped
+    pipe.save_pretrained(folder)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert_identical(loaded.state_dict(), pipe.state_dict())
+    assert not loaded.lm_head.weight.equal(loaded.lm_head.weight.half().float())
+
+
+def load_and_save(stages, folder):
+    job, folder = hvtrain.init(stages=int(stages)), Path(folder)
+    round_trip(job, zoo.gpt2, zoo.tokens, folder / "tied")
+    round_trip(job, zoo.mixtral, zoo.tokens, folder / "merged experts")
+    round_trip(job, zoo.vit, zoo.pictures, folder / "renamed keys")
+    round_trip(job, zoo.bert, zoo.masked_tokens, folder / "integer buffers")
+    round_trip(job, zoo.t5, zoo.pairs, folder / "tied thrice")
+    round_trip(job, zoo.llama, zoo.tokens, folder / "adapters", lora)
+    saves_the_master_weights(job, folder / "masters")
+    print("all open")
+
+
+@pytest.mark.parametrize(
+    ("launcher", "ranks", "stages"),
+    [
+        ("torchrun", 2, 2),
+        pytest.param("alone", 1, 1, marks=pytest.mark.exhaustive),
+        pytest.param("mpi", 4, 2, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_what_is_loaded_and_saved_is_what_transformers_gives(launcher, ranks, stages, tmp_path):
+    ended = launch(launcher, ranks, *on_ranks(load_and_save, stages, tmp_path))
+    assert ended.output.count("all open") == ranks
+
+
+@pytest.mark.parametrize(("build", "name"), [(zoo.bert, "position_ids"), (zoo.llama, "inv_freq")])
+def test_a_buffer_that_no_file_holds_is_named(build, name):
+    weights = build().state_dict()
+    with torch.device("meta"):
+        model = build()
+    pipe = hvtrain.Pipeline(model, stages=2)
+    pipe.load_state_dict(weights)
+    with pytest.raises(hvtrain.InputError, match=f"{name}' was built on the meta device"):
+        pipe(zoo.tokens(0))
+
+
+def test_weights_that_alone_are_on_the_meta_device_load(tmp_path):
+    from accelerate import init_empty_weights
+
+    (plain := zoo.llama()).save_pretrained(tmp_path)
+    with init_empty_weights():
+        model = zoo.llama()
+    pipe = hvtrain.Pipeline(model, stages=2)
+    pipe.load_state_dict(tmp_path)
+    assert_close(pipe(zoo.tokens(0)).logits, plain(**zoo.tokens(0)).logits)
+
+
+PRETRAINED = {
+    "openai-community/gpt2": ("AutoModelForCausalLM", ["resid_pdrop", "embd_pdrop", "attn_pdrop"]),
+    "google-t5/t5-small": ("AutoModelForSeq2SeqLM", ["dropout_rate"]),
+}
+
+
+def real_batch(name, tokenizer, number):
+    """Lines of the manual, of which T5 gets the first half and must give the second."""
+    lines = (ROOT / "docs/architecture.md").read_text().splitlines()
+    lines = [line.split() for line in lines if line[:1].isalpha() and len(line) > 40]
+    lines = lines[4 * number : 4 * number + 4]
+
+    def encode(part):
+        text = [" ".join(words[part]) for words in lines]
+        batch = dict(tokenizer(text, padding=True, return_tensors="pt"))
+        return batch | {
+            "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+        }
+
+    if "t5" not in name:
+        return encode(slice(None))
+    return encode(slice(5)) | {"labels": encode(slice(5, None))["labels"]}
+
+
+def load(name):
+    kind, rates = PRETRAINED[name]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return getattr(transformers, kind), dict.fromkeys(rates, 0.0), tokenizer
+
+
+def fine_tune(name, folder):
+    job, (kind, options, tokenizer), losses = hvtrain.init(stages=2), load(name), []
+    pipe = hvtrain.Pipeline.from_pretrained(kind, name, model_options=options, microbatches=2)
+    trainer = hvtrain.Trainer(
+        pipe, torch.optim.AdamW(pipe.parameters(), 1e-4), shard_optimizer=True
+    )
+    loader = [real_batch(name, tokenizer, 2 * step + job.replica) for step in range(3)]
+    trainer.fit(loader, on_step=lambda result: losses.append(result.loss), epochs=2)
+    pipe.save_pretrained(folder)
+    if job.rank == 0:
+        Path(folder, "losses.json").write_text(json.dumps(losses))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", PRETRAINED)
+def test_a_pretrained_model_on_two_stages_by_two_replicas(name, tmp_path):
+    try:
+        kind, options, tokenizer = load(name)
+        plain = kind.from_pretrained(name, **options).train()
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error}")
+    unchecked = {"HVTRAIN_CHECK_STREAMS": "0"}
+    launch("mpi", 4, *on_ranks(fine_tune, name, tmp_path), env=unchecked, timeout=600)
+    optimizer, expected = torch.optim.AdamW(plain.parameters(), 1e-4), []
+    for step in [0, 1, 2] * 2:
+        optimizer.zero_grad()
+        batch = zoo.joined([real_batch(name, tokenizer, 2 * step + n) for n in (0, 1)])
+        (loss := plain(**batch).loss).backward()
+        optimizer.step()
+        expected.append(loss.item())
+    found = json.loads((tmp_path / "losses.json").read_text())
+    print(found, expected, file=sys.stderr)
+    assert_close(found, expected, tolerance=1e-3)
+    assert found[3] < found[0]
+    prompt = tokenizer("translate English to German: The house is", return_tensors="pt")
+    models = (kind.from_pretrained(tmp_path), plain.eval())
+    ours, theirs = (model.generate(**prompt, max_new_tokens=8, do_sample=False) for model in models)
+    assert ours.equal(theirs)

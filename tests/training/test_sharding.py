@@ -1,0 +1,87 @@
+"""`shard_optimizer=True` gives the weights of an unsharded run."""
+
+import pytest
+import torch
+from torch import nn
+
+import hvtrain
+from tests.launch import launch, on_ranks
+from tests.toys import (
+    LanguageModel,
+    assert_close,
+    make_trainer,
+    mlp,
+    text_batch,
+    text_loss,
+    vector_batch,
+)
+
+
+def adamw(parameters):
+    return torch.optim.AdamW(parameters, 0.01, eps=1e-3)
+
+
+def state_size(trainer):
+    states = trainer.optimizer.state.values()
+    return sum(state[key].numel() for state in states for key in ("exp_avg", "exp_avg_sq"))
+
+
+def matches_an_unsharded_run(job, level):
+    def train(sharded):
+        options = {"opt_level": level, "grad_norm": 1.0, "shard_optimizer": sharded}
+        options |= {"loss_scale": 16} if level in ("O1", "O2") else {}
+        trainer = make_trainer(LanguageModel(tied=True), text_loss, optimizer=adamw, **options)
+        for step in range(3):
+            assert not trainer.step(*text_batch(10 * step + job.replica)).skipped
+        return trainer
+
+    whole, sharded = train(False), train(True)
+    tolerance = 1e-6 if level == "O0" else 2e-3
+    assert_close(sharded.pipe.state_dict(), whole.pipe.state_dict(), level, tolerance)
+    assert state_size(sharded) < 1.15 * state_size(whole) / job.replicas
+
+
+class Lopsided(nn.Module):
+    """One tensor is nearly all of it, one is smaller than the job, and one is not always used."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table = nn.Parameter(torch.randn(8, 1001).T)
+        self.gain, self.rare = nn.Parameter(torch.tensor(1.5)), nn.Linear(8, 8)
+
+    def forward(self, x, rare):
+        return (self.rare(x) if rare else x) @ self.table.T @ self.table * self.gain / 1000
+
+
+def shares_are_even(job):
+    trainers = [
+        make_trainer(Lopsided(), pipeline={"devices": ["cpu"]}, optimizer=adamw, shard_optimizer=s)
+        for s in (False, True)
+    ]
+    for step in range(4):
+        inputs, target = vector_batch(10 * step + job.replica)
+        for trainer in trainers:
+            trainer.step((inputs, step % 2), target)
+    assert_close(*(trainer.pipe.state_dict() for trainer in trainers))
+    sizes = job.gather(state_size(trainers[1]))
+    assert max(sizes) < 1.01 * min(sizes)
+
+
+def shard(stages):
+    job = hvtrain.init(stages=int(stages))
+    for level in ("O0", "O1", "O2", "O3", "bf16"):
+        matches_an_unsharded_run(job, level)
+    if job.stages == 1:
+        shares_are_even(job)
+    print("all match")
+
+
+@pytest.mark.parametrize(("launcher", "ranks", "stages"), [("mpi", 3, 1), ("torchrun", 4, 2)])
+def test_every_opt_level(launcher, ranks, stages):
+    assert launch(launcher, ranks, *on_ranks(shard, stages)).output.count("all match") == ranks
+
+
+def test_an_optimizer_that_uses_whole_tensors_is_refused_by_name():
+    with pytest.raises(hvtrain.InputError, match="cannot shard Adafactor"):
+        make_trainer(mlp(), optimizer=torch.optim.Adafactor, shard_optimizer=True)
