@@ -74,6 +74,11 @@ def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers  # noqa: SLF001
 
 
+def saved_buffers(module: nn.Module) -> set[str]:
+    """Unlike `state_dict`, it calls no hook."""
+    return tensor_tables(module)[1].keys() - vars(module)["_non_persistent_buffers_set"]
+
+
 def child_table(module: nn.Module) -> dict[str, Any]:
     """Unlike `named_children`, it lists a module that is used twice under both names."""
     return module._modules  # noqa: SLF001

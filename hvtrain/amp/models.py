@@ -30,6 +30,7 @@ class CastModels:
         self._level, self._output_dtype = level, output_dtype
         together = nn.ModuleList(models)
         self.masters = MasterWeights()
+        level.warn_of_rounded_buffers(models[0] if len(models) == 1 else together)
         self.masters.cast(level, together, optimizers)
         self.reduction_deferred = False  # whether the latest forward pass ran under no_sync()
         self._as_cast = {weight: weight.detach().clone() for weight, _ in self.masters.pairs()}

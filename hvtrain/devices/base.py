@@ -15,7 +15,8 @@ _MEMORY_USE = Path("/proc/self/statm")
 
 def resident_bytes() -> int:
     try:
-        return int(_MEMORY_USE.read_bytes().split()[1]) * mmap.PAGESIZE
+        _, resident, of_files, *_ = _MEMORY_USE.read_bytes().split()
+        return (int(resident) - int(of_files)) * mmap.PAGESIZE
     except OSError:  # not Linux
         return 0
 
@@ -99,7 +100,7 @@ class Device(ABC):
         return later - earlier
 
     def memory_in_use(self) -> int:
-        """Bytes. On a CPU, those of the whole process."""
+        """Bytes. On a CPU, those of the whole process, without the files that it has mapped."""
         return resident_bytes()
 
     def is_the_host(self) -> bool:

@@ -2,17 +2,19 @@
 
 import struct
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from functools import reduce
-from itertools import islice
 from operator import or_
 from typing import Any, ClassVar, TypeVar
 
 from hvtrain.discovery import collect
+from hvtrain.errors import InputError, require_choice
 from hvtrain.faults.evidence import Evidence
 from hvtrain.faults.report import Report
 from hvtrain.faults.status import ROW, Row, StepStatus
 
 Numbers = tuple[Any, ...]
+_FINDINGS = "hvtrain.faults.findings"
 
 
 class Check(ABC):
@@ -33,14 +35,44 @@ class Check(ABC):
         """Branch only on what all ranks know: the summaries, the status, and what is gathered."""
 
 
+class Finding(Check):
+    """A check whose report does not stop training. It diagnoses only steps that are applied."""
+
+    kinds: ClassVar[tuple[str, ...]]
+    at_rest: ClassVar[bool] = False  # whether it looks at saves and evaluations, and at no step
+
+    def doubts(self, evidence: Evidence, summaries: list[Numbers]) -> bool:
+        """Whether the Trainer is to run the step again before `diagnose`."""
+        return False
+
+    def close(self) -> None:
+        """Take away any hooks."""
+
+
+def check_on_finding(on_finding: Any) -> dict[str, str]:
+    if not isinstance(on_finding := {} if on_finding is None else on_finding, Mapping):
+        raise InputError("on_finding must be a dict, such as {'straggler': 'ignore'}.")
+    kinds = [kind for own in collect(_FINDINGS, "CHECK") for kind in own.kinds]
+    for kind, action in on_finding.items():
+        require_choice("on_finding's key", kind, kinds)
+        require_choice(f"on_finding[{kind!r}]", action, ("ignore", "warn", "raise"))
+    return dict(on_finding)
+
+
 _CheckT = TypeVar("_CheckT", bound=Check)
 
 
 class Checks:
-    """`parameters` is how many the whole model has, where the status must say which were used."""
+    """`parameters` is how many the whole model has, where the status must say which were used.
 
-    def __init__(self, parameters: int = 0) -> None:
+    Without `on_finding`, no finding is looked for.
+    """
+
+    def __init__(self, parameters: int = 0, on_finding: Mapping[str, str] | None = None) -> None:
         kinds = sorted(collect("hvtrain.faults.checks", "CHECK"), key=lambda kind: kind.order)
+        if on_finding is not None:
+            ignored = {kind for kind, action in on_finding.items() if action == "ignore"}
+            kinds += [own for own in collect(_FINDINGS, "CHECK") if set(own.kinds) - ignored]
         self._checks: list[Check] = [kind() for kind in kinds]
         self._fields = struct.Struct("<" + "".join(check.fields for check in self._checks))
         self._bitmap_bytes = -(-parameters // 8)
@@ -54,6 +86,7 @@ class Checks:
         for check in self._checks:
             check.probe(evidence)
         evidence.readout.fetch()
+        evidence.take_stock()
         row = ROW.pack(*evidence.row())
         row += self._fields.pack(*(n for check in self._checks for n in check.summarise(evidence)))
         used = sum(1 << number for number in evidence.used).to_bytes(self._bitmap_bytes)
@@ -66,9 +99,30 @@ class Checks:
 
     def diagnose(self, evidence: Evidence) -> Report | None:
         """The first fault that a check finds in what was last agreed. All ranks get the same."""
-        unread = [iter(numbers) for numbers in self._summaries]
+        faults = (
+            c.diagnose(evidence, own) for c, own in self._each() if not isinstance(c, Finding)
+        )
+        return next(filter(None, faults), None)
+
+    def doubt(self, evidence: Evidence) -> bool:
+        return any(c.doubts(evidence, own) for c, own in self._each() if isinstance(c, Finding))
+
+    def findings(self, evidence: Evidence) -> list[Report]:
+        """For evidence in which `diagnose` found nothing, and no gradient overflowed."""
+        return [
+            report | {"fatal": False}
+            for check, summaries in self._each()
+            if isinstance(check, Finding) and check.at_rest == evidence.closing
+            if (report := check.diagnose(evidence, summaries))
+        ]
+
+    def close(self) -> None:
         for check in self._checks:
-            summaries = [tuple(islice(numbers, len(check.fields))) for numbers in unread]
-            if report := check.diagnose(evidence, summaries):
-                return report
-        return None
+            if isinstance(check, Finding):
+                check.close()
+
+    def _each(self) -> Iterator[tuple[Check, list[Numbers]]]:
+        end = 0
+        for check in self._checks:
+            start, end = end, end + len(check.fields)
+            yield check, [numbers[start:end] for numbers in self._summaries]

@@ -1,9 +1,13 @@
 """What one rank knows of one step. `Trainer` and `watch` fill it in, and the checks read it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
 
 from hvtrain.comm.mesh import Mesh
+from hvtrain.devices.base import Device
+from hvtrain.devices.stopwatch import Work
 from hvtrain.faults.report import Report
 from hvtrain.faults.status import Flag, Row, StepStatus
 from hvtrain.trace.readout import Readout
@@ -13,6 +17,34 @@ from hvtrain.trace.weights import Checked
 #   losses, gradients: the origins of the non-finite values that reached those
 #   mismatches:        the transfers that changed again
 Findings = dict[str, Any]
+
+
+class Learner(NamedTuple):
+    """A trainable parameter."""
+
+    number: int
+    name: str
+    stage: int | None
+    device: Device
+    module: nn.Module
+    updated: Tensor  # itself, or the master weight or share that stands for it
+    group: dict[str, Any] | None  # of an optimizer's
+
+
+class Share(NamedTuple):
+    """This rank's part in a step, before any reduction: sums over examples, without loss scale."""
+
+    loss: float = 0.0
+    examples: float = 0.0  # or tokens; only the rank that computes the loss knows
+    gradient: float = 0.0  # its norm
+
+
+class Mark(NamedTuple):
+    """The size of something that a step computed, by which two runs of it can be compared."""
+
+    order: list[int]  # causes come first
+    place: dict[str, Any]
+    size: float
 
 
 class Evidence:
@@ -36,6 +68,24 @@ class Evidence:
         self.without_masks = without_masks  # leaves out the tensors that are meant to hold -inf
         self.used: set[int] = set()  # the numbers of the parameters that got a gradient
         self.mismatches: list[dict[str, Any]] = []  # changed transfers, each with its "order"
+        self.shared_buffers: Sequence[Checked] = ()  # those that replicas should agree on
+        self.learners: Sequence[Learner] = ()
+        self.devices: Sequence[Device] = ()
+        self.weight_norm: float | None = None
+        self.seconds: dict[Work, float] = {}  # of this rank's own work since the step before
+        self.memory = 0  # bytes, on its fullest device
+
+    def take_stock(self) -> None:
+        """Called once the readout has been fetched."""
+        (progress := self.mesh.progress).count_time()
+        self.seconds = {(phase, None): spent for phase, spent in progress.seconds.items()}
+        progress.seconds.clear()
+        self.memory = max((device.memory_in_use() for device in self.devices), default=0)
+
+    def rate(self) -> float | None:
+        """That of the first parameter. A tensor is not read, for it may be on a device."""
+        rate = next((item.group.get("lr") for item in self.learners if item.group), None)
+        return float(rate) if isinstance(rate, int | float) else None
 
     def row(self) -> Row:
         """Called once the readout has been fetched."""
@@ -51,4 +101,36 @@ class Evidence:
 
     def find_race(self) -> Report | None:
         """Both accesses of a race, where a checker can look for them. All ranks call this."""
+        return None
+
+    # The rest is for findings, which ask for it only of a step.
+
+    def share(self) -> Share:
+        raise NotImplementedError
+
+    def marks(self) -> list[Mark]:
+        """Of its transfers, and of each parameter's own gradient. It waits for the devices."""
+        raise NotImplementedError
+
+    def repeat(self) -> tuple[Share, list[Mark]] | None:
+        """Those two for a replay, where the step itself cannot be run again. All ranks call it."""
+        return None
+
+    def gradient_of(self, learner: Learner) -> tuple[Tensor | None, float]:
+        """The reduced one, and what it is multiplied by on its way to the optimizer."""
+        raise NotImplementedError
+
+    def got_gradient(self, learner: Learner) -> bool:
+        """On any rank."""
+        raise NotImplementedError
+
+    def batch_tensors(self) -> list[Tensor]:
+        raise NotImplementedError
+
+    def randomness(self) -> bytes:
+        """The generators' state, if the model drew from one that hvtrain did not seed."""
+        return b""
+
+    def losses_by_cut(self) -> dict[str, Any] | None:
+        """See `training/split_trial.py`. All ranks call this."""
         return None

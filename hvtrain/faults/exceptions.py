@@ -1,5 +1,6 @@
 """Reports for exceptions: running out of memory, a failed device, and all the rest."""
 
+import os
 import re
 import traceback
 from typing import Any, NamedTuple
@@ -20,6 +21,24 @@ _ALLOCATION_FAILURE = re.compile(
     "can't allocate memory|CUDA error: out of memory|_ALLOC(ATION)?_FAILED"
 )
 _TRACEBACK_CHARACTERS = 8000
+_LATE_ERRORS = (
+    "A device reports errors late, so the traceback may show an innocent call; "
+    "CUDA_LAUNCH_BLOCKING=1 makes it exact. "
+)
+LEAK_ADVICE = (
+    "Something keeps each step's tensors or their graph, so a smaller batch only puts the end off. "
+    "Look for a loss or a metric that is stored or summed without .detach() or .item()."
+)
+_leak = 0.0  # bytes a step. Memory is the whole process's, wherever it runs out.
+
+
+def note_leak(bytes_a_step: float) -> None:
+    global _leak
+    _leak = bytes_a_step
+
+
+def describe_leak(bytes_a_step: float) -> str:
+    return f"memory in use grows by {bytes_a_step / 2**20:.1f} MiB with every step: a leak."
 
 
 class Failure(NamedTuple):
@@ -79,7 +98,8 @@ def local_report(mesh: Mesh, error: BaseException) -> Report:
         )
     if report["kind"] == "out-of-memory" and position.phase == "optimizer":
         report["message"] += " The update is half applied, so it cannot be tried again."
-        report["advice"] = "The optimizer's state does not fit. Use more stages."
+        if "leak" not in report["evidence"]:
+            report["advice"] = "The optimizer's state does not fit. Use more stages."
     return report
 
 
@@ -107,9 +127,10 @@ def _device_report(mesh: Mesh, evidence: dict[str, Any]) -> Report:
         "device-error",
         f"the device failed, and this {suspect['phase']} work is the first that did not finish. "
         f"{known} The error surfaced as {evidence['error']}",
-        "A device reports errors late, so the traceback may show an innocent call; "
-        "CUDA_LAUNCH_BLOCKING=1 makes it exact. `hvtrain doctor` looks for a display watchdog "
-        "and mixed GPUs. Run the same command again to resume from the last checkpoint.",
+        _LATE_ERRORS
+        * (os.environ.get("CUDA_LAUNCH_BLOCKING") != "1")
+        + "`hvtrain doctor` looks for a display watchdog and mixed GPUs. Run the same command "
+        "again to resume from the last checkpoint.",
         step=progress.step,
         ranks=[mesh.rank],
         evidence=evidence | {"finished": last, "unfinished": suspect},
@@ -123,6 +144,7 @@ def describe_failure(error: BaseException, position: Position) -> dict[str, Any]
         "error": type(error).__name__ + f": {headline(error)}" * bool(headline(error)),
         "traceback": "".join(traceback.format_exception(error))[-_TRACEBACK_CHARACTERS:],
         "out_of_memory": is_out_of_memory(error),
+        "leak": _leak if is_out_of_memory(error) else 0.0,
         "bad_input": str(error) if isinstance(error, InputError) else None,
     }
     if isinstance(error, UnorderedAccessError):
@@ -137,16 +159,21 @@ def _error_report(step: int, found: dict[int, dict[str, Any]]) -> Report:
     if "race" in first:
         return race_report(step, rank, first)
     advice = "Fix the cause of this exception; the other ranks only stopped with it."
-    if first["out_of_memory"] and first["phase"] == "loading":
+    message = f"during {first['phase']}: {first['error'].rstrip('.')}."
+    evidence = {"error": first["error"], "traceback": first["traceback"]}
+    if first["leak"]:
+        message, advice = f"{message} Before that, {describe_leak(first['leak'])}", LEAK_ADVICE
+        evidence["leak"] = first["leak"]
+    elif first["out_of_memory"] and first["phase"] == "loading":
         advice = "The loader cannot be tried again. Give it smaller batches, and resume."
     elif first["out_of_memory"]:
-        advice = "Use more micro-batches or stages, recompute=True, or a smaller batch."
+        advice = "Use more micro-batches or stages, or a smaller batch. recompute=True saves most."
     return make_report(
         "out-of-memory" if first["out_of_memory"] else "rank-error",
-        f"during {first['phase']}: {first['error'].rstrip('.')}.",
+        message,
         advice,
         step=step,
         ranks=worst,
-        evidence={"error": first["error"], "traceback": first["traceback"]},
+        evidence=evidence,
         **place_of(first),
     )

@@ -4,18 +4,22 @@ import math
 from collections import deque
 from typing import Any
 
+from hvtrain.faults.evidence import Evidence
+from hvtrain.faults.status import Flag
 from hvtrain.trace.boundaries import BoundaryProbes
 
 STEPS_KEPT = 200
+_RUNAWAY_STEPS, _RUNAWAY_GROWTH = 20, 3
 
 
 class History:
     def __init__(self) -> None:
         self._steps: deque[dict[str, Any]] = deque(maxlen=STEPS_KEPT)
+        self._load: deque[list[float]] = deque(maxlen=STEPS_KEPT)
 
     def record(
         self,
-        step: int,
+        evidence: Evidence,
         loss: float | None,
         loss_scale: float,
         gradient_norms: dict[int, float],
@@ -28,9 +32,31 @@ class History:
                 ranges = stages.setdefault(crossing.source, {})
                 known = ranges.get(crossing.phase, (low, high))
                 ranges[crossing.phase] = [_worst(min, known[0], low), _worst(max, known[1], high)]
-        if self._steps and self._steps[-1]["step"] == step:
+        if self._steps and self._steps[-1]["step"] == evidence.step:
             self._steps.pop()  # the step has been tried again
-        self._steps.append({"step": step, "loss": loss, "loss_scale": loss_scale, "stages": stages})
+        flags = evidence.status.flags
+        self._steps.append(
+            {"step": evidence.step, "loss": loss, "loss_scale": loss_scale, "stages": stages}
+            | {"rate": evidence.rate(), "weights": evidence.weight_norm}
+            | {"overflow": Flag.NONFINITE_GRADIENT | Flag.SCALE_CAN_FALL in flags}
+        )
+        self._load.append(
+            [evidence.step, round(sum(evidence.seconds.values()), 5), evidence.memory]
+        )
+
+    def load(self) -> list[list[float]]:
+        """Each step's number, this rank's seconds of work, and its bytes in use."""
+        return list(self._load)
+
+    def runaway(self) -> dict[str, Any] | None:
+        """If the latest updates have made the weights several times as large."""
+        recent = [step for step in self.steps()[-_RUNAWAY_STEPS:] if step["weights"]]
+        first = min(recent, key=lambda step: step["weights"], default=None)
+        if first is None or recent[-1]["weights"] < _RUNAWAY_GROWTH * first["weights"]:
+            return None
+        rate = max((step["rate"] for step in recent[:-1] if step["rate"]), default=None)
+        sizes = [first["weights"], recent[-1]["weights"]]
+        return {"since": first["step"], "norms": sizes, "rate": rate}
 
     def steps(self) -> list[dict[str, Any]]:
         return list(self._steps)

@@ -1,18 +1,23 @@
 """Keep the evidence of a fault: the report, each stage's history, and the offending batch."""
 
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from hvtrain.comm.mesh import Mesh
+from hvtrain.errors import TrainingFault
+from hvtrain.faults.check import check_on_finding
 from hvtrain.faults.history import History
+from hvtrain.faults.origins import blame_runaway
 from hvtrain.faults.report import Report, strict_json, write_report
 from hvtrain.tree import flatten, tensor_names
 
 BATCH_VERSION = 1
+_RANKS_CHARTED, _FINDINGS_KEPT = 16, 100
 log = logging.getLogger("hvtrain")
 
 
@@ -22,8 +27,13 @@ class FaultLog:
     def __init__(
         self, mesh: Mesh, output_dir: Path | None, on_finding: Mapping[str, str] | None = None
     ) -> None:
-        self._mesh, self._output_dir, self.on_finding = mesh, output_dir, dict(on_finding or {})
+        self._mesh, self._output_dir, self.on_finding = (
+            mesh,
+            output_dir,
+            check_on_finding(on_finding),
+        )
         self.findings: list[Report] = []
+        self.in_use: list[str] = []  # settings that are on, as advice would spell them
         self.history = History()
         self._warned: set[str] = set()
 
@@ -31,6 +41,15 @@ class FaultLog:
         if self._mesh.rank == 0 and message not in self._warned:
             self._warned.add(message)
             log.warning("%s", message)
+
+    def note(self, finding: Report, batches: Callable[[], list[Any]]) -> None:
+        """All ranks call this. It is filed once, and raised if the user has made it fatal."""
+        action, same = self.on_finding.get(finding["kind"]), ("kind", "ranks", "module", "phase")
+        is_known = any(all(old[key] == finding[key] for key in same) for old in self.findings)
+        if action == "raise":
+            raise TrainingFault(self.file(finding | {"fatal": True}, batches()))
+        if action != "ignore" and not is_known:
+            self.file(finding, batches() if finding["kind"] == "spike" else [])
 
     def file(
         self, report: Report, batches: list[Any], context: dict[str, Any] | None = None
@@ -43,11 +62,16 @@ class FaultLog:
             "batch": self._save_batches(report, batches) if at_fault and batches else None,
             "history": self.history.steps() if shown else None,
             "context": context if shown else None,
+            "load": self.history.load() if at_fault or mesh.rank < _RANKS_CHARTED else None,
+            "runaway": self.history.runaway() if report["kind"].startswith("nonfinite") else None,
         }
         gathered = mesh.world.gather(strict_json(own))
-        for part in ("batch", "history", "context"):
+        for part in ("batch", "history", "context", "load"):
             found = {str(rank): own[part] for rank, own in enumerate(gathered) if own[part]}
             report["evidence"] |= {part: found} if found else {}
+        self._fit_advice(report, next(filter(None, (own["runaway"] for own in gathered)), None))
+        if not report["fatal"]:
+            self.findings = [*self.findings[-_FINDINGS_KEPT + 1 :], report]
         path = write_report(report, self._output_dir) if mesh.rank == 0 else None
         if mesh.rank == 0 and not report["fatal"]:
             log.warning("%s: %s %s", report["kind"], report["message"], report["advice"])
@@ -55,6 +79,14 @@ class FaultLog:
             log.error("The fault report is in %s; `hvtrain report` shows it.", path)
         mesh.world.barrier()  # a launcher kills rank 0 as soon as another rank exits
         return report
+
+    def _fit_advice(self, report: Report, runaway: dict[str, Any] | None) -> None:
+        if runaway is not None and report["fatal"]:
+            report["evidence"]["runaway"] = runaway
+            report["message"], report["advice"] = blame_runaway(report, runaway)
+        sentences = re.split(r"(?<=\.) (?=\S)", report["advice"])
+        fitting = (s for s in sentences if not any(setting in s for setting in self.in_use))
+        report["advice"] = " ".join(fitting)
 
     def _save_batches(self, report: Report, batches: list[Any]) -> str | None:
         if self._output_dir is None:

@@ -82,6 +82,19 @@ def oversized_report(step: int, ranks: list[int], stage: int | None) -> Report:
     )
 
 
+def blame_runaway(report: Report, runaway: dict[str, Any]) -> tuple[str, str]:
+    """A message and advice for a non-finite value that huge updates have led to."""
+    origin, (before, after) = report["evidence"].get("origin") or {}, runaway["norms"]
+    is_half = (origin.get("output") or {}).get("dtype") == "float16"
+    rate = f", at a learning rate of {runaway['rate']:g}" if runaway["rate"] else ""
+    return (
+        f"{report['message']} This is {'a float16' if is_half else 'an'} overflow after huge "
+        f"updates: since step {runaway['since']} the weights' norm has grown from {before:.3g} to "
+        f"{after:.3g}{rate}.",
+        "Training has diverged. Lower the learning rate, or warm it up for longer.",
+    )
+
+
 def _birthplace(
     findings: Sequence[dict[str, Any]], rank: int, origin: Origin, ranks_per_replica: int
 ) -> tuple[int, Origin]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hvtrain.comm.backends.base import Ranks, Wait
 from hvtrain.comm.group import Group
+from hvtrain.devices.foreach import norms_of
 from hvtrain.devices.worker import Worker
 from hvtrain.errors import InputError
 
@@ -55,6 +56,8 @@ class Bucket:
         self.unfinished = len(weights)
         self.held = False
         self.wait: Wait | None = None
+        self.keeps_own = False
+        self._own: Tensor | None = None
 
     @property
     def summable(self) -> Tensor:
@@ -64,6 +67,7 @@ class Bucket:
         if self.group.size > 1:
             # The library waits for the current stream only, which must be the gradients' own.
             with self.worker.active():
+                self._own = norms_of(self.views) if self.keeps_own else None
                 self.worker.device.hand_over(self.flat)
                 self.wait = self.group.allreduce(self.summable, self.name)
 
@@ -74,6 +78,10 @@ class Bucket:
                 self.wait()
                 self.worker.device.hand_over(self.flat)
             self.wait = None
+
+    def own_norms(self) -> Tensor:
+        """Of each weight's gradient on this rank alone, unless that was not kept."""
+        return norms_of(self.views) if self._own is None else self._own
 
     def is_oversized(self) -> bool:
         """Whether finite gradients could overflow when summed over the ranks, or squared."""
@@ -110,11 +118,13 @@ class GradientBuckets:
         for hook in getattr(self, "_hooks", ()):
             hook.remove()
 
-    def begin(self, *, reduce: bool = True) -> None:
+    def begin(self, *, reduce: bool = True, keep_own: bool = False) -> None:
+        """With `keep_own`, the norms from before the allreduce are kept."""
         self.used, self._counted = set(), set()
         self._started, self._closing_stage, self._open = 0, None, reduce
         for bucket in self.buckets:
             bucket.flat.zero_()
+            bucket.keeps_own = keep_own
             bucket.unfinished, bucket.held, bucket.wait = len(bucket.weights), False, None
             for weight, view in zip(bucket.weights, bucket.views, strict=True):
                 if weight.tensor.grad is not view:

@@ -1,5 +1,6 @@
 """What each opt level casts."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 from hvtrain.errors import require_choice
 from hvtrain.internals import BatchNorm
 from hvtrain.tree import flatten, map_tensors
+
+log = logging.getLogger("hvtrain")
 
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 
@@ -65,6 +68,22 @@ class OptLevel:
             if tensor.is_floating_point()
         }
         return list(found.values()) if self.model_dtype else []
+
+    def warn_of_rounded_buffers(self, model: nn.Module) -> None:
+        """No master copy makes up for it, and rotary frequencies, for one, need every bit."""
+        cast = set(self.tensors_to_cast(model))
+        names = [
+            f"'{name}'"
+            for name, buffer in model.named_buffers()
+            if buffer in cast and not buffer.is_meta and buffer.layout is torch.strided
+            if not buffer.to(self.model_dtype).to(buffer.dtype).equal(buffer)
+        ]
+        if names:
+            log.warning(
+                "This opt level casts the model to %s, so %d buffer(s) lose precision: %s. To keep "
+                "them in float32, use opt_level 'O1' or 'bf16'.",
+                *(self.model_dtype, len(names), ", ".join(names[:4]) + ", ..." * (len(names) > 4)),
+            )
 
 
 class _WidenOnUse(TorchFunctionMode):

@@ -18,6 +18,7 @@ class Update:
     ) -> None:
         self._optimizers, self._masters, self._weights = optimizers, masters, weights
         self.gradients = GradientBuckets(w for w in weights if w.tensor.requires_grad)
+        self.factor = 1.0  # the latest update's
         self._master_gradients = {
             bucket: _in_float32(bucket)
             for bucket in self.gradients.buckets
@@ -27,6 +28,7 @@ class Update:
     def apply(self, factor: float, was_used: Callable[[int], bool]) -> None:
         """`factor` unscales and clips. A weight that no rank used gets no gradient."""
         self._masters.before_update()
+        self.factor = factor
         for bucket in self.gradients.buckets:
             flat, views = self._master_gradients.get(bucket, (bucket.flat, bucket.views))
             if flat is not bucket.flat:

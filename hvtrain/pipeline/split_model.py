@@ -1,5 +1,6 @@
 """This rank's share of a split model: what `Pipeline` and `Trainer` both work with."""
 
+import os
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any
@@ -63,7 +64,7 @@ class SplitModel:
         return partition_model(model, options, None)
 
     def connect(self, through_host: set[Edge], microbatches: int) -> None:
-        mesh, placement = self.mesh, self.placement
+        mesh, placement, self._through_host = self.mesh, self.placement, through_host
         if mesh.columns == 1:
             self._router = Router(self.layout.workers, {}, through_host, mesh.progress)
         else:
@@ -108,6 +109,17 @@ class SplitModel:
     def roots(self) -> list[nn.Module]:
         """The model, and the layers that `pipeline_layers()` may have made around its modules."""
         return [self.model, *(layer for own in self.placement.layers.values() for layer in own)]
+
+    def settings_in_use(self) -> list[str]:
+        """As advice would spell them, so that it does not."""
+        is_on = {
+            "recompute=True": len(self.layout.recomputed) == self.layout.stages,
+            "HVTRAIN_TRANSPORT=host": os.environ.get("HVTRAIN_TRANSPORT") == "host",
+            "HVTRAIN_CHECK_STREAMS=1": os.environ.get("HVTRAIN_CHECK_STREAMS") == "1"
+            and self._device.torch_device.type == "cpu",
+        }
+        edges = [f"through_host=[{edge}]" for edge in self._through_host]
+        return [setting for setting, on in is_on.items() if on] + edges
 
     def description(self, microbatches: int) -> dict[str, Any]:
         """What all ranks must agree on."""

@@ -1,23 +1,23 @@
 """Measurements of many tensors, in a number of operations that goes with their bytes alone."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hvtrain.bits import as_flat, as_words
 from hvtrain.comm.backends.base import Ranks
 from hvtrain.devices.base import Device
 from hvtrain.devices.foreach import norms_of
-from hvtrain.internals import stored_values
+from hvtrain.internals import saved_buffers, stored_values
 from hvtrain.trace.boundaries import has_range
 from hvtrain.trace.fingerprint import Fingerprinter
-from hvtrain.trace.readout import Readout
+from hvtrain.trace.readout import Readings, Readout
 
 PRIME = 2**61 - 1
+_SAMPLE = 2048  # elements, or up to twice as many
 
 
 class Checked(NamedTuple):
@@ -33,22 +33,28 @@ class Checked(NamedTuple):
         return {"number": self.number, "name": self.name, "role": self.role, "stage": self.stage}
 
 
-def find_suspects(items: Iterable[Checked], readout: Readout) -> Callable[[], list[Checked]]:
-    """Once the readout is fetched, the result lists those that are not finite, or merely huge."""
+def measure_norms(
+    items: Iterable[Checked], readout: Readout, order: float = 2
+) -> Callable[[], list[tuple[Checked, float]]]:
+    """Call the result once the readout is fetched. Merely huge values may give infinity."""
     alike = defaultdict(list)
     for item in items:
         if has_range(stored_values(item.tensor)):
             alike[item.device, item.tensor.device, item.tensor.dtype].append(item)
     found = [
-        (own, readout.add(key[0], [norms_of([stored_values(item.tensor) for item in own])]))
+        (own, readout.add(key[0], [norms_of([stored_values(item.tensor) for item in own], order)]))
         for key, own in alike.items()
     ]
-    return lambda: [
-        item
-        for own, [norms] in found
-        for item, norm in zip(own, norms, strict=True)
-        if not math.isfinite(norm)
-    ]
+    return lambda: [pair for own, [norms] in found for pair in zip(own, norms, strict=True)]
+
+
+def fingerprint_samples(tensors: Iterable[Tensor], device: Device, readout: Readout) -> Readings:
+    """Of evenly spaced elements of each, wherever it is."""
+    flats = (as_flat(t) for t in tensors if t.layout is torch.strided and not t.is_nested)
+    samples = (flat[:: len(flat) // _SAMPLE | 1].contiguous() for flat in flats)
+    on_host, on_device = Fingerprinter(), Fingerprinter()
+    prints = [on_host(s) if s.is_cpu else on_device(device.upload(s)) for s in samples]
+    return readout.add(device, prints)
 
 
 def measure_drift(
@@ -83,6 +89,19 @@ def checksums(items: Iterable[Checked]) -> list[dict[str, Any]]:
         for item in items
         if len(item.ranks) > 1
     ]
+
+
+def should_be_shared(model: nn.Module, buffers: Iterable[Checked], ranks: Ranks) -> list[Checked]:
+    """Those that are saved with the model, other than a norm layer's running statistics."""
+    statistics = ("running_mean", "running_var", "num_batches_tracked")
+    kept = {
+        f"{name}.{key}".lstrip(".")
+        for name, module in model.named_modules()
+        for key in saved_buffers(module)
+        if not key.endswith(statistics)
+    }
+    strided = (item for item in buffers if item.tensor.layout is torch.strided)
+    return [item._replace(ranks=ranks) for item in strided if item.name in kept]
 
 
 def is_mask(weight: Tensor) -> bool:

@@ -6,10 +6,9 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-import torch
+from torch import Tensor
 
-from hvtrain.bits import as_flat
-from hvtrain.faults.evidence import Evidence, Findings
+from hvtrain.faults.evidence import Evidence, Findings, Learner, Mark, Share
 from hvtrain.faults.exceptions import Failure, is_out_of_memory, own_error
 from hvtrain.faults.origins import oversized_report
 from hvtrain.faults.races import vanished_report
@@ -18,20 +17,20 @@ from hvtrain.faults.status import Flag, Row
 from hvtrain.pipeline.batches import MAX_SHRINK, Microbatch
 from hvtrain.pipeline.passes import Pass
 from hvtrain.trace.boundaries import BoundaryProbes
-from hvtrain.trace.fingerprint import Fingerprinter
 from hvtrain.trace.module_probes import ModuleProbes
 from hvtrain.trace.observer import Observer
 from hvtrain.trace.origins import OriginTracker
 from hvtrain.trace.readout import Readings, Readout
-from hvtrain.trace.weights import PRIME
+from hvtrain.trace.weights import PRIME, fingerprint_samples
 from hvtrain.training.batch import Batch
 from hvtrain.training.losses import Losses, Weighting
 from hvtrain.training.model_state import ModelState
 from hvtrain.training.own_loss import labels_of
+from hvtrain.training.split_trial import losses_by_cut
 from hvtrain.training.whole_batch import as_one, run_twice
 from hvtrain.tree import flatten
 
-_TARGET_SAMPLE = 4096  # elements
+_HOST_PHASES = ("loading", "input", "between steps", "on_step", "optimizer")
 _EXAMPLES_NAMED = 5
 
 
@@ -58,6 +57,8 @@ class Attempt(Evidence):
             self.mesh.progress, self._model.layout.workers, self.readout
         )
         self._targets: Readings = []
+        self._marks_before_replay: list[Mark] = []
+        self.learners, self.devices = state.learners, state.devices
 
     def run(self, trace: str) -> None:
         """The schedule and the allreduce. Every rank runs one, even with no data."""
@@ -65,8 +66,8 @@ class Attempt(Evidence):
         current, self.losses = self._pass(
             self.weighting, Observer() if trace == "off" else self.probes
         )
-        current.gradients, self.stopwatch = self._gradients, current.stopwatch
-        self._gradients.begin()
+        current.gradients, self._stopwatch = self._gradients, current.stopwatch
+        self._gradients.begin(keep_own=trace != "off")
         attached = self._module_probes.attached(model.model, unseen=model.layout.cuts_forward)
         with attached if trace == "module" else nullcontext():
             self.failure = self._run(current) or self.batch.failure
@@ -75,9 +76,20 @@ class Attempt(Evidence):
         if last := model.layout.workers.get(model.layout.stages - 1):
             self.losses.defer(readout, last.device)
         self._norms = {b: readout.add(b.worker.device, [b.norm()]) for b in self._gradients.buckets}
+        self._own_norms = {
+            bucket: readout.add(bucket.worker.device, [bucket.own_norms()])
+            for bucket in self._gradients.buckets
+            if bucket.group.size > 1 and trace != "off"
+        }
         if trace != "off" and self.failure is None:
             self.weights, self.buffers = self._state.checked, self._state.buffers.now()
             self._targets = self._fingerprint_targets()
+
+    def take_stock(self) -> None:
+        """The passes are timed on their devices, which the host runs ahead of."""
+        super().take_stock()
+        on_host = {work: spent for work, spent in self.seconds.items() if work[0] in _HOST_PHASES}
+        self.seconds = on_host | self._stopwatch.seconds()
 
     def row(self) -> Row:
         batch, rank, flags = self.batch, self.mesh.rank, self._flags
@@ -119,15 +131,17 @@ class Attempt(Evidence):
 
     def replay(self, *, unscaled: bool = False) -> Findings:
         probes, buckets = BoundaryProbes(readout := Readout()), self._gradients.buckets
+        is_own = all(b.group.size == 1 or b in self._own_norms for b in buckets)
+        self._marks_before_replay = self._marks_before_replay or (self.marks() if is_own else [])
         tracker = OriginTracker(self._model.model, self.mesh.progress, probes)
         weighting = replace(self.weighting, scale=1.0) if unscaled else self.weighting
         current, losses = self._pass(weighting, tracker)
-        self._state.buffers.restore()
+        self._state.restore()
         self._gradients.begin(reduce=False)
         with tracker.tracking():
             failure = self._run(current)
         readout.fetch()
-        self._state.buffers.restore()
+        self._state.restore()
         with self.mesh.progress.busy():
             examples = [name for part in self.batch.given for name in part.describe_nonfinite()]
         return {
@@ -158,7 +172,7 @@ class Attempt(Evidence):
                 evidence={"replay_error": error},
                 **place_of(seen | {"phase": phase}),
             )
-        return vanished_report(self.step, ranks, symptom, seen, own_loop=False)
+        return vanished_report(self, ranks, symptom, seen)
 
     def first_sighting(self) -> tuple[list[int], dict[str, Any]]:
         """Where the step's own probes first met a non-finite value, and on which ranks."""
@@ -182,6 +196,44 @@ class Attempt(Evidence):
             "nonfinite_losses": self.losses.nonfinite(),
         }
 
+    def share(self) -> Share:
+        if self.failure is not None or not self.batch.rounds:
+            return Share()
+        own = self._own_norms
+        norms = [
+            n for b, [whole] in self._norms.items() for n in (own[b][0] if b in own else [whole])
+        ]
+        norm, (loss, count) = math.hypot(*norms) / self.weighting.scale, self.losses.totals()
+        if self.batch.microbatches[0].weight is not None:
+            return Share(loss, float(bool(self.losses.tensors)), norm)
+        return Share(loss, count, norm * self.weighting.expected_count)
+
+    def marks(self) -> list[Mark]:
+        marks = [
+            Mark(_order(seen := crossing._asdict()), _sent_by(seen, index), max(-low, high))
+            for crossing, index, low, high in self.probes.ranges()
+            if crossing.microbatch is not None and low > -math.inf
+        ]
+        for bucket in self._gradients.buckets:
+            [norms] = self._own_norms.get(bucket) or [bucket.own_norms().tolist()]
+            for weight, norm in zip(bucket.weights, norms, strict=True):
+                place = {"stage": weight.stage, "module": weight.name, "phase": "backward"}
+                marks.append(Mark([2, 0, -weight.stage, -weight.number], place, norm))
+        return marks
+
+    def gradient_of(self, learner: Learner) -> tuple[Tensor | None, float]:
+        return self._state.gradients[learner.number], self._state.update.factor
+
+    def got_gradient(self, learner: Learner) -> bool:
+        return self.status.was_used(learner.number)
+
+    def batch_tensors(self) -> list[Tensor]:
+        return flatten([part[:2] for part in self.batch.microbatches[:1]])[0]
+
+    def losses_by_cut(self) -> dict[str, Any] | None:
+        with self._state.unchanged():
+            return losses_by_cut(self._model, self.batch, self.weighting)
+
     def _pass(self, weighting: Weighting, observer: Observer) -> tuple[Pass, Losses]:
         parts = as_one(self.batch) if weighting.whole_batch else self.batch.microbatches
         losses, precision = Losses(weighting, parts, observer), self._model.precision
@@ -190,7 +242,7 @@ class Attempt(Evidence):
 
     def _run(self, current: Pass) -> Failure | None:
         if self.weighting.whole_batch:
-            return run_twice(self._model, current, self.batch, self._state.buffers)
+            return run_twice(self._model, current, self.batch, self._state.restore)
         return self._model.run(current)
 
     def _fingerprint_targets(self) -> Readings:
@@ -198,9 +250,7 @@ class Attempt(Evidence):
         parts, device = self.batch.microbatches, self._model.layout.distinct_workers()[0].device
         first = parts[0] if parts and self.mesh.columns > 1 else Microbatch(None, None, 0)
         targets = flatten(first.target)[0] or flatten(labels_of(first.inputs))[0]
-        samples = [as_flat(t)[:_TARGET_SAMPLE] for t in targets if t.layout is torch.strided]
-        fingerprint = Fingerprinter()
-        return self.readout.add(device, [fingerprint(device.upload(s)) for s in samples])
+        return fingerprint_samples(targets, device, self.readout)
 
     def _sightings(self) -> list[dict[str, Any]]:
         """Their orders are causal: forward before backward, then along the stages."""
@@ -216,9 +266,20 @@ class Attempt(Evidence):
             place = {"stage": last, "microbatch": index, "phase": "forward"}
             sightings.append(place | {"order": [0, index, last, 1]})
         for stage, norm in self.stage_norms().items():
-            if not math.isfinite(norm):
-                sightings.append({"stage": stage, "phase": "backward", "order": [2, 0, -stage, 1]})
+            if not math.isfinite(norm):  # the allreduce spreads it, so this is the last resort
+                sightings.append({"stage": stage, "phase": "backward", "order": [3, 0, -stage, 1]})
+        sent_back = [seen for seen in sightings if seen["order"][0] == 1]
+        for order, place, size in sorted(self._marks_before_replay, key=lambda mark: mark.order):
+            if "module" in place and not math.isfinite(size):
+                module = place["module"].rpartition(".")[0] or place["module"]
+                for seen in (seen for seen in sent_back if seen["stage"] == place["stage"]):
+                    seen.setdefault("module", module)
+                sightings.append(place | {"module": module, "order": order})
         return sightings
+
+
+def _sent_by(seen: dict[str, Any], index: int) -> dict[str, Any]:
+    return seen | {"stage": seen["source"], "tensor": index}
 
 
 def _order(seen: dict[str, Any]) -> list[int]:

@@ -44,6 +44,7 @@ class Losses:
     ) -> None:
         self._weighting, self._microbatches, self._observer = weighting, microbatches, observer
         self.tensors: dict[int, Tensor] = {}
+        self.are_means = False
         self._terms: dict[int, _Term] = {}
         self._readings: dict[int, Readings] = {}
 
@@ -55,7 +56,7 @@ class Losses:
             else:
                 result = weighting.loss_fn(output, target)
             loss, count, metrics = _parts_of(result)
-        share = microbatch.examples if count is None else count
+        share, self.are_means = microbatch.examples if count is None else count, count is None
         if microbatch.weight is not None:
             if count is not None:
                 loss = loss / (count.clamp(min=1e-12) if isinstance(count, Tensor) else count or 1)

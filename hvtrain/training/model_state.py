@@ -1,13 +1,17 @@
 """This rank's weights, masters, gradients and buffers, as a step sees them."""
 
+import random
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from hvtrain.comm.group import Group
 from hvtrain.errors import InputError
+from hvtrain.faults.evidence import Learner
 from hvtrain.optim.buckets import Weight
 from hvtrain.optim.levels import OptLevel
 from hvtrain.optim.masters import MasterWeights
@@ -27,6 +31,7 @@ class ModelState:
         self.model, self.optimizers = model, optimizers
         self.parameter_count = len(list(model.model.parameters()))
         self._parameters = [weight.tensor for weight in model.placement.weights()]
+        self.devices = [worker.device for worker in model.layout.distinct_workers()]
         self._structure = Structure(model.placement)
         self._built_for: Any = None
 
@@ -38,8 +43,7 @@ class ModelState:
             by_group[placement.group_of(tensor)].append(tensor)
         groups = sorted(by_group, key=lambda group: group.ranks)
         if self.optimizers:
-            devices = [worker.device.torch_device for worker in model.layout.distinct_workers()]
-            try_allreduce(model.mesh, groups, devices)
+            try_allreduce(model.mesh, groups, [device.torch_device for device in self.devices])
         for group in groups:
             group.broadcast(by_group[group], group.ranks[0])
         self.masters, mesh = MasterWeights(), model.mesh
@@ -47,17 +51,14 @@ class ModelState:
             self.masters = ShardedWeights(
                 self._parameters, mesh.holders([mesh.column]), mesh.replica
             )
+        if mesh.replica == 0:
+            level.warn_of_rounded_buffers(model.model)
         self.masters.cast(level, model.model, self.optimizers)
         model.precision, model.masters = level, self.masters
 
     def require_optimizer(self) -> None:
         if not self.optimizers:
             raise InputError("This Trainer has optimizer=None, so it can only evaluate.")
-
-    def rate(self) -> float | None:
-        """That of the first group. A tensor is not read, for it may be on a device."""
-        rate = self.optimizers.param_groups[0].get("lr")
-        return float(rate) if isinstance(rate, int | float) else None
 
     def forget_placement(self) -> None:
         self._built_for = None
@@ -82,13 +83,40 @@ class ModelState:
         self.update.place_state()
         self.checked = [item for weight in weights for item in self._checks_of(weight)]
         self.buffers = Buffers(placement, first_number=2 * self.parameter_count)
+        self.gradients = {
+            weight.number: view
+            for bucket in self.update.gradients.buckets
+            for weight, view in zip(bucket.weights, bucket.views, strict=True)
+        }
+        self.learners = self._learners([w for w in weights if w.tensor.requires_grad])
         self._masks: set[int] | None = None
         self._built_for = signature
 
+    def remember(self) -> None:
+        """What a forward pass may change."""
+        self.buffers.save()
+        self._randomness = random.getstate(), np.random.get_state()
+
+    def restore(self) -> None:
+        self.buffers.restore()
+        random.setstate(self._randomness[0])
+        np.random.set_state(self._randomness[1])
+
     def roll_back(self) -> None:
         """Leave no mark of the step."""
-        self.buffers.restore()
+        self.restore()
         self.update.clear_gradients()
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Around a trial in the middle of a step."""
+        before, self.buffers = (self.buffers, self._randomness), Buffers(self.model.placement, 0)
+        self.remember()
+        try:
+            yield
+        finally:
+            self.restore()
+            self.buffers, self._randomness = before
 
     def without_masks(self, suspects: list[Checked]) -> list[Checked]:
         """Leaves out the weights that were masks when first checked, and such buffers."""
@@ -97,6 +125,18 @@ class ModelState:
         if self._masks is None:
             self._masks = {item.number for item in suspects if is_mask(item.tensor)}
         return [item for item in suspects if item.number not in self._masks]
+
+    def _learners(self, weights: list[Weight]) -> list[Learner]:
+        groups = {p: group for group in self.optimizers.param_groups for p in group["params"]}
+        modules = {p: m for m in self.model.model.modules() for p in m.parameters(recurse=False)}
+        return [
+            Learner(
+                w.number, w.name, w.stage, w.worker.device, modules[w.tensor], own, groups.get(own)
+            )
+            for w in weights
+            if w.tensor.numel()
+            for own in [self.masters.of(w.tensor)]
+        ]
 
     def _checks_of(self, weight: Weight) -> Iterator[Checked]:
         place = weight.stage, weight.worker.device, weight.group.ranks

@@ -79,10 +79,11 @@ class Recovery:
         report["message"] += (
             f" All ranks tried again with 1/{self.shrink} as much in flight, which fit."
         )
-        report["advice"] = (
-            f"Nothing: later steps keep this size. A run that cuts an update into {pieces} "
-            "micro-batches from the start, under schedule='1f1b', is spared the failed try."
-        )
+        if "leak" not in report["evidence"]:
+            report["advice"] = (
+                f"Nothing: later steps keep this size. A run that cuts an update into {pieces} "
+                "micro-batches from the start is spared the failed try."
+            )
         self._log.file(report, [])
 
     def _file(self, report: Report, attempt: Attempt) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import weakref
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from hvtrain.faults.log import FaultLog
 from hvtrain.faults.report import locate
 from hvtrain.faults.status import Flag, StepStatus
 from hvtrain.optim.scaling import LossScaling
+from hvtrain.trace.weights import should_be_shared
 from hvtrain.training.attempt import Attempt
 from hvtrain.training.batch import Batch, Loaded, cut_batch
 from hvtrain.training.losses import LossFunction, Weighting, average
@@ -80,7 +82,10 @@ class Stepper:
     ) -> None:
         self._state, self._options, self._mesh = state, options, state.model.mesh
         self.scaling, self._recovery, self._faults = scaling, recovery, faults
-        self._checks = Checks(state.parameter_count)
+        on_finding = None if options.trace == "off" else faults.on_finding
+        self._checks = Checks(state.parameter_count, on_finding)
+        weakref.finalize(self, self._checks.close)
+        faults.in_use = [*state.model.settings_in_use(), f"trace={options.trace!r}"]
         self.steps_done, self.stop_requested = 0, False
         self.was_loaded = False  # whether any rank's loader gave a batch for the latest step
         self.measured = Measured(None, {}, {})
@@ -94,7 +99,7 @@ class Stepper:
         while True:
             attempt = self._run(batch, wants_stop)  # forward, backward and the allreduce
             status = self._checks.agree(attempt)  # one read from each device, and one allgather
-            if not (recovery.shrinks(attempt) or self._count_overflowed(status)):
+            if not (recovery.shrinks(attempt) or self._is_in_doubt(attempt)):
                 break
             del attempt  # its exception holds on to memory
             state.roll_back()
@@ -120,22 +125,31 @@ class Stepper:
         elif not (status.weighted or status.count):  # every target was ignored
             state.roll_back()
         else:
+            self._note_findings(attempt, attempt.batch.microbatches)
             self._mesh.progress.at("optimizer")
             state.update.apply(factor, status.was_used)
             self.scaling.scalers[status.loss_id].update(overflow=False)
             result = replace(result, skipped=False)
         return self._count(result)
 
-    def verify(self) -> None:
-        """Check the weights now. Otherwise an update is checked at the start of the next step."""
+    def verify(self, *, weights: bool = True) -> None:
+        """Compare the buffers, and check the weights, which otherwise waits for the next step."""
         state = self._state
         state.require_optimizer()
         with state.model.race_checked():
             state.refresh()
-            evidence = Evidence(self._mesh, self.steps_done + 1, state.checked, state.without_masks)
+            checked, ranks = (
+                state.checked if weights else [],
+                self._mesh.holders([self._mesh.column]).ranks,
+            )
+            evidence = Evidence(self._mesh, self.steps_done + 1, checked, state.without_masks)
+            evidence.shared_buffers = should_be_shared(
+                state.model.model, state.buffers.now(), ranks
+            )
             self._checks.agree(evidence)
             if report := self._checks.diagnose(evidence):
                 raise TrainingFault(self._faults.file(report, []))
+            self._note_findings(evidence, [])
 
     def state_dict(self) -> dict[str, Any]:
         own = {"steps_done": self.steps_done}
@@ -156,7 +170,7 @@ class Stepper:
                 scaling.first_count = scaling.first_count or examples
                 model.settle(next((profile for _, profile in rows if profile), None))
         self._state.refresh()
-        self._state.buffers.save()
+        self._state.remember()
         if not any(module.training for module in model.model.modules()):
             self._faults.warn_once(_EVALUATION_MODE)
 
@@ -172,6 +186,22 @@ class Stepper:
         attempt = Attempt(self._state, batch, weighting, options.seed, self.steps_done + 1, flags)
         attempt.run(options.trace)
         return attempt
+
+    def _is_in_doubt(self, attempt: Attempt) -> bool:
+        """Whether an attempt in which nothing failed is to be run again."""
+        status = attempt.status
+        if status.flags & Flag.SYMPTOMS:
+            return self._count_overflowed(status)
+        return status.has_data and self._checks.doubt(attempt)
+
+    def _note_findings(self, evidence: Evidence, batches: list[Any]) -> None:
+        try:
+            for finding in self._checks.findings(evidence):
+                self._faults.note(finding, lambda: batches)
+        except TrainingFault:
+            if not evidence.closing:
+                self._state.roll_back()
+            raise
 
     def _count_overflowed(self, status: StepStatus) -> bool:
         """Whether float16 overflowed for the guess at the count, and not for the loss scale."""
@@ -195,9 +225,9 @@ class Stepper:
         factor = (1.0 if status.weighted else expected / divisor) / scale
         loss, norm = status.loss / divisor, math.sqrt(status.squared_norm) * factor
         norms = {stage: norm * factor for stage, norm in attempt.stage_norms().items()}
-        self._faults.history.record(attempt.step, loss, scale, norms, attempt.probes)
+        self._faults.history.record(attempt, loss, scale, norms, attempt.probes)
         clipping = 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))  # as clip_grad_norm_
-        self.measured = Measured(self._state.rate(), norms, attempt.stopwatch.seconds())
+        self.measured = Measured(attempt.rate(), norms, attempt.seconds)
         parts = (
             self._mesh.world.gather(attempt.losses.metrics())
             if Flag.HAS_METRICS in status.flags

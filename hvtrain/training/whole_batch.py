@@ -4,6 +4,7 @@ A first pass computes the outputs without a graph. The loss and its gradient for
 once. The usual pass then computes them again, from the same randomness, and sends that back.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,6 @@ from hvtrain.pipeline.outputs import concatenate
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.training.batch import Batch
-from hvtrain.training.buffers import Buffers
 from hvtrain.tree import flatten, map_tensors
 
 
@@ -27,8 +27,13 @@ def as_one(batch: Batch) -> list[Microbatch]:
     return [Microbatch(None, None, sum(part.examples for part in batch.microbatches))]
 
 
-def run_twice(model: SplitModel, current: Pass, batch: Batch, buffers: Buffers) -> Failure | None:
-    """`current.compute_loss` is called once, for the micro-batch of `as_one`."""
+def run_twice(
+    model: SplitModel, current: Pass, batch: Batch, restore: Callable[[], None]
+) -> Failure | None:
+    """`current.compute_loss` is called once, for the micro-batch of `as_one`.
+
+    `restore` undoes what a forward pass does to buffers and to Python's randomness.
+    """
     outputs: list[Any] = []
 
     def keep(_: int, output: Any, __: Any) -> None:
@@ -41,7 +46,7 @@ def run_twice(model: SplitModel, current: Pass, batch: Batch, buffers: Buffers) 
 
     first = replace(current, compute_loss=keep, training=False, gradients=None)
     failure = model.run(first)
-    buffers.restore()
+    restore()
     if outputs and failure is None:
         position = model.mesh.progress.at("forward", model.layout.stages - 1)
         failure = _differentiate(model, current, batch, outputs, position)

@@ -209,12 +209,20 @@ def keeps_the_routers_loss():
         oracle.assert_same_gradients(trainer.pipe)
 
 
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return functional.gelu(self.inner(x))
+
+
 class Residual(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        block = lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU())  # noqa: E731
-        self.blocks = nn.ModuleList(block() for _ in range(4))
+        self.blocks = nn.ModuleList(Block() for _ in range(4))
 
     def forward(self, x):
         for block in self.blocks:
@@ -240,10 +248,10 @@ def runs_compiled(how, **pipeline):
         batch = vector_batch(step)
         assert_close(trainer.step(*batch).loss, oracle.step(batch)[0])
     assert len(calls) == 2 * 4 // job.stages  # each block of each micro-batch
-    break_forward(inner.blocks[3][0], microbatch=1)
+    break_forward(inner.blocks[3].inner, microbatch=1)
     report = fault_of(trainer.step, numbered_batch(0, 2))
     assert_fault(report, "nonfinite-forward", stage=1, microbatch=1)
-    assert report["module"].removeprefix("_orig_mod.") == "blocks.3.0"
+    assert report["module"].removeprefix("_orig_mod.") == "blocks.3.inner"
 
 
 @pytest.mark.parametrize("how", ["model", "blocks"])

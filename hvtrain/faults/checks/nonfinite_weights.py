@@ -1,12 +1,13 @@
 """Weights that an update has made NaN or infinite. They are seen at the start of the next step."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from hvtrain.faults.check import Check, Numbers
 from hvtrain.faults.evidence import Evidence
 from hvtrain.faults.report import Report, make_report
-from hvtrain.trace.weights import Checked, confirm_nonfinite, find_suspects
+from hvtrain.trace.weights import Checked, confirm_nonfinite, measure_norms
 
 
 class NonfiniteWeights(Check):
@@ -19,10 +20,14 @@ class NonfiniteWeights(Check):
         return evidence.step - 1
 
     def probe(self, evidence: Evidence) -> None:
-        self._found = find_suspects(self.tensors(evidence), evidence.readout)
+        self._found = measure_norms(self.tensors(evidence), evidence.readout)
 
     def summarise(self, evidence: Evidence) -> Numbers:
-        self._suspects = evidence.without_masks(self._found()) if self.tensors(evidence) else []
+        norms = self._found()
+        suspects = [item for item, norm in norms if not math.isfinite(norm)]
+        self._suspects = evidence.without_masks(suspects) if self.tensors(evidence) else []
+        if own := [norm for item, norm in norms if item.role == "parameter" and norm < math.inf]:
+            evidence.weight_norm = math.hypot(*own)
         return (bool(self._suspects),)
 
     def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:

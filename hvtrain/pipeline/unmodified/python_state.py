@@ -1,8 +1,8 @@
 """Snapshots of what a module keeps outside its tensors, to notice when a call changes it."""
 
 import random
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from types import FunctionType
 from typing import Any
 
@@ -33,6 +33,22 @@ def surroundings(block: nn.Module) -> list[Any]:
     numpy: Any = np.random.get_state()
     randomness = random.getstate(), numpy[1].tobytes(), numpy[2]
     return [*map(attributes, modules), *map(_state, named), randomness]
+
+
+@contextmanager
+def preserved_attributes(roots: Iterable[nn.Module]) -> Iterator[None]:
+    """Undoes what a trial does to the modules' attributes, and to their lists and dicts."""
+    tables = [vars(module) for root in roots for module in root.modules()]
+    held = [value for table in tables for key, value in table.items() if key not in _PYTORCHS_OWN]
+    saved: list[tuple[Any, Any]] = [
+        (own, own.copy()) for own in tables + held if type(own) in (list, dict)
+    ]
+    try:
+        yield
+    finally:
+        for own, before in saved:
+            own.clear()
+            own.extend(before) if type(own) is list else own.update(before)
 
 
 def _named_by(functions: Iterable[Any], depth: int) -> list[Any]:

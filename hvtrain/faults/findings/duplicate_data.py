@@ -1,0 +1,68 @@
+"""Replicas that read the same batches, or draw the same random numbers."""
+
+from collections import defaultdict, deque
+from zlib import crc32
+
+from hvtrain.faults.check import Finding, Numbers
+from hvtrain.faults.evidence import Evidence
+from hvtrain.faults.report import Report, make_report, name_ranks
+from hvtrain.trace.weights import PRIME, fingerprint_samples
+
+PERIOD, SAMPLES = 5, 3  # steps between samples, and how many in a row must be equal
+_MOST_TENSORS = 8
+_KINDS = (
+    (
+        "read identical batches, so all but one of them add nothing",
+        "Give each replica its own share of the data: DistributedSampler(dataset, job.replicas, "
+        "job.replica), or a slice or a seed by job.replica.",
+    ),
+    (
+        "share one random state, so they draw the same dropout masks",
+        "Once the model is built, seed each rank differently: torch.manual_seed(seed + rank).",
+    ),
+)
+
+
+class DuplicateData(Finding):
+    kinds, fields = ("duplicate-data",), "qq"
+
+    def __init__(self) -> None:
+        self._samples: deque[list[Numbers]] = deque(maxlen=SAMPLES)
+        self._reported: set[int] = set()
+
+    def probe(self, evidence: Evidence) -> None:
+        self._is_sample = evidence.mesh.replicas > 1 and evidence.step % PERIOD == 0
+        self._prints, self._state = [], b""
+        if self._is_sample and not evidence.closing and evidence.mesh.column == 0:
+            tensors = evidence.batch_tensors()
+            tensors = tensors[: _MOST_TENSORS - 1] + tensors[_MOST_TENSORS - 1 :][-1:]
+            self._prints = fingerprint_samples(tensors, evidence.devices[0], evidence.readout)
+            self._state = evidence.randomness()
+
+    def summarise(self, evidence: Evidence) -> Numbers:
+        return sum(self._prints) % PRIME, crc32(self._state)
+
+    def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
+        if not self._is_sample:
+            return None
+        self._samples.append(summaries)
+        for kind, (what, advice) in enumerate(_KINDS):
+            alike = defaultdict(list)
+            for rank, samples in enumerate(zip(*self._samples, strict=True)):
+                alike[tuple(sample[kind] for sample in samples)].append(rank)
+            for values, ranks in alike.items():
+                varies = len(values) == SAMPLES and all(values) and len(set(values)) > 1
+                if varies and len(ranks) > 1 and kind not in self._reported:
+                    self._reported.add(kind)
+                    return make_report(
+                        "duplicate-data",
+                        f"in {SAMPLES} sampled steps out of {SAMPLES}, {name_ranks(ranks)} {what}.",
+                        advice,
+                        step=evidence.step,
+                        ranks=ranks,
+                        phase=("input", "forward")[kind],
+                    )
+        return None
+
+
+CHECK = DuplicateData

@@ -1,0 +1,55 @@
+"""Memory that grows with every step."""
+
+from collections import deque
+from itertools import pairwise
+
+from hvtrain.faults import exceptions
+from hvtrain.faults.check import Finding, Numbers
+from hvtrain.faults.evidence import Evidence
+from hvtrain.faults.report import Report, make_report
+
+BLOCKS, BLOCK = 7, 5  # the least in use in each block of steps must exceed that in the one before
+_LEAST_BYTES = 2**25  # over all the blocks
+
+
+class MemoryGrowth(Finding):
+    kinds, fields = ("memory-growth",), "d"
+
+    def __init__(self) -> None:
+        self._used: deque[int] = deque(maxlen=BLOCKS * BLOCK)
+        self._rate, self._reported = 0.0, False
+        exceptions.note_leak(0)
+
+    def summarise(self, evidence: Evidence) -> Numbers:
+        return (self._rate,)
+
+    def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
+        self._used.append(evidence.memory)
+        used = list(self._used)
+        blocks = [min(used[start : start + BLOCK]) for start in range(0, len(used), BLOCK)]
+        self._rate = _steady_growth(blocks) / BLOCK if len(used) == self._used.maxlen else 0.0
+        exceptions.note_leak(self._rate or _steady_growth(used[-BLOCKS:]))  # a quick one too
+        rates = {rank: rate for rank, [rate] in enumerate(summaries) if rate}
+        if not rates or self._reported:
+            return None
+        self._reported = True
+        return make_report(
+            "memory-growth",
+            f"{exceptions.describe_leak(max(rates.values()))} It has for {len(used)} steps.",
+            exceptions.LEAK_ADVICE,
+            step=evidence.step,
+            ranks=rates,
+            evidence={"bytes_a_step": rates},
+        )
+
+
+def _steady_growth(used: list[int]) -> float:
+    """The mean rise, if each is of that order."""
+    rises = [after - before for before, after in pairwise(used)]
+    is_enough = len(used) == BLOCKS and sum(rises) >= _LEAST_BYTES
+    return (
+        sum(rises) / len(rises) if is_enough and 3 * min(rises) * len(rises) > sum(rises) else 0.0
+    )
+
+
+CHECK = MemoryGrowth
