@@ -13,6 +13,7 @@ from torch import _foreach_mul_ as foreach_mul_
 from torch import _foreach_norm as foreach_norm
 from torch._C import DisableTorchFunction as no_function_modes
 from torch._C import _activate_gpu_trace as activate_gpu_trace
+from torch._C import _are_functorch_transforms_active as inside_functorch
 from torch._C import _current_autograd_node as current_node
 from torch._C import _DisableTorchDispatch as no_dispatch
 from torch._C import _is_fwd_grad_enabled, _len_torch_dispatch_stack
@@ -30,6 +31,7 @@ __all__ = [
     "foreach_copy_",
     "foreach_mul_",
     "foreach_norm",
+    "inside_functorch",
     "never_compiled",
     "next_node_number",
     "no_dispatch",

@@ -203,6 +203,8 @@ def _inspect(tensor: Tensor) -> _Operand:
     readable = tensor.layout is torch.strided and not tensor.is_meta and not tensor.is_nested
     if not readable or not has_range(tensor):
         return _Operand(_FINITE, {})
+    if hasattr(tensor, "device_mesh") or not tensor.untyped_storage().nbytes():
+        return _Operand(_FINITE, {})  # FSDP's wrapper of a slice, or a weight that it has freed
     with no_dispatch(), no_function_modes():
         low, high = (limit.item() for limit in torch.aminmax(tensor.detach()))
     description = {

@@ -10,6 +10,10 @@ from torch.optim import Optimizer
 
 from hvtrain.amp.optimizers import scaling_of
 from hvtrain.errors import InputError
+from hvtrain.watching.shards import is_sharded, local, reshard, sharded_modules
+
+# By name, since none of them need be installed.
+_HIDE_THE_WEIGHTS = {"DeepSpeedEngine", "DeepSpeedOptimizerWrapper", "FullyShardedDataParallel"}
 
 
 def unwrap(model: nn.Module) -> tuple[nn.Module, nn.Module]:
@@ -21,6 +25,13 @@ def unwrap(model: nn.Module) -> tuple[nn.Module, nn.Module]:
     return model, model
 
 
+def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:
+    """The one that updates: accelerate's and Lightning's only pass some calls on to it."""
+    inner = getattr(optimizer, "optimizer", None)
+    is_wrapper = isinstance(inner, Optimizer) and "param_groups" not in vars(optimizer)
+    return unwrap_optimizer(inner) if inner and is_wrapper else optimizer
+
+
 def require_watchable(model: Any, optimizer: Any, timeout: Any) -> None:
     if not isinstance(model, nn.Module):
         raise InputError(
@@ -29,14 +40,18 @@ def require_watchable(model: Any, optimizer: Any, timeout: Any) -> None:
         )
     if isinstance(unwrap(model)[1], torch.jit.ScriptModule):
         raise InputError("watch cannot hook into TorchScript. Train the module before scripting.")
+    for kind in _HIDE_THE_WEIGHTS & {type(part).__name__ for part in (optimizer, *model.modules())}:
+        raise InputError(f"watch cannot see the weights inside {kind}. Use DDP or fully_shard.")
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"watch needs the model's optimizer, not a {type(optimizer).__name__}.")
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
         raise InputError(f"timeout={timeout!r} must be a positive number of seconds.")
     if hasattr(optimizer, "_starting_models"):
         raise InputError("watch cannot follow Adasum, which steps inside backward(). Use Average.")
+    reshard(model)
+    under_fsdp = {id(p) for module in sharded_modules(model) for p in module.parameters()}
     for name, parameter in model.named_parameters():
-        _require_plain(name, parameter)
+        _require_plain(name, parameter, id(parameter) in under_fsdp)
     scaling = scaling_of(optimizer)
     own = {id(scaling.masters.of(p) if scaling else p) for p in model.parameters()}
     if not any(id(tensor) in own for group in optimizer.param_groups for tensor in group["params"]):
@@ -46,12 +61,21 @@ def require_watchable(model: Any, optimizer: Any, timeout: Any) -> None:
         )
 
 
-def _require_plain(name: str, parameter: Tensor) -> None:
+def _require_plain(name: str, parameter: Tensor, under_fsdp: bool) -> None:
     if isinstance(parameter, UninitializedParameter):
         raise InputError(f"'{name}' is lazy. Run one forward pass before watch.")
-    if hasattr(parameter, "device_mesh"):
-        raise InputError(f"'{name}' is sharded. watch needs each rank to hold whole parameters.")
+    if is_sharded(parameter) and not (under_fsdp and _only_sliced(parameter)):
+        raise InputError(
+            f"'{name}' is tensor-parallel or offloaded, or its fully_shard module is not in this "
+            "model. watch needs whole parameters, or those of fully_shard alone."
+        )
     if parameter.device.type not in ("cpu", "cuda"):
         raise InputError(
             f"'{name}' is on {parameter.device}. Move the model to a CPU or CUDA first."
         )
+
+
+def _only_sliced(parameter: Any) -> bool:
+    on_its_device = local(parameter).device.type == parameter.device_mesh.device_type
+    *outer, last = parameter.placements
+    return on_its_device and last.is_shard() and all(place.is_replicate() for place in outer)

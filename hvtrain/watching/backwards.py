@@ -18,6 +18,7 @@ from hvtrain.watching.probes import Probe, gradient_norms, unobserved
 
 class Backward(NamedTuple):
     microbatch: int | None
+    passes: set[Pass]  # that its loss came from
     losses: list[Probe]
     norms: list[Probe]  # of the gradients when it returned
 
@@ -44,16 +45,18 @@ class Backwards:
         """With `scale`, the gradients that are kept are those of the loss without it."""
         entrances, targets, bypasses = self._explore(losses)
         self.bypassed |= bypasses
-        for record in {entrance.record for entrance in entrances}:
+        direct = {entrance.record for entrance in entrances}
+        for record in direct:
             record.targets = targets
         if bypasses:
             for record in self._passes.kept:
                 record.reached = True
-        if scale is not None and entrances and self._take_unscaled(entrances, losses, seeds, scale):
+        taken = (
+            scale is not None and direct and self._take_unscaled(entrances, losses, seeds, scale)
+        )
+        hooks = _collecting([] if taken else entrances, losses, seeds)
+        with hooks, self._passes.in_backward(direct) as reached:
             backward()
-        else:
-            with _collecting(entrances, losses, seeds):
-                backward()
         if entrances or bypasses:
             with unobserved():
                 values = [
@@ -61,7 +64,7 @@ class Backwards:
                 ]
                 microbatch = min((e.record.microbatch for e in entrances), default=None)
                 norms = gradient_norms(self._model.parameters())
-            self.done.append(Backward(microbatch, values, norms))
+            self.done.append(Backward(microbatch, reached, values, norms))
             self._passes.trim()
 
     def clear(self) -> None:

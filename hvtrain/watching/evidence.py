@@ -13,13 +13,14 @@ from hvtrain.faults.origins import oversized_report
 from hvtrain.faults.races import race_report, vanished_report
 from hvtrain.faults.report import Report
 from hvtrain.faults.status import Flag, Row
-from hvtrain.trace.readout import Readings
+from hvtrain.trace.readout import Readings, Readout
 from hvtrain.trace.weights import confirm_nonfinite
 from hvtrain.watching import reports
 from hvtrain.watching.backwards import Backwards
+from hvtrain.watching.blame import blame_gradient, blame_loss
 from hvtrain.watching.copies import Copies
 from hvtrain.watching.passes import Passes
-from hvtrain.watching.probes import Probe, Stages, gradient_norms
+from hvtrain.watching.probes import Probe, Stages, gradient_norms, unobserved
 from hvtrain.watching.replay import Replay
 from hvtrain.watching.weights import Weights
 
@@ -34,6 +35,7 @@ class Watched(NamedTuple):
     passes: Passes
     backwards: Backwards
     copies: Copies
+    replay: Replay
 
 
 class Scale(NamedTuple):
@@ -51,7 +53,6 @@ class WatchedStep(Evidence):
         weights = watched.weights
         super().__init__(watched.mesh, step, weights.parameters(), weights.without_masks)
         self._watched, self.closing, self._scale = watched, scale is None, scale or Scale()
-        self._replay = Replay(watched.model, watched.passes, watched.copies, self.mesh.progress)
 
     def probe(self) -> None:
         watched, scale = self._watched, self._scale.value
@@ -61,7 +62,7 @@ class WatchedStep(Evidence):
         norms = [] if self.closing else gradient_norms(watched.weights.updated())
         self._norms = [(probe.device, probe.read(self.readout)) for probe in norms]
         self._backwards = [
-            (done.microbatch, self._read(done.losses), self._read(done.norms))
+            (done, self._read(done.losses), self._read(done.norms))
             for done in (() if self.closing else watched.backwards.done)
         ]
         self._scales = [scale]
@@ -93,36 +94,41 @@ class WatchedStep(Evidence):
 
     def replay(self, *, unscaled: bool = False) -> Findings:
         """With what the step itself showed, and whether the replay repeated all of it."""
-        watched, findings = self._watched, self._replay.trace(self._bad_losses)
-        reached = [record for record in watched.passes.kept if record.reached]
-        if unscaled and not all(record.unscaled for record in reached):
-            findings |= {"gradients": [], "outside": []}
-        for origin in (*findings["losses"], *findings["gradients"]):
-            origin["stage"] = watched.stages.of_module(origin.get("name") or origin["module"])
-        bad_loss = Flag.NONFINITE_LOSS in self.status.flags
+        watched, bad_loss = self._watched, Flag.NONFINITE_LOSS in self.status.flags
         bad = self._bad_losses if bad_loss else self._bad_backwards
+        reached = [record for record in watched.passes.kept if record.reached]
+        own = watched.replay.trace(backward=not bad_loss, scale=self.scale if unscaled else 1)
+        others = [] if unscaled else watched.replay.trace_others(backward=not bad_loss)
+        findings: Findings = {"losses": [], "gradients": [], "outside": None}
+        if bad_loss:
+            findings |= blame_loss(own, others, bad[0].passes if bad else ())
+        else:
+            findings |= blame_gradient(own, others)
+        with unobserved():
+            watched.copies.read(readout := Readout())
+            readout.fetch()
         spoilt = confirm_nonfinite(watched.weights.gradients())
-        chained = any(not record.gradients for record in reached)
+        unfed = any(not record.gradients for record in reached)
         gap = None
         if watched.passes.lost:
             gap = "the step's earliest micro-batches were too large to keep"
-        elif watched.backwards.bypassed or chained or not watched.backwards.done:
+        elif watched.backwards.bypassed or unfed or not watched.backwards.done:
             gap = "the loss does not depend on the weights through the model's output alone"
         return findings | {
+            "mismatches": watched.copies.mismatches(),
+            "links": watched.copies.links(),
+            "error": watched.replay.error,
+            "chained": not bad_loss and any(record.computed for record in reached),
             "seen": bool(bad),
-            "microbatch": bad[0] if bad else None,
+            "microbatch": bad[0].microbatch if bad else None,
             "parameter": spoilt[-1]["name"] if spoilt else None,
             "gap": gap,
         }
 
     def explain(self, symptom: str, findings: list[Findings], *, scaled: bool) -> Report | None:
         step, phase = self.step, "forward" if symptom == "losses" else "backward"
-        outside = {
-            rank: places[0]
-            for rank, found in enumerate(findings)
-            if (places := [seen for seen in found["outside"] if seen["phase"] == phase])
-        }
-        if outside and not any(found["gap"] for found in findings):
+        outside = {rank: own["outside"] for rank, own in enumerate(findings) if own["outside"]}
+        if outside and not any(found["gap"] or found["error"] for found in findings):
             # A race may have given the loss finite values that were wrong.
             race = self.find_race()
             return race or reports.loss_function_report(step, list(outside), outside[min(outside)])
@@ -138,11 +144,14 @@ class WatchedStep(Evidence):
                 return reports.untraced_report(step, ranks or holders, phase, first, gap)
         if not ranks:
             return reports.after_backward_report(step, holders, first["parameter"])
+        if any(found["chained"] for found in findings):
+            gap = "the gradient also passed through code before a call"
+            return reports.untraced_report(step, ranks, phase, first, gap)
         seen = {"microbatch": first["microbatch"], "phase": phase}
         return self.find_race() or vanished_report(step, ranks, symptom, seen, own_loop=True)
 
     def find_race(self) -> Report | None:
-        races = enumerate(self.mesh.world.gather(self._replay.find_race()))
+        races = enumerate(self.mesh.world.gather(self._watched.replay.find_race()))
         return next((race_report(self.step, rank, race) for rank, race in races if race), None)
 
     def _read(self, probes: list[Probe]) -> list[Readings]:

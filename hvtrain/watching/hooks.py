@@ -18,3 +18,11 @@ class Hook:
     def __reduce__(self) -> tuple[Any, ...]:
         # The standard library's do-nothing method, so that a saved model loads without hvtrain.
         return getattr, (nullcontext(), "__exit__")
+
+
+class PartHook(Hook):
+    """It also stays out of compiled graphs, which it would break at every module."""
+
+    def __call__(self, *args: Any) -> None:
+        if not torch.compiler.is_compiling():
+            super().__call__(*args)

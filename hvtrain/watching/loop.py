@@ -25,20 +25,19 @@ from hvtrain.faults.exceptions import local_report
 from hvtrain.faults.log import FaultLog
 from hvtrain.faults.status import Flag
 from hvtrain.faults.watchdog import fail_alone, guard
-from hvtrain.internals import (
-    current_node,
-    never_compiled,
-    scale_of,
-)
+from hvtrain.internals import current_node, scale_of
 from hvtrain.trace.weights import confirm_nonfinite
-from hvtrain.watching.arguments import require_watchable, unwrap
+from hvtrain.watching.arguments import require_watchable, unwrap, unwrap_optimizer
 from hvtrain.watching.backwards import Backwards
+from hvtrain.watching.calls import Calls
 from hvtrain.watching.copies import Copies
+from hvtrain.watching.divergence import LastUpdate
 from hvtrain.watching.evidence import Scale, Watched, WatchedStep
 from hvtrain.watching.hooks import Hook
 from hvtrain.watching.milestones import Milestones
 from hvtrain.watching.passes import Passes
 from hvtrain.watching.probes import Stages, unobserved
+from hvtrain.watching.replay import Replay
 from hvtrain.watching.reports import for_own_loop
 from hvtrain.watching.streams import StreamChecks
 from hvtrain.watching.waits import Waits
@@ -62,7 +61,8 @@ def watch(
     It changes no result.
 
     Args:
-        model: The module that the loop calls, with or without DDP or torch.compile around it.
+        model: The module that the loop calls, whole or in parts. It may have been through DDP,
+            fully_shard, torch.compile or accelerate's prepare.
         optimizer: The one that updates it.
         output_dir: For fault reports.
         timeout: Seconds without progress that make a hang.
@@ -71,6 +71,7 @@ def watch(
             they do for a few steps, once the loop is seen to switch streams.
     """
     require_watchable(model, optimizer, timeout)
+    optimizer = unwrap_optimizer(optimizer)
     mesh, folder = current_job().mesh, None if output_dir is None else Path(output_dir)
     with guard(mesh, timeout, folder):
         loop = _Loop(mesh, model, optimizer, folder, compare_replicas, check_streams)
@@ -96,33 +97,39 @@ class _Loop:
     ) -> None:
         self._mesh, self._optimizer, self._folder = mesh, optimizer, folder
         self._progress = mesh.progress
-        self._hooked, model = unwrap(model)
+        self._last_update = LastUpdate(mesh.world, model, optimizer)
+        hooked, model = unwrap(model)
+        self._calls = Calls(hooked, model, self._enter, self._leave)
         stages = Stages(model)
         self._passes = passes = Passes(model, stages)
         weights = Weights(model, optimizer, stages, mesh.world.ranks if compare_replicas else ())
         copies = Copies(stages, self._progress)
+        replay = Replay(mesh, model, stages, passes, copies)
         self._watched = Watched(
-            mesh, model, stages, weights, passes, Backwards(model, passes), copies
+            mesh, model, stages, weights, passes, Backwards(model, passes), copies, replay
         )
         self._checks, self._faults = Checks(), FaultLog(mesh, folder)
+        if check_streams is None and replay.sharded:
+            check_streams = False  # the streams that it switches to are FSDP's, not the user's
         self._waits, self._streams = Waits(self._progress), StreamChecks(check_streams)
         self._milestones = Milestones(self._progress, stages, self._streams)
         self._step = 1
-        self._judging = False  # a replay calls the model and `backward` too
         self._judged = False  # whether the gradients in hand have been
         self._reducing = False
         self._grad_scaler: Any = None
-        self.shapes = {item.name: list(item.tensor.shape) for item in weights.parameters()}
+        self.shapes = {
+            name: f"{list(p.shape)}" + " frozen" * (not p.requires_grad)
+            for name, p in model.named_parameters()
+        }
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        model, optimizer = self._hooked, self._optimizer
+        model, optimizer = self._watched.model, self._optimizer
         with ExitStack() as stack:
             attach = stack.enter_context
-            enter, leave, save = map(Hook, (self._enter, self._leave, self._before_saving))
-            attach(model.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
-            attach(model.register_forward_hook(leave, always_call=True))
-            attach(self._watched.model.register_state_dict_pre_hook(save))
+            attach(self._calls.attached())
+            attach(self._watched.replay.offered())
+            attach(model.register_state_dict_pre_hook(Hook(self._before_saving)))
             attach(optimizer.register_step_pre_hook(self._before_step))
             attach(optimizer.register_step_post_hook(self._after_step))
             attach(intercepted(torch.autograd, "backward", self._backward))
@@ -141,7 +148,7 @@ class _Loop:
 
     def judge(self, scale: Scale | None) -> None:
         """Check the step; with no `scale`, the last one. Every rank calls this."""
-        watched, self._judging = self._watched, True
+        watched = self._watched
         try:
             self._milestones.await_all(self._waits.on_devices())
             self._progress.at("verdict")
@@ -154,11 +161,14 @@ class _Loop:
                     self._step, evidence.loss, evidence.scale, evidence.norms
                 )
             if report := self._checks.diagnose(evidence):
-                raise TrainingFault(self._faults.file(for_own_loop(report), self._batches()))
+                report = for_own_loop(self._last_update.explain(report))
+                raise TrainingFault(self._faults.file(report, self._batches()))
+            if self._mesh.size > 1:
+                self._last_update.record(evidence.scale, self._waits.ddp_synced)
             if Flag.NONFINITE_GRADIENT in status.flags and self._mesh.rank == 0:
                 log.info("step %d: gradient overflow at loss scale %g", self._step, evidence.scale)
         finally:
-            self._judging, self._reducing = False, False
+            self._reducing, self._waits.ddp_synced = False, None
             watched.passes.clear()
             watched.backwards.clear()
         self._judged = True
@@ -180,20 +190,16 @@ class _Loop:
             self._step += 1
             self._begin_step()
             self._streams.between_steps()
+            self._calls.between_steps()
 
-    @never_compiled
-    def _enter(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not self._judging:
-            self._passes.begin(args, kwargs)
-            if not _inside_backward():
-                self._progress.at("forward", None, self._passes.count)
+    def _enter(self, part: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._passes.begin(part, args, kwargs)
+        self._progress.at("forward", None, self._passes.microbatch(part))
 
-    @never_compiled
-    def _leave(self, _module: nn.Module, _args: Any, output: Any) -> None:
-        if not self._judging:
-            self._passes.end(output)
-            if output is not None and not _inside_backward():  # None follows an exception
-                self._milestones.pass_issued()
+    def _leave(self, output: Any) -> None:
+        self._passes.end(output)
+        if output is not None:  # None follows an exception
+            self._milestones.pass_issued()
 
     def _backward(
         self,
@@ -205,7 +211,7 @@ class _Loop:
     ) -> None:
         losses = _as_list(tensors)
         run = partial(backward, losses, grad_tensors, *a, **k)
-        if self._judging or _inside_backward():
+        if Replay.running or current_node() is not None:
             return run()
         seeds = [None] * len(losses) if grad_tensors is None else _as_list(grad_tensors)
 
@@ -276,10 +282,6 @@ class _Loop:
             found = confirm_nonfinite(weights.without_masks(weights.parameters()))
         if report := nonfinite_report(self._step - 1, [[]] * self._mesh.rank + [found]):
             raise fail_alone(for_own_loop(report), self._folder)
-
-
-def _inside_backward() -> bool:
-    return current_node() is not None
 
 
 def _as_list(value: Any) -> list[Any]:

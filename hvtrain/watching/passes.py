@@ -3,6 +3,8 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -10,23 +12,24 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from hvtrain.devices.choose import HOST
-from hvtrain.internals import (
-    current_node,
-    version_of,
-)
+from hvtrain.internals import version_of
 from hvtrain.trace.boundaries import has_range
 from hvtrain.tree import flatten, snapshot, tensor_names, unflatten
 from hvtrain.watching.probes import Stages, unobserved
 
 PASSES_KEPT = 256
 BYTES_KEPT = 2**29  # beyond either limit, the oldest passes of the step are forgotten
+_serials = count()
 
 
 class Pass:
-    """One call of the model, and the gradients that the loss sent back into its outputs."""
+    """One call of the model or of a part, and the gradients that came back into its outputs."""
 
-    def __init__(self, microbatch: int, call: Any, generators: list[torch.Generator]) -> None:
-        self.microbatch = microbatch
+    def __init__(self, part: str, call: Any, generators: list[torch.Generator]) -> None:
+        self.part = part  # the module's name, which is empty for the whole model
+        self.serial = next(_serials)  # orders the calls of all watched models
+        self.microbatch = 0
+        self.number = self.backwards = 0  # how many calls and backward passes the step had had
         self.reached = False  # by a backward pass
         self.gradients: list[tuple[int, Tensor]] = []  # each with its output's number
         self.targets: list[Tensor] = []
@@ -34,6 +37,7 @@ class Pass:
         self.unscaled = False  # whether `gradients` are those of loss scale 1
         self.kept = True
         tensors, self._structure = flatten(snapshot(call))
+        self.computed = [index for index, t in enumerate(tensors) if t.grad_fn is not None]
         # The original shows a late copy's final value; the clone survives an edit in place.
         self._inputs = [
             (t.detach(), version_of(t), t.requires_grad, t.detach().clone()) for t in tensors
@@ -53,7 +57,8 @@ class Pass:
         ]
         names = tensor_names(self._structure, "")
         # Without the index that tells positional from keyword arguments.
-        return tensors, ["inputs" + name[len("[0]") :] for name in names]
+        owner = f" of '{self.part}'" * bool(self.part)
+        return tensors, ["inputs" + name[len("[0]") :] + owner for name in names]
 
     def call(self, tensors: list[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return snapshot(unflatten(tensors, self._structure))
@@ -73,7 +78,8 @@ class Pass:
 
     def spoilt_output(self) -> bool:
         """Whether an output that the loss used held NaN or inf. Masks hold -inf."""
-        used = [self.highest[n] for n, _ in self.gradients if n in self.highest]
+        numbers = [number for number, _ in self.gradients] or list(self.highest)
+        used = [self.highest[number] for number in numbers if number in self.highest]
         with unobserved():
             return not all(highest < torch.inf for highest in used)
 
@@ -97,41 +103,60 @@ class Passes:
         self._generators = list({id(g): g for d in devices for g in d.generators()}.values())
         self.kept: deque[Pass] = deque()
         self.buffers: dict[str, Tensor] = {}  # as they were before the first pass
-        self.count = 0
+        self.count = 0  # of the calls of the whole model
         self.lost = False  # whether one that had a backward pass has been forgotten
-        self._open: list[Pass | None] = []
+        self._calls = self._backwards = 0
+        self._open: Pass | None = None
         self._in_training: list[Pass] = []
+        self._following: tuple[set[Pass], set[Pass]] | None = None
 
-    def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        recomputed = current_node() is not None
-        if self._open or recomputed or not torch.is_grad_enabled():
-            self._open.append(None)
+    def microbatch(self, part: str = "") -> int:
+        """That of the next call. Parts share one, from a backward pass to the next."""
+        return max(self.count - 1, self._backwards) if part else self.count
+
+    def begin(self, part: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._open = None
+        if not torch.is_grad_enabled():
             return
         with unobserved():
-            if not self.count:
+            if not self._calls:
                 buffers = self._model.named_buffers()
                 self.buffers = {name: b.clone() for name, b in buffers if not is_lazy(b)}
-            self._open.append(Pass(self.count, (args, kwargs), self._generators))
+            self._open = Pass(part, (args, kwargs), self._generators)
 
     def end(self, output: Any) -> None:
-        record = self._open.pop() if self._open else None
+        record, self._open = self._open, None
         outputs = flatten(output)[0] if record else []
-        if record is None or all(tensor.grad_fn is None for tensor in outputs):
+        if record is None or not self._matters(record.part, outputs):
             return
+        record.microbatch = self.microbatch(record.part)
+        record.number, record.backwards = self._calls, self._backwards
         for number, tensor in enumerate(outputs):
             if (node := tensor.grad_fn) is not None:
                 # A mark on the graph, because a reference to it would keep its activations alive.
                 marks: Any = node.metadata
                 marks[id(self), tensor.output_nr] = record, number
-                node.register_prehook(lambda _: setattr(record, "reached", True))
-                if tensor.layout is torch.strided and not tensor.is_nested and has_range(tensor):
-                    with unobserved():
-                        record.highest[number] = tensor.amax()
-        self.count += 1
+                node.register_prehook(partial(self._reach, record, number, tensor.output_nr))
+            if tensor.layout is torch.strided and not tensor.is_nested and has_range(tensor):
+                with unobserved():
+                    record.highest[number] = tensor.amax()
+        self._calls += 1
+        self.count += not record.part
         self.kept.append(record)
-        if self._model.training:
+        if self._model.training and not record.part:
             self._in_training = [*self._in_training[-PASSES_KEPT:], record]
         self.trim()
+
+    @contextmanager
+    def in_backward(self, direct: set[Pass]) -> Iterator[set[Pass]]:
+        """Collects the passes that it reaches. The `direct` ones feed the loss, not other calls."""
+        reached = set(direct)
+        self._following = direct, reached
+        try:
+            yield reached
+        finally:
+            self._following = None
+            self._backwards += bool(reached)
 
     def output_at(self, node: Any, output_nr: int) -> tuple[Pass, int] | None:
         return node.metadata.get((id(self), output_nr))
@@ -151,4 +176,19 @@ class Passes:
     def clear(self) -> None:
         while self.kept:
             self.kept.pop().forget()
-        self.count, self.lost, self.buffers, self._in_training = 0, False, {}, []
+        self.count = self._calls = self._backwards = 0
+        self.lost, self.buffers, self._in_training = False, {}, []
+
+    def _matters(self, part: str, outputs: list[Tensor]) -> bool:
+        """A frozen part does, as it feeds the others. A metric, which has no weights, does not."""
+        if any(tensor.grad_fn is not None for tensor in outputs):
+            return True
+        return bool(part and outputs and list(self._model.get_submodule(part).parameters()))
+
+    def _reach(self, record: Pass, number: int, slot: int, gradients: Any) -> None:
+        record.reached = True
+        if self._following is not None and record.kept:
+            direct, reached = self._following
+            reached.add(record)
+            if record not in direct and gradients[slot] is not None:
+                record.gradients.append((number, gradients[slot].detach()))

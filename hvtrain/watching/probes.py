@@ -13,6 +13,7 @@ from hvtrain.devices.foreach import grouped, norms_of
 from hvtrain.internals import no_dispatch_modes, no_function_modes
 from hvtrain.trace.boundaries import has_range
 from hvtrain.trace.readout import Readings, Readout
+from hvtrain.watching.shards import local
 
 
 class Stages:
@@ -20,7 +21,7 @@ class Stages:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self.devices = list(dict.fromkeys(device_of(parameter) for parameter in model.parameters()))
+        self.devices = list(dict.fromkeys(device_of(local(p)) for p in model.parameters()))
 
     def of_device(self, device: Device) -> int | None:
         spread = len(self.devices) > 1 and device in self.devices
@@ -32,7 +33,7 @@ class Stages:
             own = (
                 p for key, p in self._model.named_parameters() if f"{key}.".startswith(name + ".")
             )
-            if devices := {device_of(parameter) for parameter in own}:
+            if devices := {device_of(local(parameter)) for parameter in own}:
                 return self.of_device(devices.pop()) if len(devices) == 1 else None
             name = name.rpartition(".")[0]
         return None
@@ -63,7 +64,7 @@ class Probe(NamedTuple):
 
 def gradient_norms(parameters: Iterable[Tensor]) -> list[Probe]:
     """One norm for each device and type. It is not finite if any element is not."""
-    gradients = (p.grad for p in parameters if p.grad is not None and has_range(p.grad))
+    gradients = (local(p.grad) for p in parameters if p.grad is not None and has_range(p.grad))
     return [
         Probe.on(device_of(alike[0]), torch.linalg.vector_norm(norms_of(alike)))
         for alike in grouped(gradients)

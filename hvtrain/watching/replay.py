@@ -1,134 +1,172 @@
 """Run a step's passes again on this rank, serially, and leave no mark."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from hvtrain.comm.progress import Progress
+from hvtrain.comm.mesh import Mesh
 from hvtrain.devices.cuda_checker import CudaRaceChecker
 from hvtrain.devices.memory import UnorderedAccessError
-from hvtrain.faults.evidence import Findings
 from hvtrain.faults.exceptions import describe_failure
 from hvtrain.internals import gradient_hooks, tensor_tables
 from hvtrain.trace.observer import Observer
 from hvtrain.trace.origins import Origin, OriginTracker
-from hvtrain.trace.readout import Readout
 from hvtrain.tree import flatten
+from hvtrain.watching.blame import Outcome, could_be_a_mask
 from hvtrain.watching.copies import Copies
 from hvtrain.watching.passes import Pass, Passes
-from hvtrain.watching.probes import unobserved
+from hvtrain.watching.probes import Stages, unobserved
+from hvtrain.watching.shards import gradients_set_aside, sharded_modules
 
 
 class Replay:
-    def __init__(
-        self, model: nn.Module, passes: Passes, copies: Copies, progress: Progress
-    ) -> None:
-        self._model, self._passes, self._copies, self._progress = model, passes, copies, progress
+    running: ClassVar[bool] = False  # no block may record what a replay calls
+    _open: ClassVar[list["Replay"]] = []  # one for each `watch` block
 
-    def trace(self, bad_losses: list[int | None]) -> Findings:
-        """The origins of non-finite values. `bad_losses` are micro-batches."""
-        finding: Findings = {"losses": [], "gradients": [], "outside": [], "error": None}
-        self._copies.serialise = True
+    def __init__(
+        self, mesh: Mesh, model: nn.Module, stages: Stages, passes: Passes, copies: Copies
+    ) -> None:
+        self.model, self.sharded = model, bool(sharded_modules(model))
+        self._mesh, self._stages, self._passes, self._copies = mesh, stages, passes, copies
+        self._born: list[Origin | None] = []  # of the gradients of the pass in hand
+        self.error: str | None = None  # that cut the latest replay short
+
+    @contextmanager
+    def offered(self) -> Iterator[None]:
+        """To the other blocks, since one model's NaN may first show in another's loss."""
+        self._open.append(self)
         try:
-            with self._stand_ins() as weights:
-                tracker = OriginTracker(self._model, self._progress, Observer())
+            yield
+        finally:
+            self._open.remove(self)
+
+    def trace(self, *, backward: bool, scale: float = 1) -> list[Outcome]:
+        """All ranks call this together. The loss `scale` is taken out of the gradients."""
+        outcomes, records = [], self._chosen()
+        self.error, self._copies.serialise = None, True
+        try:
+            with self._stand_ins(lambda weight: self._born.append(tracker.origin_of(weight.grad))):
+                tracker = OriginTracker(self.model, self._mesh.progress, Observer())
                 with tracker.tracking():
-                    for record in self._reached():
-                        self._trace_pass(record, tracker, finding, record.microbatch in bad_losses)
-                found = (tracker.origin_of(w.grad) for w in weights if w.grad is not None)
-                finding["gradients"] += [origin for origin in found if origin]
+                    for record in records:
+                        outcomes.append(self._trace_pass(record, tracker, backward, scale))
         except Exception as error:  # it must not hide the fault
-            finding["error"] = f"{type(error).__name__}: {error}"
+            self.error = f"{type(error).__name__}: {error}"
         finally:
             self._copies.serialise = False
-        with unobserved():
-            self._copies.read(readout := Readout())
-            readout.fetch()
-        return finding | {"mismatches": self._copies.mismatches(), "links": self._copies.links()}
+        for origin in (origin for outcome in outcomes for origin in _origins(outcome)):
+            origin["stage"] = self._stages.of_module(origin.get("name") or origin["module"])
+        return outcomes
+
+    def trace_others(self, *, backward: bool) -> list[Outcome]:
+        outcomes = []
+        for other in (other for other in self._open if other.model is not self.model):
+            for outcome in other.trace(backward=backward):
+                outcomes.append(outcome)
+                for origin in _origins(outcome):
+                    origin["model"] = type(other.model).__name__
+        return outcomes
 
     def find_race(self) -> dict[str, Any] | None:
         """Both accesses of a race between CUDA streams, which need not strike again to be seen."""
-        if not any(parameter.is_cuda for parameter in self._model.parameters()):
-            return None  # simulated streams are checked as they run
+        if self.sharded or not any(parameter.is_cuda for parameter in self.model.parameters()):
+            return None  # simulated streams are checked as they run, and FSDP's not at all
         try:
-            with self._stand_ins(), CudaRaceChecker().running():
-                for record in self._reached():
-                    _backward(record, self._forward(record, record.inputs()[0]))
+            with self._stand_ins(lambda _: None), CudaRaceChecker().running():
+                for record in self._chosen():
+                    _backward(self._forward(record, record.inputs()[0]), record.gradients)
         except UnorderedAccessError as error:
-            return describe_failure(error, self._progress.position)
+            return describe_failure(error, self._mesh.progress.position)
         except Exception:  # the fault is reported without its accesses
             return None
         return None
 
-    def _reached(self) -> Iterator[Pass]:
-        for record in list(self._passes.kept):
-            if record.reached:
-                self._progress.at("replay", None, record.microbatch)
-                yield record
+    def _chosen(self) -> list[Pass]:
+        kept = self._passes.kept
+        wanted = {record.number for record in kept if record.reached or record.spoilt_output()}
+        if self.sharded:  # each pass gathers weights, so all ranks must run the same ones
+            offers = self._mesh.world.gather([list(wanted), [record.number for record in kept]])
+            wanted = {number for numbers, _ in offers for number in numbers}
+            wanted = wanted.intersection(*(held for _, held in offers))
+        return [record for record in kept if record.number in wanted]
 
     def _forward(self, record: Pass, inputs: list[Tensor]) -> list[Tensor]:
+        self._mesh.progress.at("replay", None, record.microbatch)
         args, kwargs = record.call(inputs)
         with record.surroundings():
-            return flatten(self._model(*args, **kwargs))[0]
+            return flatten(self.model.get_submodule(record.part)(*args, **kwargs))[0]
 
     def _trace_pass(
-        self, record: Pass, tracker: OriginTracker, finding: Findings, bad_loss: bool
-    ) -> None:
+        self, record: Pass, tracker: OriginTracker, backward: bool, scale: float
+    ) -> Outcome:
         with unobserved(), torch.enable_grad():
             inputs, names = record.inputs()
         names += ["the loss's target"] * len(record.targets)
         tracker.entered(record.microbatch, inputs + record.targets, lambda: names)
+        for index in record.computed:
+            inputs[index].register_hook(lambda grad: self._born.append(tracker.origin_of(grad)))
+            if origin := tracker.origin_of(inputs[index]):
+                origin["receiver"] = record.part
         outputs = self._forward(record, inputs)
         used = [outputs[number] for number, _ in record.gradients] or outputs
-        causes = [origin for t in used + record.targets if (origin := tracker.origin_of(t))]
-        outside = {"microbatch": record.microbatch, "ranges": _ranges(used)}
-        if not causes and record.spoilt_output():
-            return  # it did not recur
-        if bad_loss and causes:
-            finding["losses"].append(min(causes, key=_could_be_a_mask))
-        elif bad_loss:
-            finding["outside"].append(outside | {"phase": "forward"})
-        elif not any(tracker.origin_of(gradient) for _, gradient in record.gradients):
-            _backward(record, outputs)
-        elif causes := [origin for origin in causes if not _could_be_a_mask(origin)]:
-            finding["gradients"].append(causes[0])
-        else:
-            finding["outside"].append(outside | {"phase": "backward", "unscaled": record.unscaled})
+        output, target = (
+            min(filter(None, map(tracker.origin_of, tensors)), key=could_be_a_mask, default=None)
+            for tensors in (used, record.targets)
+        )
+        vanished = output is None and record.spoilt_output()
+        bad = [tracker.origin_of(gradient) is not None for _, gradient in record.gradients]
+        self._born = []
+        scale = 1 if record.unscaled else scale
+        if backward:
+            # Zeros for what came in spoilt, because FSDP's other ranks need this pass too.
+            pairs = zip(record.gradients, bad, strict=True)
+            _backward(
+                outputs, [(n, torch.zeros_like(g) if b else g / scale) for (n, g), b in pairs]
+            )
+        born = [] if all(bad) else [origin for origin in self._born if origin]
+        got_bad = any(bad) and scale == 1  # otherwise it may only have overflowed
+        return Outcome(record, output, target, vanished, got_bad, born, _ranges(used))
 
     @contextmanager
-    def _stand_ins(self) -> Iterator[list[Tensor]]:
+    def _stand_ins(self, on_gradient: Callable[[Any], None]) -> Iterator[None]:
         """New leaves for the weights, on which Horovod and DDP have no hooks, and old buffers."""
-        model, saved = self._model, self._passes.buffers
-        weights = {id(parameter): _stand_in(parameter) for parameter in model.parameters()}
-        buffers = {id(b): saved.get(name, b).clone() for name, b in model.named_buffers()}
+        model, saved = self.model, self._passes.buffers
+        twins = {id(b): saved.get(name, b).clone() for name, b in model.named_buffers()}
         with ExitStack() as stack, torch.enable_grad():
-            for module in model.modules():
-                for table, twins in zip(tensor_tables(module), (weights, buffers), strict=True):
-                    for key, tensor in list(table.items()):
-                        if tensor is not None:
-                            stack.callback(table.__setitem__, key, tensor)
-                            table[key] = twins[id(tensor)]
-            yield list(weights.values())
+            Replay.running = True
+            stack.callback(setattr, Replay, "running", False)
+            if self.sharded:  # FSDP puts its own tensors in the weights' places
+                stack.enter_context(gradients_set_aside(model, on_gradient))
+            else:
+                twins |= {id(p): _stand_in(p, on_gradient) for p in model.parameters()}
+            for table in (table for module in model.modules() for table in tensor_tables(module)):
+                for key, tensor in list(table.items()):
+                    if id(tensor) in twins:
+                        stack.callback(table.__setitem__, key, tensor)
+                        table[key] = twins[id(tensor)]
+            yield
 
 
-def _stand_in(parameter: Tensor) -> Tensor:
+def _stand_in(parameter: Tensor, on_gradient: Callable[[Tensor], None]) -> Tensor:
     twin = nn.Parameter(parameter.detach(), parameter.requires_grad)
-    for hook in gradient_hooks(parameter) if parameter.requires_grad else ():
-        twin.register_hook(hook)
+    if parameter.requires_grad:
+        twin.register_post_accumulate_grad_hook(on_gradient)
+        for hook in gradient_hooks(parameter):
+            twin.register_hook(hook)
     return twin
 
 
-def _backward(record: Pass, outputs: list[Tensor]) -> None:
-    if record.gradients:
-        numbers, gradients = zip(*record.gradients, strict=True)
-        torch.autograd.backward([outputs[number] for number in numbers], gradients)
+def _backward(outputs: list[Tensor], gradients: list[tuple[int, Tensor]]) -> None:
+    """A GAN's loop may have frozen the weights since the pass."""
+    if pairs := [(outputs[n], gradient) for n, gradient in gradients if outputs[n].requires_grad]:
+        torch.autograd.backward([output for output, _ in pairs], [seed for _, seed in pairs])
 
 
-def _could_be_a_mask(origin: Origin) -> bool:
-    return origin["value"] == "-inf"
+def _origins(outcome: Outcome) -> Iterator[Origin]:
+    return filter(None, (outcome.output, outcome.target, *outcome.gradients))
 
 
 def _ranges(tensors: list[Tensor]) -> list[list[float]]:

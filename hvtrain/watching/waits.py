@@ -19,10 +19,13 @@ _TORCH_CALLS = (
     "all_gather",
     "all_gather_into_tensor",
     "all_gather_object",
+    "all_gather_single",
     "barrier",
     "broadcast",
     "broadcast_object_list",
     "reduce",
+    "reduce_scatter_single",
+    "reduce_scatter_tensor",
 )
 # Each of Horovod's modules has its own name for the function in which all its calls block.
 _HOROVOD_MODULES = {
@@ -37,6 +40,7 @@ class Waits:
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._ddp_will_reduce = False
+        self.ddp_synced: bool | None = None  # by this step's last pass through DDP, if it had one
 
     @contextmanager
     def marked(self) -> Iterator[None]:
@@ -46,7 +50,8 @@ class Waits:
             if hasattr(sys.modules.get(module), "synchronize")
         ]
         if torch.distributed.is_available():
-            calls += [(torch.distributed, n, partial(self._wait, n)) for n in _TORCH_CALLS]
+            names = [name for name in _TORCH_CALLS if hasattr(torch.distributed, name)]
+            calls += [(torch.distributed, name, partial(self._wait, name)) for name in names]
             calls += [(DistributedDataParallel, "_pre_forward", self._start_ddp)]
         with ExitStack() as stack:
             for owner, name, handler in calls:
@@ -76,6 +81,8 @@ class Waits:
 
     def _start_ddp(self, start: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._ddp_will_reduce = ddp.require_backward_grad_sync
+        if torch.is_grad_enabled():
+            self.ddp_synced = self._ddp_will_reduce
         return self._wait("DDP's broadcast of buffers", start, ddp, *args, **kwargs)
 
     def _wait(self, call: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ from hvtrain.comm.backends.base import Ranks
 from hvtrain.devices.choose import device_of
 from hvtrain.trace.weights import Checked, confirm_nonfinite, is_mask
 from hvtrain.watching.probes import Stages, unobserved
+from hvtrain.watching.shards import is_sharded, local
 
 
 class Weights:
@@ -21,8 +22,10 @@ class Weights:
     ) -> None:
         self._model, self._optimizer, self._stages, self._ranks = model, optimizer, stages, ranks
         self._buffer_shapes: dict[str, torch.Size] = {}
+        # FSDP takes these out of the model while it computes with whole copies.
+        self._shards = {name: p for name, p in model.named_parameters() if is_sharded(p)}
         with unobserved():
-            self._masks = {name for name, weight in model.named_parameters() if is_mask(weight)}
+            self._masks = {name for name, p in model.named_parameters() if is_mask(local(p))}
         self.buffers()
 
     def updated(self) -> list[Tensor]:
@@ -36,7 +39,9 @@ class Weights:
 
     def gradients(self) -> list[Checked]:
         return [
-            self._checked(number, name, role, tensor, self._ranks)._replace(tensor=tensor.grad)
+            self._checked(number, name, role, tensor, self._ranks)._replace(
+                tensor=local(tensor.grad)
+            )
             for number, name, role, tensor in self._named()
             if tensor.grad is not None and not tensor.grad.is_sparse
         ]
@@ -57,10 +62,13 @@ class Weights:
     def _named(self) -> Iterator[tuple[int, str, str, Tensor]]:
         scaling = scaling_of(self._optimizer)
         for number, (name, parameter) in enumerate(self._model.named_parameters()):
+            parameter = self._shards.get(name, parameter)
             if scaling and (master := scaling.masters.of(parameter)) is not parameter:
                 yield 2 * number, name, "master weight", master
             yield 2 * number + 1, name, "parameter", parameter
 
     def _checked(self, number: int, name: str, role: str, tensor: Tensor, ranks: Ranks) -> Checked:
+        if is_sharded(tensor):
+            tensor, ranks = local(tensor), ()
         device = device_of(tensor)
         return Checked(number, name, role, tensor, self._stages.of_device(device), device, ranks)

@@ -136,6 +136,7 @@ def check_replica_faults(rank, size):
     report = shared_fault(mlp(), last_micro_batch_unreduced, count=3, rank=rank)
     assert_report(report, "replica-divergence", step=2, module="0.0.weight")
     assert "never reduced" in report["message"]
+    assert ("under no_sync()" in report["message"]) == torch.distributed.is_initialized()
 
     def nudge_at_the_end(model, optimizer, count):
         train(model, optimizer, rank=rank)
@@ -143,11 +144,43 @@ def check_replica_faults(rank, size):
 
     report = shared_fault(mlp(), nudge_at_the_end)
     assert_report(report, "replica-divergence", step=4, ranks=odd, module="1.0.bias")
+    assert "settings were the same" in report["advice"]
 
     model = mlp(seed=rank)
     optimizer = sgd(model.parameters())
     with hvtrain.watch(model, optimizer, compare_replicas=False):
         train(model, optimizer, rank=rank)
+
+
+def check_causes_of_divergence(rank):
+    def halve_one_rate(model, optimizer, count):
+        train(model, optimizer, steps=2, rank=rank)
+        optimizer.param_groups[0]["lr"] /= 1 + (rank == 1)
+        train(model, optimizer, rank=rank)
+
+    report = shared_fault(mlp(), halve_one_rate)
+    assert_report(report, "replica-divergence", step=3)
+    assert "the learning rate of parameter group 0 was 0.02 on rank" in report["message"]
+    assert "but 0.01 on rank 1" in report["message"]
+
+    def freeze_on_one(model, optimizer, count):
+        train(model, optimizer, steps=2, rank=rank)
+        model[1].requires_grad_(rank != 1)
+        train(model, optimizer, rank=rank)
+
+    if torch.distributed.is_initialized():
+        report = shared_fault(mlp(), lambda ddp, o, count: train(ddp.module, o, rank=rank))
+        assert_report(report, "replica-divergence", step=1)
+        assert "DDP's forward pass never ran on ranks 0 and 1" in report["message"]
+    else:
+        report = shared_fault(mlp(), freeze_on_one)
+        assert_report(report, "replica-divergence", step=3, ranks=[1], module="1.0.weight")
+        assert "frozen on rank 1 only" in report["message"]
+
+    model = mlp()
+    model[2].requires_grad_(rank != 1)
+    with pytest.raises(hvtrain.InputError, match=r"2\.0\.weight.*rank 1 has \[8, 8\] frozen"):
+        fault_in(model)
 
 
 def check_mismatches(rank):
@@ -175,6 +208,7 @@ def run_checks(folder):
     check_healthy_loops(rank)
     check_numerical_faults(rank, folder)
     check_replica_faults(rank, hvtrain.init().size)
+    check_causes_of_divergence(rank)
     check_mismatches(rank)
 
 

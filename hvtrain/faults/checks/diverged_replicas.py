@@ -1,5 +1,6 @@
 """Copies of a weight, on replicas or on tied stages, that are no longer equal."""
 
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -24,14 +25,14 @@ _NEVER_REDUCED = (
     "and call Horovod's synchronize() or your own allreduce after it, and before clipping. If the "
     "replicas are meant to differ, pass compare_replicas=False."
 )
-_EDITED = (
-    "Its gradient was the same on all ranks, so look for code under `if rank == 0`, an edit "
-    "outside the optimizer, or a learning rate, loss scale or optimizer state that differs by rank."
+_FROZEN = (
+    "Freeze it on every rank at the same step: look for requires_grad under `if rank == 0`. If the "
+    "replicas are meant to differ, pass compare_replicas=False."
 )
 
 
 class DivergedReplicas(Check):
-    order, fields = 30, "qq"
+    order, fields = 30, "qqI"
     _gradients_differed = False  # in the step before
 
     def probe(self, evidence: Evidence) -> None:
@@ -41,16 +42,18 @@ class DivergedReplicas(Check):
         ]
 
     def summarise(self, evidence: Evidence) -> Numbers:
-        return tuple(term() for term in self._terms)
+        frozen = zlib.crc32(" ".join(_frozen(evidence)).encode())
+        return *(term() for term in self._terms), frozen
 
     def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
-        weights, gradients = (sum(terms) % PRIME != 0 for terms in zip(*summaries, strict=True))
+        *sums, frozen = zip(*summaries, strict=True)
+        weights, gradients = (sum(terms) % PRIME != 0 for terms in sums)
         unreduced, self._gradients_differed = self._gradients_differed, gradients
         if not weights:
-            return None
-        step, when, advice = evidence.step - 1, "since this step's update", _EDITED
+            return _frozen_report(evidence) if len(set(frozen)) > 1 else None
+        step, when, advice = evidence.step - 1, "since this step's update", _DRIFTED
         if not evidence.own_loop:
-            step, advice = evidence.step, _DRIFTED
+            step = evidence.step
             when = "at the start of this step, and did not at the start of the one before"
         elif step == 0:
             when, advice = "before the first step", _NEVER_BROADCAST
@@ -59,9 +62,35 @@ class DivergedReplicas(Check):
         report = _report(
             step, evidence.mesh.world.gather(checksums(evidence.weights)), when, advice
         )
+        if evidence.own_loop:
+            report["evidence"]["unreduced"] = unreduced  # from which `watch` narrows the cause down
         if unreduced:
             report["message"] += " Its gradient differed already: part of it was never reduced."
         return report
+
+
+def _frozen(evidence: Evidence) -> list[str]:
+    """Horovod sends zeros for a frozen weight and updates it anyway, so the copies stay equal."""
+    weights = evidence.weights if evidence.own_loop and not evidence.closing else ()
+    return [item.name for item in weights if len(item.ranks) > 1 and not item.tensor.requires_grad]
+
+
+def _frozen_report(evidence: Evidence) -> Report:
+    found = evidence.mesh.world.gather(_frozen(evidence))
+    counts = Counter(name for names in found for name in set(names))
+    odd = [item.name for item in evidence.weights if 0 < counts[item.name] < len(found)]
+    ranks = [rank for rank, names in enumerate(found) if odd[0] in names]
+    return make_report(
+        "replica-divergence",
+        f"parameter '{odd[0]}' is frozen on {name_ranks(ranks)} only, and the others still train "
+        f"it. It is the first of {len(odd)} such tensor(s).",
+        _FROZEN,
+        step=evidence.step,
+        ranks=ranks,
+        module=odd[0],
+        phase="update",
+        evidence={"tensors": odd[:20]},
+    )
 
 
 def _report(step: int, found: Sequence[list[dict[str, Any]]], when: str, advice: str) -> Report:
