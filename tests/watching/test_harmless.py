@@ -194,6 +194,7 @@ def test_bad_arguments_are_refused_with_the_remedy():
         "built from model.parameters": (mlp(), optimizer),
         "positive number": (model, optimizer, None, 0),
         "TorchScript": (torch.jit.script(model), optimizer),
+        "DDP or fully_shard": (type("FullyShardedDataParallel", (nn.Module,), {})(), optimizer),
         "one forward pass": (lazy, sgd(lazy.parameters())),
     }
     for remedy, arguments in cases.items():
