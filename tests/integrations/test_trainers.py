@@ -1,5 +1,6 @@
 """`watch` under accelerate, transformers' Trainer and Lightning. One job tries all three."""
 
+import gc
 import json
 from contextlib import nullcontext
 from pathlib import Path
@@ -32,6 +33,14 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWa
 def fresh_accelerate():
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_garbage():
+    """Lightning's takes two collections to free, which would upset tests that count tensors."""
+    yield
+    gc.collect()
+    gc.collect()
 
 
 def place():
