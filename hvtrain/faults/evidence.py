@@ -16,7 +16,7 @@ from hvtrain.trace.weights import Checked
 # What a replay found on one rank, as JSON. Its keys are at least:
 #   losses, gradients: the origins of the non-finite values that reached those
 #   mismatches:        the transfers that changed again
-Findings = dict[str, Any]
+Replayed = dict[str, Any]
 
 
 class Learner(NamedTuple):
@@ -91,11 +91,11 @@ class Evidence:
         """Called once the readout has been fetched."""
         return Row(self.step, Flag.CLOSING)
 
-    def replay(self, *, unscaled: bool = False) -> Findings:
+    def replay(self, *, unscaled: bool = False) -> Replayed:
         """Repeat the step serially, following every operation. All ranks call this together."""
         raise NotImplementedError
 
-    def explain(self, symptom: str, findings: list[Findings], *, scaled: bool) -> Report | None:
+    def explain(self, symptom: str, replays: list[Replayed], *, scaled: bool) -> Report | None:
         """For non-finite "losses" or "gradients" whose origin the replay did not find."""
         raise NotImplementedError
 

@@ -27,7 +27,7 @@ class FaultLog:
     def __init__(
         self, mesh: Mesh, output_dir: Path | None, on_finding: Mapping[str, str] | None = None
     ) -> None:
-        self._mesh, self._output_dir, self.on_finding = (
+        self._mesh, self.output_dir, self.on_finding = (
             mesh,
             output_dir,
             check_on_finding(on_finding),
@@ -72,7 +72,7 @@ class FaultLog:
         self._fit_advice(report, next(filter(None, (own["runaway"] for own in gathered)), None))
         if not report["fatal"]:
             self.findings = [*self.findings[-_FINDINGS_KEPT + 1 :], report]
-        path = write_report(report, self._output_dir) if mesh.rank == 0 else None
+        path = write_report(report, self.output_dir) if mesh.rank == 0 else None
         if mesh.rank == 0 and not report["fatal"]:
             log.warning("%s: %s %s", report["kind"], report["message"], report["advice"])
         elif path is not None:
@@ -89,7 +89,7 @@ class FaultLog:
         report["advice"] = " ".join(fitting)
 
     def _save_batches(self, report: Report, batches: list[Any]) -> str | None:
-        if self._output_dir is None:
+        if self.output_dir is None:
             return None
         tensors: dict[str, torch.Tensor] = {}
         for index, batch in enumerate(batches):
@@ -101,9 +101,9 @@ class FaultLog:
                 tensors.update(zip(names, copies, strict=True))
         name = f"step-{report['step']:08d}-rank-{self._mesh.rank}.batch.pt"
         try:
-            (self._output_dir / "faults").mkdir(parents=True, exist_ok=True)
+            (self.output_dir / "faults").mkdir(parents=True, exist_ok=True)
             contents = {"version": BATCH_VERSION, "tensors": tensors}
-            torch.save(contents, self._output_dir / "faults" / name)
+            torch.save(contents, self.output_dir / "faults" / name)
         except (OSError, RuntimeError) as error:
             log.warning("could not save the offending batch: %s", error)
             return None

@@ -12,7 +12,7 @@ from hvtrain.comm.progress import Position
 from hvtrain.errors import InputError
 from hvtrain.faults.exceptions import Failure, headline
 from hvtrain.faults.watchdog import set_up_guard
-from hvtrain.optim.levels import OptLevel
+from hvtrain.optim.levels import LEVELS, OptLevel
 from hvtrain.optim.masters import MasterWeights
 from hvtrain.pipeline.channels.connect import Connector, choose_transport
 from hvtrain.pipeline.channels.router import Edge, Router
@@ -114,6 +114,7 @@ class SplitModel:
         """As advice would spell them, so that it does not."""
         is_on = {
             "recompute=True": len(self.layout.recomputed) == self.layout.stages,
+            "opt_level='bf16'": self.precision == LEVELS["bf16"],
             "HVTRAIN_TRANSPORT=host": os.environ.get("HVTRAIN_TRANSPORT") == "host",
             "HVTRAIN_CHECK_STREAMS=1": os.environ.get("HVTRAIN_CHECK_STREAMS") == "1"
             and self._device.torch_device.type == "cpu",

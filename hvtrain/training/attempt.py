@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hvtrain.faults.evidence import Evidence, Findings, Learner, Mark, Share
+from hvtrain.faults.evidence import Evidence, Learner, Mark, Replayed, Share
 from hvtrain.faults.exceptions import Failure, is_out_of_memory, own_error
 from hvtrain.faults.origins import oversized_report
 from hvtrain.faults.races import vanished_report
@@ -129,7 +129,7 @@ class Attempt(Evidence):
             squares[bucket.stage] += norm * norm
         return {stage: math.sqrt(square) for stage, square in squares.items()}
 
-    def replay(self, *, unscaled: bool = False) -> Findings:
+    def replay(self, *, unscaled: bool = False) -> Replayed:
         probes, buckets = BoundaryProbes(readout := Readout()), self._gradients.buckets
         is_own = all(b.group.size == 1 or b in self._own_norms for b in buckets)
         self._marks_before_replay = self._marks_before_replay or (self.marks() if is_own else [])
@@ -154,14 +154,14 @@ class Attempt(Evidence):
             "examples": examples[:_EXAMPLES_NAMED],
         }
 
-    def explain(self, symptom: str, findings: list[Findings], *, scaled: bool) -> Report | None:
+    def explain(self, symptom: str, replays: list[Replayed], *, scaled: bool) -> Report | None:
         if scaled:
             return None
         ranks, seen = self.first_sighting()
-        if symptom == "gradients" and any(found["oversized"] for found in findings):
+        if symptom == "gradients" and any(found["oversized"] for found in replays):
             return oversized_report(self.step, ranks, seen.get("stage"))
         phase = "forward" if symptom == "losses" else "backward"
-        for error in filter(None, (found["error"] for found in findings)):
+        for error in filter(None, (found["error"] for found in replays)):
             return make_report(  # an error inside diagnosis must not hide the fault
                 f"nonfinite-{phase}",
                 f"the {phase} pass made a value that is not finite. The replay that would have "
@@ -270,8 +270,8 @@ class Attempt(Evidence):
                 sightings.append({"stage": stage, "phase": "backward", "order": [3, 0, -stage, 1]})
         sent_back = [seen for seen in sightings if seen["order"][0] == 1]
         for order, place, size in sorted(self._marks_before_replay, key=lambda mark: mark.order):
-            if "module" in place and not math.isfinite(size):
-                module = place["module"].rpartition(".")[0] or place["module"]
+            if (name := str(place.get("module", ""))) and not math.isfinite(size):
+                module = name.rpartition(".")[0] or name
                 for seen in (seen for seen in sent_back if seen["stage"] == place["stage"]):
                     seen.setdefault("module", module)
                 sightings.append(place | {"module": module, "order": order})

@@ -8,19 +8,22 @@ from torch import Tensor, nn
 
 from hvtrain.comm.mesh import Mesh
 from hvtrain.devices.choose import device_of
-from hvtrain.faults.evidence import Evidence, Findings
+from hvtrain.faults.evidence import Evidence, Learner, Mark, Replayed, Share
 from hvtrain.faults.origins import oversized_report
 from hvtrain.faults.races import race_report, vanished_report
 from hvtrain.faults.report import Report
 from hvtrain.faults.status import Flag, Row
-from hvtrain.trace.readout import Readings
+from hvtrain.trace.readout import Readings, Readout
 from hvtrain.trace.weights import confirm_nonfinite
 from hvtrain.watching import reports
 from hvtrain.watching.backwards import Backwards
+from hvtrain.watching.blame import blame_gradient, blame_loss
 from hvtrain.watching.copies import Copies
+from hvtrain.watching.own_gradients import OwnGradients
 from hvtrain.watching.passes import Passes
-from hvtrain.watching.probes import Probe, Stages, gradient_norms
+from hvtrain.watching.probes import Probe, Stages, gradient_norms, unobserved
 from hvtrain.watching.replay import Replay
+from hvtrain.watching.shards import local
 from hvtrain.watching.weights import Weights
 
 
@@ -34,6 +37,8 @@ class Watched(NamedTuple):
     passes: Passes
     backwards: Backwards
     copies: Copies
+    replay: Replay
+    own_gradients: OwnGradients
 
 
 class Scale(NamedTuple):
@@ -51,7 +56,8 @@ class WatchedStep(Evidence):
         weights = watched.weights
         super().__init__(watched.mesh, step, weights.parameters(), weights.without_masks)
         self._watched, self.closing, self._scale = watched, scale is None, scale or Scale()
-        self._replay = Replay(watched.model, watched.passes, watched.copies, self.mesh.progress)
+        self.learners, self.devices = weights.learners(), watched.stages.devices
+        self.shared_buffers = weights.shared_buffers() if self.closing else ()
 
     def probe(self) -> None:
         watched, scale = self._watched, self._scale.value
@@ -61,13 +67,14 @@ class WatchedStep(Evidence):
         norms = [] if self.closing else gradient_norms(watched.weights.updated())
         self._norms = [(probe.device, probe.read(self.readout)) for probe in norms]
         self._backwards = [
-            (done.microbatch, self._read(done.losses), self._read(done.norms))
+            (done, self._read(done.losses), self._read(done.norms))
             for done in (() if self.closing else watched.backwards.done)
         ]
         self._scales = [scale]
         if isinstance(scale, Tensor):
             self._scales = self.readout.add(device_of(scale), [scale.reshape(())])
         watched.copies.read(self.readout)
+        self._own = self._read_own(self.readout)
 
     def row(self) -> Row:
         watched, backwards = self._watched, self._backwards
@@ -91,59 +98,126 @@ class WatchedStep(Evidence):
         flags = sum(flag for flag, holds in facts.items() if holds)
         return Row(self.step, flags, abandoned=0 if self.closing else watched.passes.abandoned())
 
-    def replay(self, *, unscaled: bool = False) -> Findings:
+    def replay(self, *, unscaled: bool = False) -> Replayed:
         """With what the step itself showed, and whether the replay repeated all of it."""
-        watched, findings = self._watched, self._replay.trace(self._bad_losses)
-        reached = [record for record in watched.passes.kept if record.reached]
-        if unscaled and not all(record.unscaled for record in reached):
-            findings |= {"gradients": [], "outside": []}
-        for origin in (*findings["losses"], *findings["gradients"]):
-            origin["stage"] = watched.stages.of_module(origin.get("name") or origin["module"])
-        bad_loss = Flag.NONFINITE_LOSS in self.status.flags
+        watched, bad_loss = self._watched, Flag.NONFINITE_LOSS in self.status.flags
         bad = self._bad_losses if bad_loss else self._bad_backwards
+        reached = [record for record in watched.passes.kept if record.reached]
+        own = watched.replay.trace(backward=not bad_loss, scale=self.scale if unscaled else 1)
+        others = [] if unscaled else watched.replay.trace_others(backward=not bad_loss)
+        found: Replayed = {"losses": [], "gradients": [], "outside": None}
+        if bad_loss:
+            found |= blame_loss(own, others, bad[0].passes if bad else ())
+        else:
+            found |= blame_gradient(own, others)
+        with unobserved():
+            watched.copies.read(readout := Readout())
+            readout.fetch()
         spoilt = confirm_nonfinite(watched.weights.gradients())
-        chained = any(not record.gradients for record in reached)
+        unfed = any(not record.gradients for record in reached)
         gap = None
         if watched.passes.lost:
             gap = "the step's earliest micro-batches were too large to keep"
-        elif watched.backwards.bypassed or chained or not watched.backwards.done:
+        elif watched.backwards.bypassed or unfed or not watched.backwards.done:
             gap = "the loss does not depend on the weights through the model's output alone"
-        return findings | {
+        return found | {
+            "mismatches": watched.copies.mismatches(),
+            "links": watched.copies.links(),
+            "error": watched.replay.error,
+            "chained": not bad_loss and any(record.computed for record in reached),
             "seen": bool(bad),
-            "microbatch": bad[0] if bad else None,
+            "microbatch": bad[0].microbatch if bad else None,
             "parameter": spoilt[-1]["name"] if spoilt else None,
             "gap": gap,
         }
 
-    def explain(self, symptom: str, findings: list[Findings], *, scaled: bool) -> Report | None:
+    def explain(self, symptom: str, replays: list[Replayed], *, scaled: bool) -> Report | None:
         step, phase = self.step, "forward" if symptom == "losses" else "backward"
-        outside = {
-            rank: places[0]
-            for rank, found in enumerate(findings)
-            if (places := [seen for seen in found["outside"] if seen["phase"] == phase])
-        }
-        if outside and not any(found["gap"] for found in findings):
+        outside = {rank: own["outside"] for rank, own in enumerate(replays) if own["outside"]}
+        if outside and not any(found["gap"] or found["error"] for found in replays):
             # A race may have given the loss finite values that were wrong.
             race = self.find_race()
             return race or reports.loss_function_report(step, list(outside), outside[min(outside)])
         if scaled:
             return None
-        ranks = [rank for rank, found in enumerate(findings) if found["seen"]]
+        ranks = [rank for rank, found in enumerate(replays) if found["seen"]]
         holders = self.status.ranks_with(Flag.NONFINITE_GRADIENT)
-        first = findings[(ranks or holders)[0]]
-        if phase == "backward" and not any(found["parameter"] for found in findings):
+        first = replays[(ranks or holders)[0]]
+        if phase == "backward" and not any(found["parameter"] for found in replays):
             return oversized_report(step, holders, None)
-        for found in findings:
+        for found in replays:
             if gap := found["gap"] or (found["error"] and f"it failed with {found['error']}"):
                 return reports.untraced_report(step, ranks or holders, phase, first, gap)
         if not ranks:
             return reports.after_backward_report(step, holders, first["parameter"])
+        if any(found["chained"] for found in replays):
+            gap = "the gradient also passed through code before a call"
+            return reports.untraced_report(step, ranks, phase, first, gap)
         seen = {"microbatch": first["microbatch"], "phase": phase}
-        return self.find_race() or vanished_report(step, ranks, symptom, seen, own_loop=True)
+        spoilt = next((name for name, [norm] in self._own if not math.isfinite(norm)), None)
+        if makers := {r: n for r, n in enumerate(self.mesh.world.gather(spoilt)) if n}:
+            ranks, name = list(makers), makers[min(makers)]  # the reduction has spread it since
+            seen["module"] = name.rpartition(".")[0] or name if phase == "backward" else None
+        return self.find_race() or vanished_report(self, ranks, symptom, seen)
 
     def find_race(self) -> Report | None:
-        races = enumerate(self.mesh.world.gather(self._replay.find_race()))
+        races = enumerate(self.mesh.world.gather(self._watched.replay.find_race()))
         return next((race_report(self.step, rank, race) for rank, race in races if race), None)
+
+    def share(self) -> Share:
+        return self._share_of(self._own)
+
+    def marks(self) -> list[Mark]:
+        return self._marks_of(self._own)
+
+    def repeat(self) -> tuple[Share, list[Mark]] | None:
+        watched = self._watched
+        if watched.replay.sharded:
+            return None
+        watched.replay.trace(backward=True)
+        with unobserved():
+            own = self._read_own(readout := Readout())
+            readout.fetch()
+        is_whole = not (watched.passes.lost or watched.backwards.bypassed or watched.replay.error)
+        is_whole &= not any(record.unscaled or record.computed for record in watched.passes.kept)
+        is_whole &= [name for name, _ in own] == [name for name, _ in self._own]
+        return (self._share_of(own), self._marks_of(own)) if is_whole else None
+
+    def gradient_of(self, learner: Learner) -> tuple[Tensor | None, float]:
+        gradient = self._watched.weights.held[learner.number].grad
+        return None if gradient is None else local(gradient), 1.0
+
+    def got_gradient(self, learner: Learner) -> bool:
+        return self.gradient_of(learner)[0] is not None
+
+    def batch_tensors(self) -> list[Tensor]:
+        first = next(iter(self._watched.passes.kept), None)
+        return first.given() + first.targets if first else []
+
+    def randomness(self) -> bytes:
+        return next((record.drawn_from for record in self._watched.passes.kept), b"")
+
+    def _share_of(self, own: list[tuple[str, Readings]]) -> Share:
+        """The loss is taken for a mean over the first input's rows."""
+        firsts = (next(iter(record.given()), None) for record in self._watched.passes.kept)
+        examples = sum(len(t) for t in firsts if t is not None and t.dim()) or 1
+        norms = [norm for _, [norm] in own] or self.norms.values()
+        return Share(
+            self.loss * examples, examples, math.hypot(*norms) / (self.scale or 1) * examples
+        )
+
+    def _marks_of(self, own: list[tuple[str, Readings]]) -> list[Mark]:
+        sizes: dict[str, float] = defaultdict(float)
+        for name, [norm] in own:
+            sizes[name] = math.hypot(sizes[name], norm)
+        stages = {item.name: item.stage for item in self.learners}
+        return [
+            Mark([order], {"module": name, "stage": stages.get(name), "phase": "backward"}, size)
+            for order, (name, size) in enumerate(sizes.items())
+        ]
+
+    def _read_own(self, readout: Readout) -> list[tuple[str, Readings]]:
+        return [(name, probe.read(readout)) for name, probe in self._watched.own_gradients.take()]
 
     def _read(self, probes: list[Probe]) -> list[Readings]:
         return [probe.read(self.readout) for probe in probes]

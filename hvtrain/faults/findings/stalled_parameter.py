@@ -6,6 +6,7 @@ in the steps in which its module runs, so that a rare expert or another task's h
 
 import math
 from collections import Counter, defaultdict
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,8 +42,8 @@ _CAUSES = {
     "rounded": (
         "get gradients but never change, because they are stored in {dtype}, which rounds each "
         "update away",
-        "Keep the weights in float32, as model.float() does, and compute in half precision with "
-        "opt_level 'bf16' or 'O2', or with autocast.",
+        "Keep the weights in float32: call model.float() before training. Autocast, as in "
+        "opt_level='bf16', still computes in half precision.",
     ),
     "absent": (
         "get gradients but never change, because no optimizer holds them",
@@ -52,9 +53,15 @@ _CAUSES = {
 
 
 class _Ran:
-    """A forward pre-hook. It is a class so that the model can still be pickled."""
+    """A forward pre-hook."""
 
     seen = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (
+            nullcontext(),
+            "__exit__",
+        )  # a copy of the model gets one that does nothing
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not torch.compiler.is_compiling():

@@ -54,7 +54,7 @@ class Straggler(Finding):
         self._window.append(summaries)
         if len(self._window) < WINDOW:
             return None
-        times = np.array(self._window)  # by step, rank and phase
+        times: Any = np.array(self._window)  # by step, rank and phase
         self._window = []
         by_stage, self._by_stage = self._by_stage, defaultdict(float)
         found = _slowest(times[..., 1:], times[..., 0].min(1).sum(), evidence.mesh.columns)
