@@ -5,7 +5,6 @@ from collections import deque
 from typing import Any
 
 from hvtrain.faults.evidence import Evidence
-from hvtrain.faults.status import Flag
 from hvtrain.trace.boundaries import BoundaryProbes
 
 STEPS_KEPT = 200
@@ -34,11 +33,9 @@ class History:
                 ranges[crossing.phase] = [_worst(min, known[0], low), _worst(max, known[1], high)]
         if self._steps and self._steps[-1]["step"] == evidence.step:
             self._steps.pop()  # the step has been tried again
-        flags = evidence.status.flags
         self._steps.append(
             {"step": evidence.step, "loss": loss, "loss_scale": loss_scale, "stages": stages}
             | {"rate": evidence.rate(), "weights": evidence.weight_norm}
-            | {"overflow": Flag.NONFINITE_GRADIENT | Flag.SCALE_CAN_FALL in flags}
         )
         self._load.append(
             [evidence.step, round(sum(evidence.seconds.values()), 5), evidence.memory]

@@ -16,7 +16,9 @@ from hvtrain.cli.report import charts
 from hvtrain.cli.report.reading import read_faults
 from hvtrain.faults.report import make_report, write_report
 from tests.cli.in_process import hvtrain_command
+from tests.faults import unchecked
 from tests.launch import ROOT, launch, on_ranks
+from tests.toys import make_trainer, mlp, vector_batch
 
 MARKUP = '<img src=x onerror="document.title=1"> [red]{{ 7*7 }}\x1b[2J'
 
@@ -85,7 +87,7 @@ def edit_verdict(folder, change):
     path.write_text(json.dumps(values))
 
 
-def assert_shows_the_fault(folder):
+def assert_shows_the_fault(folder, ranks=1):
     ran = hvtrain_command("report", folder)
     assert ran.code == 0
     assert ran.out.startswith("nonfinite-forward: step 6")
@@ -94,8 +96,8 @@ def assert_shows_the_fault(folder):
     assert page.text.index("'squash' made nan") < page.text.index("Where it began")
     assert page.cells()[:24] == "cccc" + "ccoc" + "ccrc" + 3 * "ccrc"
     assert page.cells()[24:36] == "occc" + "rccc" + "rccc"
-    # Loss and scale, three norms, and two boundaries each way.
-    assert sum(tag == "svg" for tag, _ in page.elements) == 9
+    # Loss, rate and weights; three norms and two boundaries each way; each rank's time and memory.
+    assert sum(tag == "svg" for tag, _ in page.elements) == 10 + 2 * ranks
 
 
 def test_a_real_fault_is_shown_where_it_was_born(run):
@@ -109,7 +111,7 @@ def test_a_real_fault_is_shown_where_it_was_born(run):
 @pytest.mark.exhaustive
 def test_the_evidence_of_several_ranks_makes_the_same_page(tmp_path):
     launch("gloo", 3, *on_ranks(train_until_a_fault, tmp_path, "yes"))
-    assert_shows_the_fault(tmp_path)
+    assert_shows_the_fault(tmp_path, ranks=3)
 
 
 def test_charts_plot_the_recorded_values(run):
@@ -131,6 +133,32 @@ def test_a_mask_is_not_shown_as_spread(run):
     mask |= {"min": "-inf", "max": 0.0}
     edit_verdict(run, lambda r: r["evidence"]["context"]["0"]["nonfinite_transfers"].append(mask))
     assert_shows_the_fault(run)
+
+
+def test_findings_are_shown_without_a_fatal_fault_and_overflows_are_routine(tmp_path):
+    model, loader = mlp(), [vector_batch(step) for step in range(40)]
+    model[1][0].weight.register_hook(torch.zeros_like)
+    options = {"opt_level": "O2", "output_dir": tmp_path}
+    with unchecked():
+        trainer = make_trainer(model, lambda out, y: 9 * nn.functional.mse_loss(out, y), **options)
+        trainer.fit(loader, 90)
+    assert hvtrain_command("report", tmp_path).out.startswith("No fault stopped the run")
+    page = page_of(tmp_path)
+    assert "get a gradient that is exactly zero: '1.0.weight'" in page.text
+    marks = [own.get("class") for tag, own in page.elements if tag == "path"]
+    assert "overflow" in marks
+    assert "nonfinite" not in marks
+    assert "{" not in page.text.partition("no fault stopped the run")[2]  # no raw JSON
+
+
+def test_an_axis_tells_its_ends_apart(run):
+    def flatten(report):
+        for step in report["evidence"]["history"]["0"]:
+            step["loss"] = 2170 + step["step"] / 20
+
+    edit_verdict(run, flatten)
+    chart = charts.chart_history(read_faults(run)[0][0], []).run[0]
+    assert [label for _, label in chart.levels] == ["2170.1", "2170.3"]
 
 
 def test_a_report_with_only_stacks_is_shown(tmp_path):

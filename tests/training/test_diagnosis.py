@@ -183,7 +183,7 @@ def test_a_nan_that_does_not_recur_is_not_blamed_on_the_arithmetic(trace, module
     model, calls = mlp(), iter([1, torch.nan] + [1] * 9)
     model[1][0].register_forward_hook(lambda _, __, output: output * next(calls))
     report = fault_of(make_trainer(model, trace=trace).step, *vector_batch(0))
-    assert_fault(report, "stream-race", stage=0, microbatch=1, module=module)
+    assert_fault(report, "unrepeatable-result", stage=0, microbatch=1, module=module)
 
 
 def test_an_error_inside_the_replay_does_not_hide_the_fault():

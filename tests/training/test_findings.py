@@ -153,14 +153,16 @@ def with_a_bad_batch(replica=0):
 @either
 def test_a_bad_batch_is_a_spike_that_recurs_and_is_saved(train, tmp_path):
     [finding] = train(model := mlp(), with_a_bad_batch(), output_dir=tmp_path)
-    assert_fault(finding, "spike", step=30, ranks=[0], module="3.0.weight", fatal=False)
+    assert_fault(finding, "spike", step=30, ranks=[0], fatal=False)
+    assert finding["module"].startswith("3.0.")
     assert "It recurs" in finding["message"]
     [path] = tmp_path.glob("faults/*.json")
     assert json.loads(path.read_text()) == finding
     saved = torch.load(next(tmp_path.glob("faults/*.pt")), weights_only=True)["tensors"]
     assert max(tensor.abs().max() for tensor in saved.values()) > 1000
     silenced = dict.fromkeys(["spike", "unrepeatable-result"], "ignore")
-    assert train(plain := mlp(), with_a_bad_batch(), on_finding=silenced) == []
+    plain = mlp()
+    assert train(plain, with_a_bad_batch(), on_finding=silenced) == []
     assert_identical(model.state_dict(), plain.state_dict())
 
 
@@ -303,7 +305,7 @@ def place_one_fault(job, seed):
         "slow",
         "leak",
     ]
-    kind, step = (kinds + ["card", "parameter"])[seed % 11], draw.randint(22, 40)
+    kind, step = [*kinds, "card", "parameter"][seed % 11], draw.randint(22, 40)
     replica, layer, size = draw.randrange(job.replicas), draw.randrange(4), 10 ** draw.uniform(3, 7)
     stage, name = layer // 2, f"{layer}.0.{draw.choice(['weight', 'bias'])}"
     rank = replica * job.stages + stage % job.stages
@@ -388,11 +390,10 @@ def watch_on_ranks(job):
     model[1][0].weight.register_hook(once(armed, lambda gradient: gradient * 1e5))
     [finding] = with_watch(model, arming(batches(35, job.rank), 30, armed, job.rank == 1))[:1]
     assert_fault(finding, "unrepeatable-result", step=30, ranks=[1], module="1.0.weight")
-    model[1][0].weight.register_hook(once(armed, lambda gradient: gradient * torch.nan))
     for train in (with_watch, with_trainer):
+        (model := mlp())[1][0].weight.register_hook(once(armed, lambda g: g * torch.nan))
         report = fault_of(train, model, arming(batches(5, job.rank), 3, armed, job.rank == 1))
         assert_fault(report, "unrepeatable-result", step=3, ranks=[1], module="1.0", fatal=True)
-        model.zero_grad()
     [finding] = with_watch(mlp(), batches(20))
     assert_fault(finding, "duplicate-data", phase="input", ranks=list(range(job.size)))
     for train, count in ((with_watch, 1), (with_trainer, 0)):

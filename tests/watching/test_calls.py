@@ -145,10 +145,10 @@ def test_a_nan_born_between_parts_is_laid_on_the_code_between_them():
     assert "the output of 'encoder'" in report["message"]
 
 
-def test_a_nan_in_a_part_that_does_not_recur_is_a_race_and_not_the_next_parts_input():
+def test_a_nan_in_a_part_that_does_not_recur_is_not_laid_on_the_next_parts_input():
     poison = iter([torch.nan])
     model = InParts(mlp().append(Apply(lambda x: x * next(poison, 1.0))))
-    assert_report(fault_in(model, train_in_parts), "stream-race", step=1)
+    assert_report(fault_in(model, train_in_parts), "unrepeatable-result", step=1)
 
 
 @pytest.mark.parametrize("broken", [False, True])

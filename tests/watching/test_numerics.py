@@ -143,11 +143,11 @@ def test_a_gradient_spoilt_after_backward_is_told_from_a_race():
     )
 
 
-def test_a_nan_that_does_not_recur_is_a_race():
+def test_a_nan_that_does_not_recur_is_unrepeatable():
     poison = iter([1.0, torch.nan])
     model = mlp().append(Apply(lambda x: x * next(poison, 1.0)))
     report = fault_in(model)
-    assert_report(report, "stream-race", step=2)
+    assert_report(report, "unrepeatable-result", step=2)
 
 
 def test_a_micro_batch_that_was_not_kept_is_still_named(monkeypatch):

@@ -1,6 +1,7 @@
 """The geometry of small charts over steps. The template turns it into SVG."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -20,8 +21,9 @@ Ranges = dict[int, tuple[float, float]]  # by step; a single value is a range of
 class Chart:
     title: str
     outline: str  # an SVG path, broken wherever a value is not finite
-    nonfinite: list[tuple[float, int]]  # x and step, like the next two
+    nonfinite: list[tuple[float, int]]  # x and step, like the next three
     events: list[tuple[float, int]]
+    overflows: list[tuple[float, int]]
     steps: list[tuple[float, int]]
     levels: list[tuple[float, str]]  # y and label
 
@@ -30,6 +32,7 @@ class Chart:
 class Charts:
     run: list[Chart]
     stages: dict[int, list[Chart | None]]
+    ranks: dict[int, list[Chart | None]]
     last_step: int
 
 
@@ -41,11 +44,15 @@ def chart_history(fault: Fault, event_steps: Iterable[int | None]) -> Charts | N
     first, last = min(steps), max(steps)
     events = sorted({s for s in event_steps if s is not None and first <= s <= last})
 
+    scales = {int(record["step"]): float(record.get("loss_scale") or 1) for record in records}
+    overflows = [step for step, scale in scales.items() if scales.get(step + 1, scale) == scale / 2]
+
+    def draw(title: str, values: Iterable[tuple[int, Any]]) -> Chart | None:
+        ranges = {step: _range(v) for step, v in values if v is not None and first <= step <= last}
+        return _chart(title, ranges, (first, last), events, overflows) if ranges else None
+
     def chart(title: str, key: str, entries: Sequence[Mapping[str, Any]]) -> Chart | None:
-        ranges = {
-            s: _range(e[key]) for s, e in zip(steps, entries, strict=True) if e.get(key) is not None
-        }
-        return _chart(title, ranges, (first, last), events) if ranges else None
+        return draw(title, zip(steps, (entry.get(key) for entry in entries), strict=True))
 
     by_stage = [record.get("stages", {}) for record in records]
     stages = {}
@@ -56,8 +63,24 @@ def chart_history(fault: Fault, event_steps: Iterable[int | None]) -> Charts | N
             chart("Gradients sent back, with loss scale", "backward", entries),
             chart("Norm of the weights' gradients", "norm", entries),
         ]
-    run = [chart("Loss", "loss", records), chart("Loss scale", "loss_scale", records)]
-    return Charts([own for own in run if own], stages, last)
+    squares: dict[int, float] = defaultdict(float)  # each rank of the replica has its own weights
+    for step, record in zip(steps, records, strict=True):
+        if record.get("weights") is not None:
+            squares[step] += float(record["weights"]) ** 2
+    run = [
+        chart("Loss", "loss", records),
+        chart("Loss scale", "loss_scale", records) if set(scales.values()) != {1} else None,
+        chart("Learning rate", "rate", records),
+        draw("Norm of the weights", ((step, square**0.5) for step, square in squares.items())),
+    ]
+    ranks = {
+        int(rank): [
+            draw("Own work, in ms", ((step, 1000 * seconds) for step, seconds, _ in load[1:])),
+            draw("Memory in use, in MiB", ((step, used / 2**20) for step, _, used in load)),
+        ]
+        for rank, load in (fault.evidence.get("load") or {}).items()
+    }
+    return Charts([own for own in run if own], stages, ranks, last)
 
 
 def _range(value: Any) -> tuple[float, float]:
@@ -65,7 +88,9 @@ def _range(value: Any) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def _chart(title: str, ranges: Ranges, span: tuple[int, int], events: list[int]) -> Chart:
+def _chart(
+    title: str, ranges: Ranges, span: tuple[int, int], events: list[int], overflows: list[int]
+) -> Chart:
     def x(step: int) -> float:
         return round(LEFT + (RIGHT - LEFT) * _fraction(step, *span), 1)
 
@@ -75,6 +100,8 @@ def _chart(title: str, ranges: Ranges, span: tuple[int, int], events: list[int])
     values = [value for step in ranges if is_finite(step) for value in ranges[step]]
     stretch = _stretch(values)
     low, high = min(values, default=0.0), max(values, default=0.0)
+    if high - low < 1e-5 * max(abs(low), abs(high)):  # only rounding, which is not worth a slope
+        high = low
     scale = stretch or float
 
     def y(value: float) -> float:
@@ -89,13 +116,15 @@ def _chart(title: str, ranges: Ranges, span: tuple[int, int], events: list[int])
     levels = [low, high] if values else []
     if low < 0 < high and TOP + 12 < y(0) < BOTTOM - 12:
         levels.append(0.0)
+    spoilt = [step for step in sorted(ranges) if not is_finite(step)]
     return Chart(
         title + " (log-like axis)" * bool(stretch),
         "".join(outlines),
-        [(x(step), step) for step in sorted(ranges) if not is_finite(step)],
+        [(x(step), step) for step in spoilt if step not in overflows],
         [(x(step), step) for step in events],
+        [(x(step), step) for step in spoilt if step in overflows],
         [(x(step), step) for step in sorted(set(span))],
-        [(y(value), _label(value)) for value in sorted(set(levels))],
+        [(y(value), label) for value, label in _labels(sorted(set(levels)))],
     )
 
 
@@ -111,5 +140,13 @@ def _fraction(value: float, low: float, high: float) -> float:
     return (value / 2 - low / 2) / (high / 2 - low / 2) if high / 2 > low / 2 else 0.5
 
 
-def _label(value: float) -> str:
-    return f"{value:.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"
+def _labels(values: list[float]) -> list[tuple[float, str]]:
+    """With as many digits as it takes to tell them apart."""
+    for digits in range(3, 8):
+        whole = (100 <= abs(value) < 1e6 and abs(value) >= 10 ** (digits - 1) for value in values)
+        labels = [
+            f"{v:.0f}" if w else f"{v:.{digits}g}" for v, w in zip(values, whole, strict=True)
+        ]
+        if len(set(labels)) == len(labels):
+            break
+    return list(zip(values, labels, strict=True))

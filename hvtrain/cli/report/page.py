@@ -1,7 +1,6 @@
 """Fill the page's template. Everything in it is escaped, and it loads nothing."""
 
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any, TypeVar
@@ -13,16 +12,19 @@ from hvtrain.cli.report.spread import PASSES, Spread, find_spread
 PAGE_VERSION = 1
 PAGE_MARK = 'name="generator" content="hvtrain report'
 MAX_DETAILED = 50
-_DRAWN = ("history", "context")
+_DRAWN = ("history", "context", "load")
+_SURVIVED = ("out-of-memory", "bad-input", "nonfinite")  # any other that is not fatal is a finding
 _MAX_CHARACTERS = 20_000  # of one piece of evidence
+_MAX_DEPTH, _MAX_ROWS = 5, 200
 T = TypeVar("T")
+Rows = list[tuple[str, Any]]
 
 
 @dataclass(frozen=True)
 class Section:
     fault: Fault
     spread: Spread | None
-    evidence: list[tuple[str, str]]
+    evidence: Rows
 
 
 def from_evidence(fault: Fault, read: Callable[[Fault], T], problems: list[str]) -> T | None:
@@ -43,9 +45,12 @@ def render_page(title: str, faults: list[Fault], problems: list[str], timeline: 
         Section(
             fault,
             from_evidence(fault, find_spread, problems),
-            from_evidence(fault, lambda own: list(_evidence(own)), problems) or [],
+            from_evidence(fault, _evidence, problems) or [],
         )
         for fault in faults[:MAX_DETAILED]
+    ]
+    findings = [
+        s for s in sections[1:] if not (s.fault.fatal or s.fault.kind.startswith(_SURVIVED))
     ]
     survived = [fault.step for fault in faults if not fault.fatal]
     # A watchdog's report has no history, but an earlier event's may still show the run.
@@ -62,7 +67,8 @@ def render_page(title: str, faults: list[Fault], problems: list[str], timeline: 
         version=PAGE_VERSION,
         title=title,
         verdict=sections[0],
-        others=sections[1:],
+        findings=findings,
+        others=[own for own in sections[1:] if own not in findings],
         undetailed=faults[MAX_DETAILED:],
         history=history,
         problems=problems,
@@ -72,21 +78,25 @@ def render_page(title: str, faults: list[Fault], problems: list[str], timeline: 
     )
 
 
-def _evidence(fault: Fault) -> Iterator[tuple[str, str]]:
-    for key, value in fault.evidence.items():
-        if key not in _DRAWN:
-            yield from ((name, text[:_MAX_CHARACTERS]) for name, text in _flatten(key, value))
+def _evidence(fault: Fault) -> Rows:
+    return [_row(key, value) for key, value in fault.evidence.items() if key not in _DRAWN]
 
 
-def _flatten(name: str, value: Any) -> Iterator[tuple[str, str]]:
-    """Opened up just far enough for stacks and tracebacks to keep their lines."""
-    inner = value.items() if isinstance(value, dict) else None
+def _row(name: object, value: Any, depth: int = _MAX_DEPTH) -> tuple[str, Any]:
+    """A text, or the rows of a table within the table."""
+    label = str(name).replace("_", " ")
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        inner = dict(enumerate(value)).items()
-    if inner is not None and "\\n" in json.dumps(value):
-        for key, item in inner:
-            yield from _flatten(f"{name} {key}", item)
-    elif isinstance(value, list) and value and all(isinstance(item, str) for item in value):
-        yield name, "\n".join(item.rstrip("\n") for item in value)
-    else:
-        yield name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        value = dict(enumerate(value, start=1))
+    if isinstance(value, dict) and depth:
+        filled = [item for item in value.items() if item[1] not in (None, [], {})][:_MAX_ROWS]
+        return label, [_row(key, item, depth - 1) for key, item in filled]
+    return label, _text(value)[:_MAX_CHARACTERS]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        parts = [f"({_text(v)})" if isinstance(v, list) else _text(v).rstrip("\n") for v in value]
+        return ("\n" if any("\n" in str(item) for item in value) else ", ").join(parts)
+    if value is None or isinstance(value, bool):
+        return {None: "unknown", True: "yes", False: "no"}[value]
+    return f"{value:.6g}" if isinstance(value, float) else str(value)

@@ -52,9 +52,15 @@ def find_spread(fault: Fault) -> Spread | None:
         return None
     _, stages, microbatches = shape
     reached: dict[Place, list[str]] = {}
+    is_scaled = any(
+        float(steps[-1].get("loss_scale") or 1) > 1 for steps in fault.by_rank("history")
+    )
     for context in fault.by_rank("context"):
         for place, seen in _sightings(context, stages - 1):
-            reached.setdefault(place, []).append(seen)
+            # Under a loss scale, the other micro-batches may simply have overflowed.
+            is_ours = place.microbatch in (fault.microbatch, *context.get("nonfinite_losses", []))
+            if is_ours or place.phase == "forward" or not is_scaled:
+                reached.setdefault(place, []).append(seen)
     phase = "forward" if fault.phase == "input" else fault.phase
     origin = None
     if phase is not None and phase in PASSES and fault.stage is not None:
