@@ -5,7 +5,7 @@ DIR := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 COMPOSE := docker compose
 
-.PHONY: setup test test-all accidents demo bench lint image lint-docker
+.PHONY: setup test test-all test-gpu accidents demo bench lint image lint-docker
 
 # Always run: the script itself knows what is missing, and returns at once when nothing is.
 setup:
@@ -16,6 +16,9 @@ test: setup
 
 test-all: setup
 	$(PYTEST) --exhaustive
+
+test-gpu: setup
+	@bash scripts/test_gpu.sh
 
 accidents: setup
 	$(BIN)/python -m pytest --exhaustive tests/training/test_accidents.py

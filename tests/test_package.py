@@ -12,7 +12,7 @@ from importlib.metadata import version
 import pytest
 
 import hvtrain
-from tests.launch import ROOT
+from tests.launch import ROOT, free_port
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 BUILD_INPUTS = ("pyproject.toml", "setup.py", "README.md", "LICENSE")
@@ -103,7 +103,9 @@ def git_url(source, folder):
 @pytest.mark.exhaustive
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_a_new_environment_runs_the_demo_without_horovod(origin, source, wheel, tmp_path, request):
+def test_a_new_environment_runs_the_demo_and_an_example_without_horovod(
+    origin, source, wheel, tmp_path, request
+):
     url = wheel.as_uri() if origin == "wheel" else git_url(source, tmp_path / "repository")
     tools = tmp_path / "environment/bin"
     run(sys.executable, "-m", "venv", tools.parent)
@@ -115,7 +117,7 @@ def test_a_new_environment_runs_the_demo_without_horovod(origin, source, wheel, 
         own_index = subprocess.run([*install, "--no-deps", f"torch=={torch}"], capture_output=True)
         if own_index.returncode:
             run(*install, "--no-deps", *index, f"torch=={torch}")
-    run(*install, f"torch=={torch}", f"hvtrain[demo] @ {url}")
+    run(*install, f"torch=={torch}", f"hvtrain[demo,pretrained] @ {url}")
 
     where = run(tools / "python", "-c", "import hvtrain; print(hvtrain.__file__)", cwd=tmp_path)
     assert where.startswith(str(tools.parent))
@@ -128,3 +130,10 @@ def test_a_new_environment_runs_the_demo_without_horovod(origin, source, wheel, 
         tools / "hvtrain", "report", ROOT / "tests/formats/run-v1", "--output", "page", cwd=tmp_path
     )
     assert "<html" in (tmp_path / "page").read_text()
+
+    shutil.copy(ROOT / "examples/finetune_causal_lm.py", tmp_path)
+    (tmp_path / "book.txt").write_text("Purple gradients nibble seven pipelines.\n" * 4)
+    flags = ["--model", "distilbert/distilgpt2", "--stages", "2", "--output_dir", "tuned"]
+    ranks = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    run(tools / "torchrun", *ranks, "finetune_causal_lm.py", "book.txt", *flags, cwd=tmp_path)
+    assert (tmp_path / "tuned/model/config.json").exists()
