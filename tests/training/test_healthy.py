@@ -1,5 +1,7 @@
 """Long healthy runs of different kinds of model, in which no finding may arise."""
 
+import json
+
 import pytest
 import torch
 
@@ -68,3 +70,22 @@ def test_no_finding_arises(name, level):
     launcher, ranks = ("mpi", 2) if level == "O0" else ("alone", 1)
     unchecked = {"HVTRAIN_CHECK_STREAMS": "0"}
     launch(launcher, ranks, *on_ranks(train, name, level, STEPS), env=unchecked, timeout=1800)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("level", ["O0", "O1", "O2", "bf16"])
+@pytest.mark.parametrize("job", ["demo", "pretrain"])
+def test_no_finding_arises_in_uniter(job, level, tmp_path):
+    command = ["demo"]
+    if job == "pretrain":
+        from tests.uniter.small_data import write_all
+
+        write_all(tmp_path)
+        command = ["train", "--config", tmp_path / "pretrain.json", "--learning_rate", 2e-3]
+    flags = ["--output_dir", tmp_path / "out", "--num_train_steps", STEPS, "--valid_steps", 1000]
+    flags += ["--opt_level", level, "--warmup_steps", 150]
+    launcher, ranks = ("mpi", 2) if level == "O0" else ("alone", 1)
+    unchecked = {"HVTRAIN_CHECK_STREAMS": "0"}
+    launch(launcher, ranks, "-m", "hvtrain", *command, *flags, env=unchecked, timeout=1800)
+    assert list(tmp_path.rglob(f"model_step_{STEPS}.pt"))
+    assert [json.loads(p.read_text())["message"] for p in tmp_path.rglob("faults/*.json")] == []
