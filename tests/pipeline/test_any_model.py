@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import hvtrain
 from hvtrain.comm.job import current_job
@@ -120,6 +121,23 @@ def differentiates_within(model, x):
         return result + torch.autograd.grad(result.sum(), first, create_graph=True)[0]
 
 
+def checkpoints_each_layer(model, x):
+    for layer in model.layers:
+        x = checkpoint(layer, x, use_reentrant=False)
+    return x
+
+
+def checkpoints_closures_reentrantly(model, x):
+    x = model.layers[0](x)
+    for layer in model.layers[1:]:
+        x = checkpoint((lambda own: lambda x: own(x))(layer), x, use_reentrant=True)
+    return x
+
+
+def checkpoints_across_the_cut(model, x):
+    return checkpoint(model.through, x, use_reentrant=False)
+
+
 def catches_everything(model, x):
     try:
         return model.through(x)
@@ -141,6 +159,12 @@ TRAPS = {
     uses_an_early_weight_again: ("'layers.0.weight'.*sample=", None),
     counts_its_calls: ("attribute 'counts'", None),
     differentiates_within: ("calls grad", "calls torch.autograd.grad"),
+    checkpoints_each_layer: (None, None),
+    checkpoints_closures_reentrantly: (None, None),
+    checkpoints_across_the_cut: (
+        "inside a function that torch.utils.checkpoint",
+        "torch.utils.checkpoint",
+    ),
     catches_everything: ("catches every exception", None),
 }
 
@@ -271,6 +295,8 @@ def on_real_ranks(stages, everything=""):
     job, schedules = hvtrain.init(stages=int(stages)), sorted(SCHEDULES)
     for index, name in enumerate(zoo.ZOO):
         for schedule in schedules if everything else [schedules[index % len(schedules)]]:
+            if "checkpointed" in name and job.stages * SCHEDULES[schedule].stages_per_worker > 4:
+                continue  # a stage would have to begin within one of its four layers
             pipe = follows_a_plain_loop(name, schedule=schedule, recompute=index % 2 == 0)
             assert any(parameter.is_meta for parameter in pipe.model.parameters())
     if job.size == 2:
@@ -285,6 +311,7 @@ def on_real_ranks(stages, everything=""):
     print("all match")
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     ("launcher", "ranks", "arguments"),
     [

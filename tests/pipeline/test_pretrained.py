@@ -1,7 +1,6 @@
 """Loading and saving through transformers, and the meta device."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -149,6 +148,7 @@ def fine_tune(name, folder):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", PRETRAINED)
 def test_a_pretrained_model_on_two_stages_by_two_replicas(name, tmp_path):
     try:
@@ -166,7 +166,6 @@ def test_a_pretrained_model_on_two_stages_by_two_replicas(name, tmp_path):
         optimizer.step()
         expected.append(loss.item())
     found = json.loads((tmp_path / "losses.json").read_text())
-    print(found, expected, file=sys.stderr)
     assert_close(found, expected, tolerance=1e-3)
     assert found[3] < found[0]
     prompt = tokenizer("translate English to German: The house is", return_tensors="pt")

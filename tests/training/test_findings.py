@@ -415,6 +415,7 @@ def campaign(stages, first, count):
         print(f"placed {sum(n for (_, is_right), n in placed.items() if is_right)} of {count}")
 
 
+@pytest.mark.timeout(1300)
 @pytest.mark.parametrize(
     ("launcher", "ranks", "stages", "first", "count"),
     [

@@ -9,6 +9,7 @@ import hvtrain
 from tests.launch import ROOT, launch, on_ranks
 
 zoo = pytest.importorskip("tests.zoo")
+pytestmark = pytest.mark.timeout(1900)
 STEPS = 2000
 
 

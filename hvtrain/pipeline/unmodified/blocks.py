@@ -9,7 +9,7 @@ import logging
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -21,6 +21,7 @@ from hvtrain.internals import CALL_SLOT, no_function_modes, python_references
 from hvtrain.pipeline.partition.split_points import blocks_within_stages
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.slots import tensors_of
+from hvtrain.pipeline.unmodified.checkpoints import before_checkpoints
 from hvtrain.pipeline.unmodified.python_state import surroundings
 from hvtrain.tree import ATOMS, flatten
 
@@ -39,6 +40,9 @@ class Follower(Protocol):
         """A module that belongs to this stage is about to be called."""
 
     def call_block(self, block: nn.Module, arguments: Arguments) -> Any: ...
+
+    def bring(self, arguments: Arguments) -> Arguments:
+        """Those of a call whose operands no mode will see, on the current stage."""
 
 
 class Blocks:
@@ -81,10 +85,9 @@ class Blocks:
             self._stance.enter_context(torch.compiler.set_stance("force_eager"))
             for module in self._parts.keys() | self._entries.keys():
                 self._calls[module] = internals.inner_call(module)
-                stack.callback(_put_back, module, type(module), vars(module).get(CALL_SLOT))
+                stack.callback(_put_back, module, vars(module).get(CALL_SLOT))
                 vars(module)[CALL_SLOT] = partial(self._call, module)
-                if module in self._entries and not _compiler_of(module, wrapper_only=True):
-                    module.__class__ = _entering(type(module))  # type: ignore[arg-type]
+            stack.enter_context(before_checkpoints(self._before_checkpoint))
             yield
         self._trusted.update(self._found)
         for block in self.compiled & {block for block, sealed in self._found.items() if not sealed}:
@@ -125,6 +128,13 @@ class Blocks:
             return self.call(block, arguments), False
         with internals.without_top_mode():
             return self._call_sealed(block, arguments), True
+
+    def _before_checkpoint(self, modules: list[nn.Module], arguments: Arguments) -> Arguments:
+        entries = [module for module in modules if module in self._entries]
+        if self.follower is None or len(entries) != 1:
+            return arguments
+        self.enter(entries[0])
+        return self.follower.bring(arguments)
 
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         self.enter(module)
@@ -208,9 +218,9 @@ def _ids_in(plain: Any) -> list[int]:
     return [i for item in plain for i in _ids_in(item)] if type(plain) is tuple else [id(plain)]
 
 
-def _compiler_of(module: nn.Module, *, wrapper_only: bool = False) -> Callable[[Any], Any] | None:
+def _compiler_of(module: nn.Module) -> Callable[[Any], Any] | None:
     """For what `torch.compile(module)` returns, and for a module after `module.compile()`."""
-    in_place = vars(module).get(CALL_SLOT) and not wrapper_only
+    in_place = vars(module).get(CALL_SLOT)
     return vars(module).get("dynamo_ctx") or (torch.compile if in_place else None)
 
 
@@ -219,23 +229,7 @@ def _function_of(call: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: call(*args, **kwargs)
 
 
-@cache
-def _entering(kind: type[nn.Module]) -> type[nn.Module]:
-    """Its stage begins before its own `__call__`, in which transformers starts a checkpoint."""
-    if kind.__call__ is nn.Module.__call__:
-        return kind
-
-    def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        vars(module)[CALL_SLOT].func.__self__.enter(module)
-        return kind.__call__(module, *args, **kwargs)
-
-    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-    return type(kind.__name__, (kind,), names | {"__call__": __call__})
-
-
-def _put_back(module: nn.Module, kind: type[nn.Module], own_call: Any) -> None:
+def _put_back(module: nn.Module, own_call: Any) -> None:
     vars(module)[CALL_SLOT] = own_call
     if own_call is None:
         del vars(module)[CALL_SLOT]
-    if type(module) is not kind:
-        module.__class__ = kind

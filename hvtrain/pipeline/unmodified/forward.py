@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from hvtrain.errors import InputError
 from hvtrain.internals import no_function_modes, version_of
 from hvtrain.pipeline.unmodified.blocks import GRAPH_CALLS, NUMPY_CALLS, Arguments, Blocks
+from hvtrain.pipeline.unmodified.checkpoints import require_outside_checkpoint
 from hvtrain.pipeline.unmodified.log import Log, Mark
 from hvtrain.pipeline.unmodified.relocation import DEVICE, METADATA, retarget
 from hvtrain.tree import flatten
@@ -90,6 +91,7 @@ class Forward(TorchFunctionMode):
         if stage <= self._reached:
             return
         self._reached = stage
+        require_outside_checkpoint(stage)
         with no_function_modes():
             if not self.reading:
                 self.log.write(f"stage {stage}", Mark.CUT)
@@ -119,6 +121,9 @@ class Forward(TorchFunctionMode):
                 log.rewind(*before)
                 log.write(name, result)
         return result
+
+    def bring(self, arguments: Arguments) -> Arguments:
+        return arguments  # the placeholders have become real where they were
 
     def require_unedited(self) -> None:
         for alias, version, what in self._watched.values():

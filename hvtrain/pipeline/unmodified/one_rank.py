@@ -21,6 +21,7 @@ from hvtrain.pipeline.slots import all_slots, buffer_slots, copies_of, substitut
 from hvtrain.pipeline.stage import Stage
 from hvtrain.pipeline.tied import TiedWeights
 from hvtrain.pipeline.unmodified.blocks import Arguments, Blocks
+from hvtrain.pipeline.unmodified.checkpoints import require_outside_checkpoint
 from hvtrain.pipeline.unmodified.relocation import Relocation
 from hvtrain.pipeline.unmodified.scope import Forward, StageScope, set_stage, stage_of
 from hvtrain.trace.observer import Crossing
@@ -134,6 +135,8 @@ class FirstStage(Stage):
         assert scope is not None
         if index > scope.stage:
             stage, microbatch = self._later[index], scope.forward.microbatch
+            if not stage.worker.device.is_the_host():  # there, a second run could use any weight
+                require_outside_checkpoint(index)
             scope.close()
             self._stream.close()
             self._stream.enter_context(stage.worker.active())
@@ -145,10 +148,13 @@ class FirstStage(Stage):
 
     def _localise_inputs(self, _: nn.Module, args: Any, kwargs: Any) -> Arguments:
         """The mode does not see the arguments of a custom autograd function."""
+        return self.bring((args, kwargs))
+
+    def bring(self, arguments: Arguments) -> Arguments:
         if self._scope is None or self._scope.stage == 0:
-            return args, kwargs
+            return arguments
         with no_function_modes():
-            return self._scope.localise_argument(args), self._scope.localise_argument(kwargs)
+            return self._scope.localise_argument(arguments)
 
     def call_block(self, block: nn.Module, arguments: Arguments) -> Any:
         scope = self._scope
@@ -157,7 +163,7 @@ class FirstStage(Stage):
         recomputes = self.current.training and scope.stage in self._recomputed
         if not (recomputes and next(block.children(), None) is not None):
             return self._run_block(scope, block, arguments, self._mode)
-        arguments, buffers = self._localise_inputs(block, *arguments), buffer_slots([block])
+        arguments, buffers = self.bring(arguments), buffer_slots([block])
         # The second run gets buffers and caches as the first found them; its updates are dropped.
         stand_ins, as_first_found, first = copies_of(buffers), snapshot(arguments), [arguments]
 
