@@ -54,7 +54,7 @@ MODELS = {
 
 def train(name, level, steps):
     (build, batch_of), job = MODELS[name], hvtrain.init()
-    pipe = hvtrain.Pipeline(build(), stages=2, microbatches=2)
+    pipe = hvtrain.Pipeline(build(), microbatches=2 if level == "O0" else 1)
     optimizer = torch.optim.AdamW([p for p in pipe.parameters() if p.requires_grad], 2e-3)
     warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, step / 150))
     trainer, losses = hvtrain.Trainer(pipe, optimizer, None, level, 1.0, warm_up), []

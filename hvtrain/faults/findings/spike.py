@@ -15,6 +15,7 @@ from hvtrain.faults.report import Report, make_report, place_of
 
 WINDOW, WARM_UP = 100, 20  # steps
 FACTOR = 8  # times the window's largest gradient, or its range of losses
+_RECURRING = 4  # times as much again, since healthy gradients have a long tail
 _DIFFERENT = 1.5  # a ratio between two runs that no order of summing explains
 
 
@@ -42,6 +43,7 @@ class _Outlier(NamedTuple):
     what: str  # "loss" or "gradient"
     value: float
     limit: float
+    is_extreme: bool = True  # so that it is worth a report even if it recurs
 
 
 class Spike(Finding):
@@ -79,8 +81,8 @@ class Spike(Finding):
 
     def _explain(
         self, evidence: Evidence, outlier: _Outlier, marks: list[Mark], again: Any
-    ) -> Report:
-        rank, what, value, limit = outlier
+    ) -> Report | None:
+        rank, what, value, limit, is_extreme = outlier
         seen = f"the {what} was {value:.3g}, where over {limit:.3g} is far outside its recent range"
         values = self._values(evidence, again[0] if again else [])
         second = next((found for r, key, found in values if (r, key[2]) == (rank, what)), value)
@@ -97,6 +99,8 @@ class Spike(Finding):
             )
             text = f"{seen}. Computed again, it was {second:.3g}. {outcome}"
             return unrepeatable_report(evidence, [rank], text, place, figures)
+        if not is_extreme:
+            return None
         place = mesh.world.gather(largest and largest.place)[rank] or {}
         holder = f" The largest part is that of '{place['module']}'." if place.get("module") else ""
         cause = " It recurs, so the data or the model is the cause." * bool(again)
@@ -120,7 +124,11 @@ class Spike(Finding):
                 limits[key] = self._ranges[key].limit(is_loss=key[2] == "loss")
             if value > limits[key]:
                 found.append(_Outlier(rank, key[2], value, limits[key]))
-        return max(found, key=lambda o: (o.what != "loss", abs(o.value / o.limit)), default=None)
+        if not found:
+            return None
+        is_extreme = any(o.what == "loss" or o.value > _RECURRING * o.limit for o in found)
+        furthest = max(found, key=lambda o: (o.what != "loss", abs(o.value / o.limit)))
+        return furthest._replace(is_extreme=is_extreme)
 
     def _values(self, evidence: Evidence, summaries: list[Numbers]) -> list[tuple[int, Any, float]]:
         """Each is comparable between batches of any size: the noise of a sum grows by the root."""
