@@ -3,12 +3,14 @@
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hvtrain.checkpoint.tensors import Deferred
 from hvtrain.errors import InputError
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set}
@@ -24,7 +26,7 @@ class UnencodableError(InputError):
         self.what = what
 
 
-def encode(value: Any, tensors: dict[str, Tensor], path: str) -> Any:
+def encode(value: Any, tensors: dict[str, Any], path: str, *, copy: bool = True) -> Any:
     """Adds the tensors within `value` to `tensors`. Each JSON object has one key, its type."""
     if isinstance(value, np.generic):
         value = value.item()
@@ -32,22 +34,25 @@ def encode(value: Any, tensors: dict[str, Tensor], path: str) -> Any:
         return {"float": str(value)}
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if isinstance(value, Tensor) and value.layout is torch.strided:
+    if isinstance(value, Deferred) or (isinstance(value, Tensor) and value.layout is torch.strided):
         key = path if path not in tensors else f"{path}#{len(tensors)}"
-        tensors[key] = value.detach().to("cpu", copy=True).contiguous()
+        if isinstance(value, Tensor):
+            value = value.detach().to("cpu", copy=True).contiguous() if copy else value.detach()
+        tensors[key] = value
         return {"tensor": key}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return {"array": [value.dtype.name, value.shape, encode(value.ravel().tolist(), {}, path)]}
     if isinstance(value, bytes):
         return {"bytes": value.hex()}
+    within = partial(encode, copy=copy)
     if isinstance(value, list | tuple | set):
-        items = [encode(item, tensors, f"{path}/{index}") for index, item in enumerate(value)]
+        items = [within(item, tensors, f"{path}/{index}") for index, item in enumerate(value)]
         kind = next((name for name, kind in _SEQUENCES.items() if isinstance(value, kind)), None)
         return items if kind is None else {kind: items}
     if isinstance(value, Mapping):
         kind = next((name for name, kind in _MAPPINGS.items() if isinstance(value, kind)), "dict")
         pairs = value.items()
-        return {kind: [[encode(k, {}, path), encode(v, tensors, f"{path}/{k}")] for k, v in pairs]}
+        return {kind: [[encode(k, {}, path), within(v, tensors, f"{path}/{k}")] for k, v in pairs]}
     raise UnencodableError(f"{path}, a {type(value).__name__}")
 
 

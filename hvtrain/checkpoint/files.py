@@ -1,48 +1,204 @@
-"""A checkpoint on disk: written by all ranks, whole or not at all, and checked before use."""
+"""A checkpoint on its way to disk: written by all ranks, whole or not at all."""
 
 import hashlib
 import json
+import logging
 import os
 import re
 import shutil
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
+from hvtrain.checkpoint.tensors import Snapshot, Tensors, file_pieces, fingerprint, values_of
 from hvtrain.comm.mesh import Mesh
+from hvtrain.comm.polling import raise_if_ended
 from hvtrain.errors import DamagedCheckpointError, InputError
+from hvtrain.faults.manifest import MANIFEST, make_manifest, read_manifest
 
-CHECKPOINT_VERSION = 1
-MANIFEST = "manifest.json"
+log = logging.getLogger("hvtrain")
+
 _OWN_NAME = re.compile(
-    r"manifest\.json|model(/stage-\d+\.safetensors)?|rank-\d+\.(json|safetensors)"
+    r"manifest\.json|model(/(stage|frozen)-\d+\.safetensors)?|(rank|optimizer)-\d+\.safetensors"
+    r"|rank-\d+\.json"
 )
+_POLL_SECONDS = 0.02
+_PEERS_SECONDS = 60.0  # how long a rank that is leaving waits for the others' files
 
-Files = dict[str, Any]  # relative path -> tensors by name for .safetensors, else a JSON value
+Listing = dict[str, dict[str, Any]]
 
 
-def write_checkpoint(mesh: Mesh, folder: Path, files: Files, summary: dict[str, Any]) -> None:
-    """If any rank cannot write, all raise OSError, and what was there before is intact."""
-    world, partial = mesh.world, folder.with_name(f"{folder.name}.partial")
-    try:
-        world.from_first(lambda: _begin(folder, partial))
+@dataclass
+class Contents:
+    """One rank's part, by relative path."""
+
+    summary: dict[str, Any]  # for the manifest
+    texts: dict[str, Any]
+    own: dict[str, Tensors]
+    stage: dict[str, Tensors]  # the first replica writes these, and the others help to make them
+    frozen: str  # the file of the stage's that an earlier checkpoint may have already
+
+
+class Write:
+    """All ranks call `start` and `finish`. Its thread uses no collective."""
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        folder: Path,
+        contents: Contents,
+        around_commit: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        self._mesh, self._folder, self._contents = mesh, folder, contents
+        self._partial, self._around_commit = (
+            folder.with_name(f"{folder.name}.partial"),
+            around_commit,
+        )
+        self._listing: Listing = {}
+        self._listings: list[Listing] | None = None  # all ranks'
+        self._error: OSError | InputError | None = None
+        self._written, self._ended, self._cancelled = (threading.Event() for _ in range(3))
+
+    def start(self, earlier: Path | None = None, snapshot: Snapshot | None = None) -> None:
+        """With a `snapshot`, this returns as soon as that is taken."""
+        world, contents = self._mesh.world, self._contents
+        world.from_first(self._begin)
         with world.together():
-            written = {name: _write(partial / name, contents) for name, contents in files.items()}
-        listing = {name: entry for own in world.gather(written) for name, entry in own.items()}
-        world.from_first(lambda: _commit(partial, folder, summary | {"files": listing}))
-    except OSError:
-        if mesh.rank == 0:
-            shutil.rmtree(partial, ignore_errors=True)
-        raise
+            is_linked = self._link_frozen(earlier)
+        if world.gather(is_linked)[self._mesh.column]:
+            contents.stage.pop(contents.frozen, None)
+        with self._mesh.progress.busy():
+            if self._mesh.replica:
+                deque(chain.from_iterable(map(values_of, contents.stage.values())), maxlen=0)
+            files = contents.own | ({} if self._mesh.replica else contents.stage)
+            contents.own, contents.stage = {}, {}
+            if snapshot is None:
+                self._write(files)
+            copies = snapshot and snapshot.take(files)
+        threading.Thread(target=self._run, args=[copies], name="hvtrain-save", daemon=True).start()
 
+    def finish(self) -> None:
+        """If any rank could not write, all raise OSError, and what was there before is intact."""
+        try:
+            self._await(self._written)
+            self._listings = self._mesh.world.gather(self._listing)
+            self._await(self._ended)
+        except (OSError, InputError):
+            self._cancelled.set()
+            self._ended.wait()
+            if self._mesh.rank == 0:
+                shutil.rmtree(self._partial, ignore_errors=True)
+            raise
 
-def read_manifest(mesh: Mesh, folder: Path) -> dict[str, Any]:
-    """Every file is checked, each by one rank."""
-    with mesh.world.together():
-        contents = _parse_manifest(folder)
-        _verify(folder, list(contents["files"].items())[mesh.rank :: mesh.size])
-    return contents
+    def wait_alone(self) -> None:
+        """For a rank that may be about to exit, upon which a launcher would kill the others."""
+        with self._mesh.progress.busy():
+            _wait(self._written.is_set)
+            deadline = time.monotonic() + _PEERS_SECONDS
+            _wait(lambda: self._is_over() or time.monotonic() > deadline)
+        if not self._ended.is_set():
+            self._cancelled.set()
+
+    def _is_over(self) -> bool:
+        return self._ended.is_set() and (self._error is not None or not self._partial.exists())
+
+    def _await(self, event: threading.Event) -> None:
+        with self._mesh.world.together():
+            _wait(event.is_set, event.wait)
+            if self._error is not None:
+                raise self._error
+
+    def _begin(self) -> None:
+        if self._folder.exists() and not _is_replaceable(self._folder):
+            raise InputError(
+                f"{self._folder} exists and is not a checkpoint, or holds other files too, which "
+                "saving would delete. Save to another path."
+            )
+        shutil.rmtree(self._partial, ignore_errors=True)
+        (self._partial / "model").mkdir(parents=True)
+
+    def _link_frozen(self, earlier: Path | None) -> bool:
+        """By their bits, because a frozen weight may yet be changed, as a teacher's is."""
+        name, files = self._contents.frozen, self._contents.stage
+        self._fingerprint = fingerprint(files[name]) if name in files else None
+        if not self._partial.is_dir():
+            raise InputError(
+                f"{self._partial}, which rank 0 has just made, is not on this host. Checkpoints "
+                "need a file system that all hosts share."
+            )
+        if earlier is not None and name in files and self._mesh.replica == 0:
+            with suppress(OSError, KeyError, DamagedCheckpointError):
+                entry = read_manifest(earlier)["files"][name]
+                if entry == entry | self._marks(earlier / name):
+                    os.link(earlier / name, self._partial / name)
+                    self._listing[name] = entry
+        return name in self._listing
+
+    def _marks(self, path: Path) -> dict[str, Any]:
+        found = path.stat()
+        marks = {"bytes": found.st_size, "modified": found.st_mtime_ns}
+        return marks | {"fingerprint": self._fingerprint}
+
+    def _write(self, files: dict[str, Tensors]) -> None:
+        values = chain.from_iterable(map(values_of, files.values()))
+        try:
+            for name, tensors in files.items():
+                self._listing[name] = _write_file(
+                    self._partial / name, file_pieces(tensors, values)
+                )
+                if name == self._contents.frozen:
+                    self._listing[name] |= self._marks(self._partial / name)
+            for name, value in self._contents.texts.items():
+                self._listing[name] = _write_json(self._partial / name, value)
+        except (OSError, InputError) as error:
+            self._error = error
+            deque(values, maxlen=0)  # other replicas are waiting to help with them
+
+    def _run(self, copies: dict[str, Tensors] | None) -> None:
+        try:
+            if copies is not None:
+                self._write(copies)
+                copies.clear()
+                if self._error is None and self._mesh.rank:
+                    _write_json(receipt := self._partial / f"{self._mesh.rank}.new", self._listing)
+                    receipt.rename(receipt.with_suffix(".receipt"))
+            self._written.set()
+            if self._error is None and self._mesh.rank == 0:
+                self._commit()
+        except Exception as error:
+            self._error = error if isinstance(error, OSError) else OSError(repr(error))
+        if copies is not None and self._error is not None and not self._cancelled.is_set():
+            log.warning("could not save %s; older ones stay: %s", self._folder, self._error)
+        self._written.set()
+        self._ended.set()
+
+    def _commit(self) -> None:
+        partial, folder = self._partial, self._folder
+        while (listings := self._listings) is None:
+            if len(receipts := list(partial.glob("*.receipt"))) == self._mesh.size - 1:
+                listings = [self._listing, *(json.loads(path.read_bytes()) for path in receipts)]
+                break
+            if self._cancelled.wait(_POLL_SECONDS):
+                raise OSError(f"some ranks did not write their part of {folder}")
+        for receipt in partial.glob("*.receipt"):
+            receipt.unlink()
+        files = dict(sorted(pair for listing in listings for pair in listing.items()))
+        _write_json(partial / MANIFEST, make_manifest(self._contents.summary | {"files": files}))
+        _sync(partial / "model")
+        _sync(partial)
+        with self._around_commit():
+            if folder.exists():
+                shutil.rmtree(replaced_copy(folder), ignore_errors=True)
+                folder.rename(replaced_copy(folder))
+            partial.rename(folder)
+            _sync(folder.parent)
+            shutil.rmtree(replaced_copy(folder), ignore_errors=True)
 
 
 def replaced_copy(folder: Path) -> Path:
@@ -50,14 +206,10 @@ def replaced_copy(folder: Path) -> Path:
     return folder.with_name(f"{folder.name}.replaced")
 
 
-def _begin(folder: Path, partial: Path) -> None:
-    if folder.exists() and not _is_replaceable(folder):
-        raise InputError(
-            f"{folder} exists and is not a checkpoint, or holds other files too, which saving "
-            "would delete. Save to another path."
-        )
-    shutil.rmtree(partial, ignore_errors=True)
-    (partial / "model").mkdir(parents=True)
+def _wait(is_done: Callable[[], bool], pause: Callable[[float], Any] = time.sleep) -> None:
+    while not is_done():
+        raise_if_ended()
+        pause(_POLL_SECONDS)
 
 
 def _is_replaceable(folder: Path) -> bool:
@@ -69,76 +221,19 @@ def _is_replaceable(folder: Path) -> bool:
     return folder.is_dir() and (not names or names >= {MANIFEST, "model"})
 
 
-def _write(path: Path, contents: Any) -> dict[str, Any]:
-    if not path.parent.is_dir():
-        raise InputError(
-            f"{path.parent}, which rank 0 has just made, is not on this host. Checkpoints need a "
-            "file system that all hosts share."
-        )
-    if path.suffix == ".safetensors":
-        _save_tensors(contents, path)
-    else:
-        path.write_text(json.dumps(contents), encoding="utf-8")
-    _sync(path)
-    return _measure(path)
+def _write_json(path: Path, value: Any) -> dict[str, Any]:
+    return _write_file(path, [json.dumps(value).encode()])
 
 
-def _save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    from safetensors import SafetensorError  # not on a bare PyTorch image
-    from safetensors.torch import save_file
-
-    try:
-        save_file(tensors, path)
-    except SafetensorError as error:
-        raise OSError(f"cannot write {path}: {error}") from error
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
-
-
-def _commit(partial: Path, folder: Path, contents: dict[str, Any]) -> None:
-    manifest = {"version": CHECKPOINT_VERSION, "sha256": _digest(contents), "contents": contents}
-    _write(partial / MANIFEST, manifest)
-    _sync(partial / "model")
-    _sync(partial)
-    if folder.exists():
-        shutil.rmtree(replaced_copy(folder), ignore_errors=True)
-        folder.rename(replaced_copy(folder))
-    partial.rename(folder)
-    _sync(folder.parent)
-    shutil.rmtree(replaced_copy(folder), ignore_errors=True)
-
-
-def _parse_manifest(folder: Path) -> dict[str, Any]:
-    path = folder / MANIFEST
-    try:
-        manifest = json.loads(path.read_bytes())
-        version = manifest["version"]
-        newer = version > CHECKPOINT_VERSION
-        intact = newer or manifest["sha256"] == _digest(manifest["contents"])
-    except (FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
-        intact = False
-    if not intact:
-        raise DamagedCheckpointError(f"{path} is missing or damaged")
-    if newer:
-        raise InputError(
-            f"{folder} has format version {version}, and this hvtrain reads up to "
-            f"{CHECKPOINT_VERSION}. Upgrade hvtrain."
-        )
-    return manifest["contents"]
-
-
-def _verify(folder: Path, entries: list[tuple[str, Any]]) -> None:
-    for name, entry in entries:
-        if not (folder / name).is_file() or _measure(folder / name) != entry:
-            raise DamagedCheckpointError(f"{folder / name} is missing, or fails its checksum")
-
-
-def _measure(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        return {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "bytes": file.tell()}
-
-
-def _digest(contents: Any) -> str:
-    return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()
+def _write_file(path: Path, pieces: Iterable[bytes | memoryview]) -> dict[str, Any]:
+    digest = hashlib.sha256()
+    with path.open("xb") as file:
+        for piece in pieces:
+            digest.update(piece)
+            file.write(piece)
+        file.flush()
+        os.fsync(file.fileno())
+        return {"sha256": digest.hexdigest(), "bytes": file.tell()}
 
 
 def _sync(path: Path) -> None:

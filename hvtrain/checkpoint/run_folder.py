@@ -10,15 +10,21 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 from hvtrain.checkpoint.contents import Checkpointer
-from hvtrain.checkpoint.files import MANIFEST, replaced_copy
+from hvtrain.checkpoint.files import Contents, Write, replaced_copy
+from hvtrain.checkpoint.tensors import Snapshot
 from hvtrain.comm.mesh import Mesh
 from hvtrain.errors import DamagedCheckpointError, InputError, shared
+from hvtrain.faults.manifest import MANIFEST
+from hvtrain.faults.runs import begin_run
+from hvtrain.faults.watchdog import start_watchdog
 
 log = logging.getLogger("hvtrain")
 
@@ -30,6 +36,7 @@ _stop_signal = threading.Event()
 class RunFolder:
     def __init__(self, mesh: Mesh, path: Path, keep: int) -> None:
         self._mesh, self.path, self._keep = mesh, path, keep
+        self._own_until = -1  # checkpoints up to this step are this run's past; rank 0 knows
 
     def open(self) -> None:
         """Every rank calls this."""
@@ -47,11 +54,16 @@ class RunFolder:
         if self._mesh.rank == 0:
             (self.path / STOP_FILE).unlink(missing_ok=True)
 
-    def save(self, checkpointer: Checkpointer, step: int) -> Path:
+    def start_save(self, contents: Contents, step: int, snapshot: Snapshot | None) -> Write:
+        earlier = self._mesh.world.from_first(lambda: [str(p) for p in list_checkpoints(self.path)])
         folder = self.path / "checkpoints" / f"step-{step:08d}"
-        checkpointer.save(folder)
-        self._mesh.world.from_first(lambda: self._prune(step))
-        return folder
+        write = Write(self._mesh, folder, contents, partial(self._committing, step))
+        write.start(Path(earlier[-1]) if earlier else None, snapshot)
+        return write
+
+    def go_on_from(self, folder: Path) -> None:
+        own = (p for p in list_checkpoints(self.path) if p.resolve() == folder.resolve())
+        self._own_until = next(map(_step_of, own), -1)
 
     def resume(self, checkpointer: Checkpointer) -> bool:
         world = self._mesh.world
@@ -63,6 +75,7 @@ class RunFolder:
             except DamagedCheckpointError as error:
                 damaged.append((folder, error))
                 continue
+            self.go_on_from(folder)
             world.from_first(partial(_announce, folder, damaged))
             return True
         if damaged:
@@ -76,6 +89,25 @@ class RunFolder:
 
     def _claim(self) -> None:
         self._lock = claim(self.path)
+        begin_run(self.path, start_watchdog(self._mesh).identities)
+
+    @contextmanager
+    def _committing(self, step: int) -> Iterator[None]:
+        """A restart takes the highest step, so those of another branch must make way."""
+        others = [p for p in list_checkpoints(self.path) if _step_of(p) > self._own_until]
+        stamp = time.time_ns()
+        for folder in reversed(others):
+            folder.rename(folder.with_name(f"{folder.name}.superseded-{stamp}"))
+        if others:
+            log.warning(
+                "This run did not come from %s, so they are now named *.superseded-%d, and are "
+                "kept until you delete them. To go on from a folder's newest, call "
+                "trainer.resume() first.",
+                *(", ".join(map(str, others)), stamp),
+            )
+        yield
+        self._own_until = step
+        self._prune(step)
 
     def _prune(self, step: int) -> None:
         earlier = [p for p in list_checkpoints(self.path) if _step_of(p) <= step]
@@ -101,9 +133,9 @@ def claim(path: Path) -> object:
 
 def find_checkpoint(path: Path) -> Path:
     """`path` is a checkpoint, or an output folder, which stands for its newest."""
-    for folder in (path, replaced_copy(path), *reversed(list_checkpoints(path))):
-        if (folder / MANIFEST).is_file():
-            return folder
+    own = [folder for folder in (path, replaced_copy(path)) if (folder / MANIFEST).is_file()]
+    for folder in (*own, *reversed(list_checkpoints(path))):
+        return folder
     raise InputError(
         f"{path} holds no checkpoint. Name a folder that Trainer.save wrote, or an output_dir; "
         "for bare weights, use pipe.load_state_dict."
@@ -129,7 +161,10 @@ def _announce(folder: Path, damaged: list[tuple[Path, Exception]]) -> None:
 
 
 class _Lock:
-    """A record lock: it ends with its process, works over NFS, and is not passed to forks."""
+    """It ends with its process, and works over NFS.
+
+    Not a record lock, which a process loses when it closes the file after copying it.
+    """
 
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
@@ -145,13 +180,15 @@ class _Lock:
         os.ftruncate(self._descriptor, 0)
         os.write(self._descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
 
-    def __del__(self, close: Any = os.close) -> None:
+    def close(self, close: Any = os.close) -> None:
         if hasattr(self, "_descriptor"):
-            close(self._descriptor)
+            close(vars(self).pop("_descriptor"))
+
+    __del__ = close
 
     def _acquire(self) -> bool:
         try:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 return False
@@ -160,3 +197,12 @@ class _Lock:
 
 
 _locks: WeakValueDictionary[Path, _Lock] = WeakValueDictionary()
+
+
+def _leave_to_parent() -> None:
+    """A loader's worker that outlives its rank must not keep the folder locked."""
+    while _locks:
+        _locks.popitem()[1].close()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)

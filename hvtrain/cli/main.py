@@ -9,6 +9,7 @@ from hvtrain.cli.doctor import doctor
 from hvtrain.cli.install_horovod import install_horovod
 from hvtrain.cli.plan import plan
 from hvtrain.cli.report import report
+from hvtrain.cli.restart import restart
 from hvtrain.errors import InputError, TrainingFault
 
 EXIT_TRAINING_FAULT = 1
@@ -20,6 +21,7 @@ for command in (uniter.train, uniter.check, plan, uniter.demo):
 app.command(context_settings=uniter.TAKES_CONFIG_KEYS)(uniter.infer)
 app.add_typer(prepare.app, name="prepare")
 app.command()(report)
+app.command()(restart)
 app.command()(doctor)
 app.command("install-horovod")(install_horovod)
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -74,25 +75,33 @@ class Job:
 _job: Job | None = None
 
 
-def init(stages: int = 1) -> Job:
+def init(stages: int = 1, *, timeout: float | None = None) -> Job:
     """Join the job that horovodrun, mpirun or torchrun started, or run alone.
 
     Args:
         stages: How many consecutive ranks hold one replica. Pipelines made afterwards use the
             layout of the latest call.
+        timeout: Seconds without progress after which the job is ended, from this call on.
     """
     global _job
     require_count("stages", stages)
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 1):
+        raise InputError(f"timeout={timeout!r} must be a number of seconds, 1 or more.")
+    watching = import_module("hvtrain.faults.joining")  # by name, for it builds on this package
     if _job is None:
-        mesh = Mesh(_start_backend(stages), stages, Progress())
+        with watching.watch_joining(progress := Progress(), timeout):
+            mesh = Mesh(_start_backend(stages, progress), stages, progress)
         _share_the_host(mesh.backend)
     elif _job.stages != stages:
         mesh = Mesh(_job.mesh.backend, stages, _job.mesh.progress)
     else:
-        return _job
-    if len(asked := set(mesh.world.gather(stages))) > 1:
-        raise InputError(f"All ranks must call hvtrain.init alike, but stages={sorted(asked)}.")
-    _job = Job(mesh)
+        mesh = _job.mesh
+    if _job is None or timeout is not None:
+        watching.watch_job(mesh, timeout)
+    if _job is None or mesh is not _job.mesh:
+        if len(asked := set(mesh.world.gather(stages))) > 1:
+            raise InputError(f"All ranks must call hvtrain.init alike, but stages={sorted(asked)}.")
+        _job = Job(mesh)
     return _job
 
 
@@ -113,12 +122,12 @@ def find_launcher(environ: Mapping[str, str]) -> tuple[str, int]:
     return "local", 1
 
 
-def _start_backend(stages: int) -> Backend:
+def _start_backend(stages: int, progress: Progress) -> Backend:
     name, size = find_launcher(os.environ)
     if name == "horovod":
-        return HorovodBackend(size, needs_groups=stages > 1)
+        return HorovodBackend(size, progress, needs_groups=stages > 1)
     if name == "torch" or (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return TorchBackend()
+        return TorchBackend(progress)
     return Backend()
 
 

@@ -50,11 +50,13 @@ def launchers() -> list[Identity]:
     return [identity for pid in chain if (identity := identify(pid))]
 
 
-def kill_if_here(identity: Identity | None) -> None:
+def kill_if_here(identity: Identity | None, number: int = signal.SIGKILL) -> bool:
     """A stopped rank ignores its launcher's SIGTERM, and would keep its GPU."""
     if identity is not None and is_running_here(identity):
         with contextlib.suppress(OSError):
-            os.kill(identity[0], signal.SIGKILL)
+            os.kill(identity[0], number)
+            return True
+    return False
 
 
 def delay_aborts() -> None:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 from hvtrain.comm.backends.base import Ranks
+from hvtrain.comm.board import Board
 from hvtrain.comm.polling import raise_if_ended
 from hvtrain.devices.base import Event
 
@@ -26,7 +27,11 @@ class Progress:
         self.step = 0
         self.passes = 0
         self.position = Position("set-up")
+        self.board = Board()
         self.moves = 0
+        # How often the parameters have been looked at, and for each: 1 trained, 0 frozen, - absent.
+        self.trained: tuple[int, str] = 0, ""
+        self.parameter_names: list[str] = []
         self.waiting_in: str | None = None
         self.waiting_for: Ranks | None = None  # None: any rank that has not joined the call
         self.busy_depth = 0
@@ -40,6 +45,7 @@ class Progress:
     def at(self, phase: str, stage: int | None = None, microbatch: int | None = None) -> Position:
         self.count_time()
         self.position = Position(phase, stage, microbatch)
+        self.board.write(self.step, phase, stage, microbatch)
         self.waiting_in = None
         self.moves += 1
         raise_if_ended()

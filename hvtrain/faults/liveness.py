@@ -1,11 +1,13 @@
 """From what each rank last said, and when, to the one that is at fault. No clocks, no sockets."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
 from hvtrain.faults.report import Report, make_report, name_ranks
 
+DEFAULT_TIMEOUT = 600.0
 SETTLE_SECONDS = 1.5  # several heartbeats, so that a wait which has just ended is not held to last
 BUSY_PATIENCE = 10  # timeouts of silence; long work in C may keep the GIL from the heartbeat
 
@@ -17,6 +19,7 @@ _HANG_ADVICE = (
     "Its stack shows where it is stuck. If that work is only slow, put it inside "
     "`with job.busy():` or raise `timeout`."
 )
+_GOES_ON = "The job goes on, since no `timeout` was given that holds here."
 
 
 @dataclass
@@ -43,9 +46,26 @@ class Peer:
         return bool(self.status["waiting_in"]) and (others is None or rank in others)
 
 
-def judge(peers: dict[int, Peer], now: float, timeout: float, *, whole: bool) -> Report | None:
+def time_limit(peers: dict[int, Peer]) -> tuple[float, bool]:
+    """The seconds without progress that make a hang, and whether one ends the job.
+
+    Where a program may only be slow, a limit that the user did not choose ends nothing.
+    """
+    statuses = [peer.status for peer in peers.values()]
+    waits = any(status["waiting_in"] for status in statuses)
+    key = "given" if waits or any(status["training"] for status in statuses) else "job_timeout"
+    if given := [status[key] for status in statuses if status[key]]:
+        return max(given), True
+    usual = [status["timeout"] if key == "given" else None for status in statuses]
+    return max(seconds or DEFAULT_TIMEOUT for seconds in usual), waits and all(usual)
+
+
+def judge(
+    peers: dict[int, Peer], now: float, *, whole: bool, parameters: Sequence[str] = ()
+) -> Report | None:
     """`whole` says that `peers` is the whole job, and not just one rank and rank 0."""
     live = {rank: peer for rank, peer in peers.items() if peer.state in ("running", "cut off")}
+    (timeout, ends), stall = time_limit(peers), None
     stuck = all(now - p.moved_at > timeout and not p.status["busy"] for p in live.values())
     for rank, peer in live.items():
         if peer.closed:
@@ -57,7 +77,8 @@ def judge(peers: dict[int, Peer], now: float, timeout: float, *, whole: bool) ->
         # A stopped rank last moved before it last spoke, so it would pass for a hung one first.
         patience = timeout / 2 if stuck else timeout * (BUSY_PATIENCE if peer.status["busy"] else 1)
         if (silence := now - peer.heard_at) > patience:
-            return _lost(peers, rank, f"has sent no heartbeat for {silence:.0f} s, as if stopped")
+            how = f"has sent no heartbeat for {silence:.0f} s, as if stopped or holding the GIL"
+            stall = stall or _lost(peers, rank, how)
     if failed := [rank for rank, peer in peers.items() if peer.state == "failed"]:
         first = peers[min(failed, key=lambda rank: peers[rank].moved_at)]
         if whole or first.closed:  # else rank 0 is there to announce it
@@ -67,8 +88,44 @@ def judge(peers: dict[int, Peer], now: float, timeout: float, *, whole: bool) ->
             return _left_early(peers, rank)
         if live and peer.state == "terminated" and now - peer.moved_at > SETTLE_SECONDS / 2:
             return _lost(peers, rank, "was ended by a signal that the others did not get")
-    if whole and stuck and any(peer.status["waiting_in"] for peer in live.values()):
-        return _stuck(peers, live, timeout)
+    if stall is None and whole and live:
+        if report := _frozen_apart(peers, now, parameters):
+            return report
+        stall = _stuck(peers, live, timeout) if stuck else None
+    if stall is not None and not ends:
+        return stall | {"fatal": False, "advice": f"{stall['advice']} {_GOES_ON}"}
+    return stall
+
+
+def _frozen_apart(peers: dict[int, Peer], now: float, parameters: Sequence[str]) -> Report | None:
+    held_up = {
+        rank: peer.status["trained"]
+        for rank, peer in peers.items()
+        if peer.status["waiting_in"] and now - peer.moved_at > SETTLE_SECONDS
+    }
+    for (turn, one), (other_turn, other) in combinations(
+        sorted({*map(tuple, held_up.values())}), 2
+    ):
+        pairs = enumerate(zip(one, other, parameters, strict=False))
+        for number, (mark, other_mark, name) in pairs if turn == other_turn else ():
+            if {mark, other_mark} == {"0", "1"}:
+                frozen, trained = (
+                    [
+                        r
+                        for r, (at, table) in held_up.items()
+                        if (at, table[number:][:1]) == (turn, m)
+                    ]
+                    for m in "01"
+                )
+                message = (
+                    f"'{name}' is frozen on {name_ranks(frozen)} and trained on "
+                    f"{name_ranks(trained)}, so they do not sum the same gradients."
+                )
+                advice = "Change requires_grad on every rank, at the same step."
+                ranks = min(frozen, trained, key=len)
+                return _report("collective-mismatch", peers, ranks, message, advice) | {
+                    "module": name
+                }
     return None
 
 
@@ -101,7 +158,8 @@ def _stuck(peers: dict[int, Peer], live: dict[int, Peer], timeout: float) -> Rep
     )
     summary = f"no rank has made progress for {timeout:g} s"
     if roots := [rank for rank, peer in live.items() if not peer.status["waiting_in"]]:
-        message = f"{summary}, and this one waits for no other: {waits}."
+        who = "this one waits" if len(roots) == 1 else "these wait"
+        message = f"{summary}, and {who} for no other: {waits}."
         return _report("hang", peers, roots, message, _HANG_ADVICE)
     places = {(peer.status["step"], peer.status["waiting_in"]) for peer in live.values()}
     receivers = [rank for rank, peer in live.items() if peer.status["waiting_in"] == "receive"]

@@ -9,6 +9,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from hvtrain.faults.runs import newest_run
+
 REPORT_VERSION = 1
 
 Report = dict[str, Any]
@@ -81,7 +83,7 @@ def strict_json(value: Any) -> Any:
 
 
 def write_report(report: Report, output_dir: Path | None, *, replace: bool = False) -> Path | None:
-    """Overwrites a report only if told to, and never lets a full disk hide the fault itself."""
+    """Overwrites only this run's report, if told to. A full disk never hides the fault itself."""
     if output_dir is None:
         return None
     folder = output_dir / "faults"
@@ -89,7 +91,8 @@ def write_report(report: Report, output_dir: Path | None, *, replace: bool = Fal
     names = (folder / f"{stem}{f'-{n}' if n > 1 else ''}.json" for n in count(1))
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        path = next(name for name in names if replace or not name.exists())
+        earlier = newest_run(output_dir).earlier_reports
+        path = next(n for n in names if not n.exists() or (replace and n.name not in earlier))
         partial = path.with_suffix(f".{os.getpid()}.partial")
         partial.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
         partial.replace(path)

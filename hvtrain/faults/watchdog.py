@@ -5,7 +5,6 @@ Rank 0 hears from all and judges. The others judge only rank 0, in case it is th
 
 import atexit
 import logging
-import math
 import os
 import selectors
 import signal
@@ -20,48 +19,76 @@ from pathlib import Path
 from typing import Any
 
 from hvtrain.comm import heartbeat, processes
+from hvtrain.comm.board import Board
 from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.polling import end_waits
 from hvtrain.errors import InputError, TrainingFault, is_shared
 from hvtrain.faults.exceptions import ends_the_job, local_report
-from hvtrain.faults.liveness import Peer, judge
+from hvtrain.faults.liveness import DEFAULT_TIMEOUT, Peer, judge, time_limit
 from hvtrain.faults.report import Report, write_report
+from hvtrain.faults.runs import end_run
+from hvtrain.faults.termination import Termination, obey_only_the_parent
 
 log = logging.getLogger("hvtrain")
 
 _BEAT_SECONDS = 0.25
 _VERDICT_SECONDS = 5.0  # how long a rank that has failed waits to hear who is at fault
 _GRACE_SECONDS = 3.0  # for the training thread to raise, and for the user's handlers to run
-_SET_UP_SECONDS = 600.0
-_EXIT_TRAINING_FAULT = 1
+EXIT_TRAINING_FAULT = 1
 
 
 class Watchdog:
     def __init__(self, mesh: Mesh) -> None:
-        self.mesh, self.timeout = mesh, math.inf
+        self.mesh, self.alone = mesh, mesh.size == 1
+        self.timeout: float | None = None  # the latest guard's
+        self.given: float | None = None  # the same, if the user chose it
+        self.job_timeout: float | None = None  # `init`'s, which also holds outside all guards
         self.output_dir: Path | None = None
         self.training = 0  # how many guards are open
         self.verdict: Report | None = None
+        self.termination = Termination()
+        self.thread_id, self._pid = threading.get_ident(), os.getpid()
         self._state, self._own_report = "running", None
-        self._sigterm = False
+        self._retired = False
+        self._warned_at: object = None
         self._decided, self._published = threading.Event(), threading.Event()
-        self._thread_id, self._pid = threading.get_ident(), os.getpid()
-        self._launchers = processes.launchers()
+        self._launchers = [] if self.alone else processes.launchers()
 
     def start(self) -> None:
         """All ranks call this together."""
         mesh = self.mesh
-        self._identities = mesh.world.gather(processes.identify(self._pid))
-        self._lines = heartbeat.connect(mesh)
+        self.identities = mesh.world.gather(processes.identify(self._pid))
+        self._lines = {} if self.alone else heartbeat.connect(mesh)
+        self._boards = {rank: Board() for rank in self._lines}
+        for rank, path in enumerate(mesh.world.gather(self.alone or mesh.progress.board.share())):
+            if rank in self._boards and path and processes.is_running_here(self.identities[rank]):
+                self._boards[rank].follow(path)
         now = time.monotonic()
         statuses = mesh.world.gather(self._status(with_stack=False))
         self._peers = {rank: Peer(statuses[rank], now, now) for rank in (mesh.rank, *self._lines)}
         self._bell, self._ringer = socket.socketpair()
         self._ringer.setblocking(False)
-        self._listen_for_sigterm()
+        self.defer_sigterm(False)
         os.register_at_fork(after_in_child=self._leave_to_parent)
         atexit.register(self._at_exit)  # after Horovod's hook, so it runs before it
         threading.Thread(target=self._run, name="hvtrain-watchdog", daemon=True).start()
+
+    def defer_sigterm(self, deferred: bool) -> None:
+        """Whether a Trainer will save before the job ends."""
+        self.termination.deferred = deferred or self._retired
+        if self.termination.deferred or not self.alone:
+            self.termination.listen(self._ringer.fileno())
+        else:
+            self.termination.stop_listening(self._ringer.fileno())
+            if self.termination.is_asked:
+                processes.exit_now(128 + signal.SIGTERM)
+
+    def retire(self) -> None:
+        """All ranks call this after a pre-emption's save. However they then end, it is no fault."""
+        self._retired = True
+        self.termination.ask()
+        self._note_ending("pre-empted")
+        self.mesh.world.barrier()
 
     def fail(self, report: Report, *, cut_off: bool) -> Report:
         """Tell the job of this rank's error, and return the job's verdict."""
@@ -93,18 +120,13 @@ class Watchdog:
             "unfinished": progress.unfinished,
             "busy": progress.busy_depth > 0,
             "training": self.training > 0,
-            "stack": self._stacks() if with_stack else None,
+            "trained": progress.trained,
+            "timeout": self.timeout,
+            "given": self.given or self.job_timeout,
+            "job_timeout": self.job_timeout,
+            "output_dir": self.output_dir and str(self.output_dir),
+            "stack": thread_stacks(self.thread_id) if with_stack else None,
         }
-
-    def _stacks(self) -> str:
-        """The training thread's, and then any of autograd's, which run a GPU's backward pass."""
-        frames = sys._current_frames()  # noqa: SLF001
-        made_by_python = {t.ident for t in threading.enumerate() if not t.name.startswith("Dummy")}
-        shown = [self._thread_id, *frames.keys() - made_by_python]
-        stacks = (
-            "".join(traceback.format_stack(frames[i], limit=25)) for i in shown if i in frames
-        )
-        return "In a thread of autograd's or another library's:\n".join(stacks)
 
     def _run(self) -> None:
         selector = selectors.DefaultSelector()
@@ -118,7 +140,7 @@ class Watchdog:
             woke_at = self._discount_own_pause(woke_at)
             for key, _ in ready:
                 if key.data is None:
-                    self._answer_bell()
+                    self.termination.hear(self._bell.recv(256))
                     next_beat = woke_at
                 else:
                     report = self._hear(key.data, woke_at) or report
@@ -140,12 +162,6 @@ class Watchdog:
                 peer.heard_at, peer.moved_at = peer.heard_at + pause, peer.moved_at + pause
         return now
 
-    def _answer_bell(self) -> None:
-        rung = self._bell.recv(256)
-        if signal.SIGTERM in rung and signal.getsignal(signal.SIGTERM) is _left_to_the_watchdog:
-            self._state = "terminated" if self._state in ("running", "cut off") else self._state
-            self._sigterm = True
-
     def _hear(self, rank: int, now: float) -> Report | None:
         line, report = self._lines[rank], None
         for message in line.receive():
@@ -156,24 +172,50 @@ class Watchdog:
         return report
 
     def _beat(self, now: float) -> Report | None:
-        own = self._peers[self.mesh.rank]
-        stalled = now - own.moved_at > self.timeout / 2 and not own.status["busy"]
+        if not all(map(processes.is_running_here, self._launchers)):
+            self.termination.ask()
+        is_whole = all(p.state == "running" and not p.closed for p in self._peers.values())
+        must_end = self.termination.is_due(can_save=is_whole or self._retired)
+        if must_end and self._state in ("running", "cut off"):
+            self._state = "terminated"
+        own, limit = self._peers[self.mesh.rank], time_limit(self._peers)[0]
+        if not self.alone:  # a rank that this one does not hear from may be waiting
+            limit = min(limit, self.given or self.timeout or limit)
+        stalled = now - own.moved_at > limit / 2 and not own.status["busy"]
         own.hear(status := self._status(with_stack=stalled), now)
         for line in self._lines.values():
             line.send(status, droppable=status["state"] == "running")
         if status["state"] == self._state:
             self._published.set()
-        whole = self.mesh.rank == 0
-        if report := judge(self._peers, now, self.timeout, whole=whole):
-            announce(report, self.output_dir, replace=not whole)
+        if not self._retired and (report := self._judge(now)):
             for line in self._lines.values():
                 line.send({"verdict": report})
             return report
-        if self._sigterm or not all(map(processes.is_running_here, self._launchers)):
+        if must_end:
             for line in self._lines.values():
                 line.send(status | {"state": "terminated"})
             processes.exit_now(128 + signal.SIGTERM)
         return None
+
+    def _judge(self, now: float) -> Report | None:
+        """Announces what it finds, and returns it if it ends the job."""
+        peers, whole = self._peers, self.mesh.rank == 0
+        for rank, board in self._boards.items():
+            if (peer := peers[rank]).closed or now - peer.heard_at > 2 * _BEAT_SECONDS:
+                later = {k: v for k, v in board.read().items() if v != peer.status[k]}
+                peer.status |= later and later | {"waiting_in": None}
+        report = judge(peers, now, whole=whole, parameters=self.mesh.progress.parameter_names)
+        if report is None:
+            return None
+        statuses = [peer.status for peer in peers.values()]
+        # One warning for each stall. An idle program, such as a notebook, gets one in all.
+        is_idle = not any(status["training"] or status["waiting_in"] for status in statuses)
+        place = is_idle or [status["moves"] for status in statuses]
+        if report["fatal"] or place != self._warned_at:
+            self._warned_at = place
+            folders = (Path(status["output_dir"]) for status in statuses if status["output_dir"])
+            announce(report, self.output_dir or next(folders, None), replace=not whole)
+        return report if report["fatal"] else None
 
     def _end_job(self, report: Report) -> None:
         self.verdict = report
@@ -185,15 +227,19 @@ class Watchdog:
         if self.mesh.rank not in report["ranks"]:
             self._kill_lost_ranks()
             time.sleep(_GRACE_SECONDS * 2 / 3)
-        processes.exit_now(_EXIT_TRAINING_FAULT)
+        processes.exit_now(EXIT_TRAINING_FAULT)
 
     def _kill_lost_ranks(self) -> None:
         if self.verdict is not None and self.verdict["kind"] == "rank-lost":
             for rank in set(self.verdict["ranks"]) - {self.mesh.rank}:
-                processes.kill_if_here(self._identities[rank])
+                processes.kill_if_here(self.identities[rank])
 
     def _at_exit(self) -> None:
         if os.getpid() != self._pid:
+            return
+        if self.verdict is None and self.mesh.progress.waiting_in is None:
+            self._note_ending("exited")
+        if self.alone or self._retired:
             return
         error = getattr(sys, "last_value", None)  # set if an exception is ending the program
         interrupted = isinstance(error, KeyboardInterrupt)
@@ -205,30 +251,32 @@ class Watchdog:
             self._published.wait(_VERDICT_SECONDS)
         if self.verdict is not None or interrupted:
             self._kill_lost_ranks()
-            processes.exit_now(128 + signal.SIGINT if interrupted else _EXIT_TRAINING_FAULT)
+            processes.exit_now(128 + signal.SIGINT if interrupted else EXIT_TRAINING_FAULT)
 
-    def _listen_for_sigterm(self) -> None:
-        """Through the wake-up descriptor, because a handler waits for the main thread."""
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        if not on_main_thread or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
-            return
-        taken = signal.set_wakeup_fd(self._ringer.fileno(), warn_on_full_buffer=False)
-        if taken == -1:
-            signal.signal(signal.SIGTERM, _left_to_the_watchdog)
-        else:
-            signal.set_wakeup_fd(taken)
+    def _note_ending(self, ending: str) -> None:
+        if self.output_dir is not None:
+            end_run(self.output_dir, self.identities[self.mesh.rank], ending)
 
     def _leave_to_parent(self) -> None:
         """A data loader's worker must not keep a dead rank's lines open."""
-        if signal.getsignal(signal.SIGTERM) is _left_to_the_watchdog:
-            signal.set_wakeup_fd(-1)
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        global _watchdog
+        is_loading = self.mesh.progress.position.phase == "loading"
+        if self.termination.deferred and self.termination.is_listening and is_loading:
+            obey_only_the_parent()
+        self.termination.stop_listening(self._ringer.fileno())
         for line in self._lines.values():
             line.socket.close()
+        if self.alone:
+            _watchdog = None  # its thread was not forked
 
 
-def _left_to_the_watchdog(*_: Any) -> None:
-    """The watchdog's thread has already been woken, and will end the process."""
+def thread_stacks(thread_id: int) -> str:
+    """That thread's, and then any of autograd's, which run a GPU's backward pass."""
+    frames = sys._current_frames()  # noqa: SLF001
+    made_by_python = {t.ident for t in threading.enumerate() if not t.name.startswith("Dummy")}
+    shown = [thread_id, *frames.keys() - made_by_python]
+    stacks = ("".join(traceback.format_stack(frames[i], limit=25)) for i in shown if i in frames)
+    return "In a thread of autograd's or another library's:\n".join(stacks)
 
 
 def announce(report: Report, output_dir: Path | None, *, replace: bool = False) -> None:
@@ -236,39 +284,48 @@ def announce(report: Report, output_dir: Path | None, *, replace: bool = False) 
     path = write_report(report, output_dir, replace=replace)
     where = report["evidence"].get("stack") or report["evidence"].get("traceback") or ""
     saved = f"\nThe fault report is in {path}; `hvtrain report` shows it." if path else ""
-    log.error("%s%s%s", TrainingFault(report), f"\n{where.rstrip()}" * bool(where), saved)
+    level = logging.ERROR if report["fatal"] else logging.WARNING
+    log.log(level, "%s%s%s", TrainingFault(report), f"\n{where.rstrip()}" * bool(where), saved)
 
 
 _watchdog: Watchdog | None = None
 
 
+def start_watchdog(mesh: Mesh) -> Watchdog:
+    """This process's only one. All ranks make their first call together."""
+    global _watchdog
+    if _watchdog is None:
+        (started := Watchdog(mesh)).start()
+        _watchdog = started
+    return _watchdog
+
+
 def fail_alone(report: Report, output_dir: Path | None, *, cut_off: bool = False) -> TrainingFault:
     """For a fault that this rank cannot share by a collective. The watchdog tells the others."""
-    if _watchdog is None:
+    if _watchdog is None or _watchdog.alone:
         announce(report, output_dir)
         return TrainingFault(report)
     return TrainingFault(_watchdog.fail(report, cut_off=cut_off))
 
 
 @contextmanager
-def guard(mesh: Mesh, timeout: float, output_dir: Path | None) -> Iterator[None]:
-    """Around work for which ranks depend on each other. All must enter their first together.
+def guard(
+    mesh: Mesh, timeout: float, output_dir: Path | None, *, given: bool = False
+) -> Iterator[None]:
+    """Around work for which ranks depend on each other. `given`: the user chose the `timeout`.
 
     An error that leaves the job unable to go on becomes its `TrainingFault`. Any other is the
     caller's to catch, and is reported only if it ends the process.
     """
-    global _watchdog
-    if _watchdog is None and mesh.size > 1:
-        (started := Watchdog(mesh)).start()
-        _watchdog = started
-    if _watchdog is not None:
-        _watchdog.mesh, _watchdog.timeout = mesh, timeout
-        _watchdog.output_dir = output_dir or _watchdog.output_dir
-        _watchdog.training += 1
+    watchdog = start_watchdog(mesh)
+    watchdog.mesh, watchdog.thread_id = mesh, threading.get_ident()
+    watchdog.timeout, watchdog.given = timeout, timeout if given else None
+    watchdog.output_dir = output_dir or watchdog.output_dir
+    watchdog.training += 1
     try:
         yield
     except Exception as error:
-        cut_off = _watchdog is not None and mesh.progress.waiting_in is not None
+        cut_off = not watchdog.alone and mesh.progress.waiting_in is not None
         if is_shared(error) or isinstance(error, InputError):
             raise
         if not (cut_off or ends_the_job(error, mesh.progress.position)):
@@ -277,18 +334,17 @@ def guard(mesh: Mesh, timeout: float, output_dir: Path | None) -> Iterator[None]
         cut_off = cut_off and report["kind"] == "rank-error"
         raise fail_alone(report, output_dir, cut_off=cut_off) from error
     finally:
-        if _watchdog is not None:
-            _watchdog.training -= 1
+        watchdog.training -= 1
 
 
 @contextmanager
 def set_up_guard(mesh: Mesh) -> Iterator[None]:
-    """For work before a `timeout` is known. Afterwards, until one is, no wait is too long."""
-    timeout = math.inf if _watchdog is None else _watchdog.timeout
+    """For work before a Trainer's `timeout` is known."""
+    watchdog = start_watchdog(mesh)
+    before = watchdog.timeout, watchdog.given
     mesh.progress.at("set-up")
     try:
-        with guard(mesh, _SET_UP_SECONDS, None):
+        with guard(mesh, DEFAULT_TIMEOUT, None):
             yield
     finally:
-        if _watchdog is not None:
-            _watchdog.timeout = timeout
+        watchdog.timeout, watchdog.given = before

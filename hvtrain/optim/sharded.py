@@ -75,13 +75,11 @@ class ShardedWeights(MasterWeights):
         return whole
 
     def part_of_state(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
-        return state | {
-            key: self.part(parameter, state[key]).clone() for key in _per_element(state)
-        }
+        return state | {key: self.part(parameter, state[key]).clone() for key in per_element(state)}
 
     def whole_state(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
         # On the host, because a device need not have room for the whole.
-        return state | {key: self.whole(parameter, state[key]).cpu() for key in _per_element(state)}
+        return state | {key: self.whole(parameter, state[key]).cpu() for key in per_element(state)}
 
     def _needs_master(self, parameter: Tensor) -> bool:
         if parameter in self._parameters and not is_dense(parameter):
@@ -109,5 +107,5 @@ class ShardedWeights(MasterWeights):
         return -(-parameter.numel() // self._replicas.size)
 
 
-def _per_element(state: dict[str, Any]) -> list[str]:
+def per_element(state: dict[str, Any]) -> list[str]:
     return [key for key in state if isinstance(state[key], Tensor) and key not in _COUNTERS]

@@ -1,21 +1,26 @@
 """The whole model's weights under their own names, however they are spread over the ranks."""
 
+import logging
 import pickle
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hvtrain.comm.group import Group
 from hvtrain.errors import InputError
+from hvtrain.faults.manifest import MANIFEST, read_manifest, verify_files
 from hvtrain.optim.masters import MasterWeights
 from hvtrain.pipeline.partition.placement import Placement
 
 Source = Mapping[str, Any] | str | PathLike[str]
+log = logging.getLogger("hvtrain")
+
+_MAPPED_BYTES = 2**24
 
 
 class WholeModel:
@@ -48,6 +53,9 @@ class WholeModel:
     def collect(self, masters: MasterWeights, widen: Callable[[Tensor], Tensor]) -> dict[str, Any]:
         """Each replica gets its own values, so one without peers needs no communication."""
         state = self.entries()
+        # A buffer may have changed its shape, which only its own rank has seen.
+        own = {n: t.shape for n, t in state.items() if _is_buffer(t) and not t.is_meta}
+        shapes = self._replica.gather(own) if any(map(_is_buffer, state.values())) else []
         copies: dict[Tensor, Tensor] = {}
         by_owner: list[list[Tensor]] = [[] for _ in self._replica.ranks]
         for name, tensor in state.items():
@@ -55,8 +63,9 @@ class WholeModel:
                 continue
             if tensor not in copies:
                 full = widen(masters.value_of(tensor))
-                copies[tensor] = torch.empty(full.shape, dtype=full.dtype, device="cpu")
-                if not tensor.is_meta:
+                shape = shapes[self.owner(name)].get(name, full.shape) if shapes else full.shape
+                copies[tensor] = torch.empty(shape, dtype=full.dtype, device="cpu")
+                if not tensor.is_meta and full.shape == copies[tensor].shape:
                     copies[tensor].copy_(full)
                 by_owner[self.owner(name)].append(copies[tensor])
             state[name] = copies[tensor]
@@ -66,8 +75,9 @@ class WholeModel:
 
     @torch.no_grad()
     def load(
-        self, source: Source, masters: MasterWeights, strict: bool
+        self, source: Source, masters: MasterWeights, strict: bool, reshaped: Collection[str] = ()
     ) -> tuple[list[str], list[str]]:
+        """A buffer takes any shape if it is among the `reshaped`, or is only a placeholder."""
         state, origin = open_weights(source)
         entries = self.entries()
         supplied = {id(entries[name]) for name in entries if name in state}  # one name of a tie
@@ -75,47 +85,58 @@ class WholeModel:
         unexpected = [name for name in state if name not in entries]
         if strict and (missing or unexpected):
             raise InputError(
-                f"{origin} does not match the model: {_some('missing', missing)}; "
-                f"{_some('unexpected', unexpected)}. Pass strict=False to load the rest, or use "
+                f"{origin} does not match the model: {some('missing', missing)}; "
+                f"{some('unexpected', unexpected)}. Pass strict=False to load the rest, or use "
                 "Pipeline.from_pretrained for a folder that transformers wrote."
             )
         present = {name: entry for name, entry in entries.items() if name in state}
         tensors = {name: entry for name, entry in present.items() if isinstance(entry, Tensor)}
         for name, tensor in tensors.items():
-            shape = state.shape(name) if isinstance(state, _Safetensors) else state[name].shape
-            if list(shape) != list(tensor.shape):
+            shape = state.shape(name) if isinstance(state, Safetensors) else state[name].shape
+            is_elastic = _is_buffer(tensor) and (tensor.numel() <= 1 or name in reshaped)
+            if list(shape) != list(tensor.shape) and not is_elastic:
                 raise InputError(
                     f"{origin} has shape {list(shape)} for {name!r}, but the model has "
                     f"{list(tensor.shape)}. Check the model's configuration."
                 )
         for name, tensor in tensors.items():
             if not tensor.is_meta:
-                masters.assign(tensor, state[name])
+                if (value := state[name]).shape != tensor.shape:
+                    tensor.data = tensor.new_empty(value.shape)
+                masters.assign(tensor, value)
         for name in present.keys() - tensors.keys():
             owner = self._model.get_submodule(name.rpartition(".")[0])
             owner.set_extra_state(state[name])
         return missing, unexpected
 
 
-class _Safetensors(Mapping[str, Tensor]):
+class Safetensors(Mapping[str, Tensor]):
     """Reads a tensor only when it is asked for, so a rank never holds another's stage."""
 
     def __init__(self, paths: list[Path]) -> None:
-        from safetensors import SafetensorError, safe_open  # not on a bare PyTorch image
-
-        self._files: dict[str, Any] = {}
-        for path in paths:
-            try:
-                file = safe_open(path, "pt")
-            except SafetensorError as error:
-                raise InputError(f"{path} is damaged ({error}). Copy it again.") from None
-            self._files |= dict.fromkeys(file.keys(), file)
+        self._open: dict[Path, Any] = {}
+        self._mapped = 0
+        self._files = {name: path for path in paths for name in self._file(path).keys()}  # noqa: SIM118
 
     def shape(self, name: str) -> list[int]:
-        return self._files[name].get_slice(name).get_shape()
+        return self._file(self._files[name]).get_slice(name).get_shape()
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._files[name].get_tensor(name)
+        tensor = self._file(self._files[name]).get_tensor(name)
+        self._mapped += tensor.nbytes
+        if self._mapped > _MAPPED_BYTES:  # what has been read stays in memory while a file is open
+            self._open, self._mapped = {}, 0
+        return tensor
+
+    def _file(self, path: Path) -> Any:
+        from safetensors import SafetensorError, safe_open  # not on a bare PyTorch image
+
+        if path not in self._open:
+            try:
+                self._open[path] = safe_open(path, "pt")
+            except SafetensorError as error:
+                raise InputError(f"{path} is damaged ({error}). Copy it again.") from None
+        return self._open[path]
 
     def __contains__(self, name: object) -> bool:
         return name in self._files
@@ -135,7 +156,7 @@ def open_weights(source: Source) -> tuple[Mapping[str, Any], str]:
     if not shards or not shards[0].is_file():
         raise InputError(f"{path} is neither a weights file nor a folder of .safetensors files.")
     if shards[0].suffix == ".safetensors":
-        return _Safetensors(shards), str(path)
+        return Safetensors(_verified(shards, whole=path.is_dir())), str(path)
     try:
         state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except (RuntimeError, EOFError, LookupError, ValueError, OSError, pickle.UnpicklingError):
@@ -148,6 +169,27 @@ def open_weights(source: Source) -> tuple[Mapping[str, Any], str]:
     return state, str(path)
 
 
-def _some(adjective: str, names: list[str]) -> str:
+def _verified(shards: list[Path], *, whole: bool) -> list[Path]:
+    """If they are a checkpoint's, those that its manifest lists, once they have passed it."""
+    model = shards[0].absolute().parent
+    checkpoint, has_ours = model.parent, any(model.glob("stage-[0-9]*.safetensors"))
+    is_checkpoint = (checkpoint / "rank-0.json").exists() or (
+        has_ours and (checkpoint / MANIFEST).exists()
+    )
+    if model.name != "model" or not is_checkpoint:
+        return shards
+    files, given = read_manifest(checkpoint)["files"], {f"model/{path.name}" for path in shards}
+    listed = [name for name in files if (name.startswith("model/") if whole else name in given)]
+    verify_files(checkpoint, ((name, files[name]) for name in listed))
+    if whole and (others := sorted(given - files.keys())):
+        log.warning("Left out %s, which is no part of %s.", ", ".join(others), checkpoint)
+    return [checkpoint / name for name in listed] or shards
+
+
+def _is_buffer(entry: Any) -> bool:
+    return isinstance(entry, Tensor) and not isinstance(entry, nn.Parameter)
+
+
+def some(adjective: str, names: list[str]) -> str:
     shown = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
     return f"{len(names)} {adjective}" + f" ({shown})" * bool(names)

@@ -71,6 +71,7 @@ class ModelState:
             [parameter.requires_grad for parameter in self._parameters],
             [len(group["params"]) for group in optimizers.param_groups],
         )
+        self._publish_trained(changed=signature != self._built_for)
         if signature == self._built_for:
             return
         masters = (master for _, master in self.masters.pairs())
@@ -78,7 +79,10 @@ class ModelState:
         for optimizer in optimizers:
             self.masters.adopt(optimizer)
         weights = list(placement.weights())
-        self.update = Update(optimizers, self.masters, weights)
+        if hasattr(self, "update"):  # its gradients go first, or both sets would be in memory
+            self.update.clear_gradients()
+            del self.update
+        self.update: Update = Update(optimizers, self.masters, weights)
         self.update.place_state()
         self.checked = [item for weight in weights for item in self._checks_of(weight)]
         self.buffers = Buffers(placement, first_number=2 * self.parameter_count)
@@ -97,6 +101,16 @@ class ModelState:
         if self._masks is None:
             self._masks = {item.number for item in suspects if is_mask(item.tensor)}
         return [item for item in suspects if item.number not in self._masks]
+
+    def _publish_trained(self, *, changed: bool) -> None:
+        """For the watchdog: ranks that reduce different parameters wait for each other for ever."""
+        progress, home = self.model.mesh.progress, self.model.placement.home
+        if changed:
+            named = dict(self.model.model.named_parameters())
+            marks = (str(int(p.requires_grad)) if p in home else "-" for p in named.values())
+            self._trained = list(named), "".join(marks)
+        progress.parameter_names, table = self._trained
+        progress.trained = progress.trained[0] + 1, table
 
     def _checks_of(self, weight: Weight) -> Iterator[Checked]:
         place = weight.stage, weight.worker.device, weight.group.ranks

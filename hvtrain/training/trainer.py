@@ -17,6 +17,7 @@ from hvtrain.checkpoint.run_folder import RunFolder
 from hvtrain.comm.progress import Position
 from hvtrain.errors import InputError, require_choice, require_count, shared
 from hvtrain.faults.exceptions import Failure, is_device_error
+from hvtrain.faults.liveness import DEFAULT_TIMEOUT
 from hvtrain.faults.log import FaultLog
 from hvtrain.faults.watchdog import guard
 from hvtrain.optim.levels import find_level
@@ -57,7 +58,8 @@ class Trainer:
         trace: "stage", "off" or "module": how much is checked in every step.
         on_fault: "raise", or "skip" to drop a batch that gives a non-finite loss or gradient.
         output_dir: For checkpoints and fault reports.
-        timeout: Seconds without progress that make a hang.
+        timeout: Seconds without progress that make a hang. By default 600, and then a hang in
+            which no rank waits for another is only reported.
         loss_scale: A number or "dynamic", in place of the opt level's.
         max_skips: How many batches `on_fault="skip"` may drop in a run.
         keep_checkpoints: How many of the newest stay in `output_dir`.
@@ -82,7 +84,7 @@ class Trainer:
         trace: str = "stage",
         on_fault: str = "raise",
         output_dir: str | PathLike[str] | None = None,
-        timeout: float = 600,
+        timeout: float | None = None,
         *,
         loss_scale: float | str | None = None,
         max_skips: int = 10,
@@ -98,6 +100,8 @@ class Trainer:
             Schedulers(as_list(scheduler)),
         )
         check_parts(pipe, optimizers, loss_fn, self._schedulers)
+        self._timeout_given = timeout is not None
+        timeout = DEFAULT_TIMEOUT if timeout is None else timeout
         check_numbers(grad_norm, timeout, save_every, output_dir)
         check_state(state := {} if state is None else state)
         for each in optimizers if shard_optimizer else ():
@@ -122,11 +126,12 @@ class Trainer:
         self._mesh = mesh = model.mesh
         self._accumulate, self._seed = accumulate, seed
         self._timeout, self._output_dir = timeout, Path(output_dir) if output_dir else None
-        self._faults, self._data = FaultLog(mesh, self._output_dir, on_finding), DataPosition()
+        self._faults = FaultLog(mesh, self._output_dir, on_finding)
+        self._data = DataPosition(mesh.progress)
         self._pending: list[tuple[Any, Any]] = []
         self._stopping: bool | None = None  # None outside `on_step`
         self._state, folder = ModelState(model, optimizers), None
-        agreed = [opt_level, scale, grad_norm, accumulate, save_every, trace, skips]
+        agreed: list[Any] = [opt_level, scale, grad_norm, accumulate, save_every, trace, skips]
         agreed += [shard_optimizer, whole_batch_loss, tensorboard is None, self._faults.on_finding]
         with self._guarded("set-up"):
             description = model.description(pipe.microbatches)
@@ -199,16 +204,16 @@ class Trainer:
         self._state.require_optimizer()
         if self.steps_done == 0:
             self.resume()
-        if self.steps_done == steps:
+        if self.steps_done == steps or self._data.has_just_ended(epochs):
             self._data.belongs_to(loader)
         total, stopped = self._total_steps(loader, steps, epochs), False
         bar = ProgressBar(self.steps_done, total, wanted=progress and self._mesh.rank == 0)
-        with self._guarded("loading"), closing(bar):
-            may_stop = any(self._mesh.world.gather(on_step is not None))
+        with self._guarded("loading"), closing(bar), self._saving.fitting():
+            may_stop = any(self._mesh.world.gather(on_step is not None)) or self._mesh.size == 1
             for result in self._steps(loader, steps, epochs):
                 bar.hide()
-                stopped = may_stop and self._call_back(on_step, result)
-                self._saving.after_step()
+                stopped, preempted = self._call_back(on_step, result) if may_stop else (False,) * 2
+                self._saving.after_step(preempted=preempted)
                 bar.show(result)
                 if stopped:
                     break
@@ -287,21 +292,24 @@ class Trainer:
                 steps = min(epochs * per_epoch, steps or epochs * per_epoch)
         return steps
 
-    def _call_back(self, on_step: Callable[[StepResult], None] | None, result: StepResult) -> bool:
-        """Whether it has called `stop` on any rank."""
+    def _call_back(
+        self, on_step: Callable[[StepResult], None] | None, result: StepResult
+    ) -> tuple[bool, bool]:
+        """Whether it has called `stop` on any rank, and whether any is pre-empted."""
         self._mesh.progress.at("on_step")
         self._stopping = False
         try:
             if on_step is not None:
                 on_step(result)
-            wish = bytes([self._stopping])
+            wish = bytes([self._stopping, self._saving.is_preempted()])
         finally:
             self._stopping = None
-        return b"\1" in self._mesh.world.gather_bytes(wish, "the end of on_step", agreed=True)
+        wishes = self._mesh.world.gather_bytes(wish, "the end of on_step", agreed=True)
+        return any(own[0] for own in wishes), any(own[1] for own in wishes)
 
     def _guarded(self, phase: str) -> AbstractContextManager[None]:
         self._mesh.progress.at(phase)
-        return guard(self._mesh, self._timeout, self._output_dir)
+        return guard(self._mesh, self._timeout, self._output_dir, given=self._timeout_given)
 
     def _load(self, loader: Iterable[Any]) -> Loaded:
         progress = self._mesh.progress
@@ -317,6 +325,7 @@ class Trainer:
     def _update(self, loaded: Loaded) -> StepResult | None:
         progress, stepper = self._mesh.progress, self._stepper
         progress.step = self.steps_done + 1
+        self._saving.before_step()
         with self._model.race_checked():
             result = stepper.step(loaded, self.pipe.microbatches, self._saving.wants_stop())
         if result is not None:

@@ -3,6 +3,7 @@ import json
 import logging
 import os
 import random
+import re
 import signal
 import time
 from pathlib import Path
@@ -217,7 +218,7 @@ def test_a_full_disk_keeps_the_old_checkpoint_and_training_goes_on(tmp_path, mon
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
         patch.setattr(checkpoint_files.os, "fsync", full)
         trainer.fit(Counting(), 3)
-    assert "could not save step 2" in caplog.text
+    assert re.search("could not save .*step-00000002.*No space", caplog.text)
     assert (trainer.steps_done, steps_saved(tmp_path)) == (3, ["1"])
     assert noisy_trainer(tmp_path).resume()
 
@@ -232,7 +233,7 @@ def test_what_cannot_be_loaded_or_saved_is_refused(tmp_path):
         make_trainer(mlp()).load(tmp_path / "elsewhere")
     with pytest.raises(InputError, match="is not a checkpoint"):
         make_trainer(mlp()).save(tmp_path)
-    (tmp_path / "saved" / "manifest.json").write_text('{"version": 2}')
+    (tmp_path / "saved" / "manifest.json").write_text('{"version": 3}')
     with pytest.raises(InputError, match="Upgrade hvtrain"):
         make_trainer(mlp()).load(tmp_path / "saved")
 
@@ -242,7 +243,7 @@ def test_values_survive_encoding_as_strict_json():
     tensors = {}
     text = json.dumps(encode(value, tensors, "state"), allow_nan=False)
     assert decode(json.loads(text), tensors) == value
-    with pytest.raises(InputError, match="state/f is a builtin_function"):
+    with pytest.raises(InputError, match="state/f, a builtin_function"):
         encode({"f": print}, {}, "state")
 
 
@@ -340,5 +341,5 @@ def test_sigkills_followed_by_the_same_command_change_no_bit(kills, tmp_path):
     for folder in (broken, unbroken):
         launch("gloo", 2, *on_ranks(killable_run, folder))
     last = f"checkpoints/step-{KILLED_RUN_STEPS:08d}"
-    for name in ("model/stage-0.safetensors", "rank-0.safetensors", "rank-1.safetensors"):
+    for name in (f"{stem}.safetensors" for stem in ("model/stage-0", "optimizer-0", "rank-1")):
         assert_identical(load_file(broken / last / name), load_file(unbroken / last / name))

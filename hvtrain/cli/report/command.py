@@ -38,6 +38,8 @@ def report(
 
 def _summary(faults: list[Fault]) -> Iterator[str]:
     verdict, *others = faults
+    if verdict.is_old:
+        yield "The newest run has reported no fault. From an earlier run in this folder:"
     if not verdict.fatal:
         yield "No fault stopped the run. The latest event that it survived:"
     yield f"{verdict.kind}: {verdict.message}"
@@ -45,8 +47,13 @@ def _summary(faults: list[Fault]) -> Iterator[str]:
         yield f"  What to do: {verdict.advice}"
     if isinstance(where := verdict.evidence.get("stack") or verdict.evidence.get("traceback"), str):
         yield where.rstrip()
-    for heading, fatal in (("Other fatal faults", True), ("Other events, survived", False)):
-        if kinds := Counter(fault.kind for fault in others if fault.fatal == fatal):
+    sections = {
+        "Other fatal faults": [f for f in others if f.fatal and f.is_old == verdict.is_old],
+        "Other events, survived": [f for f in others if not f.fatal and f.is_old == verdict.is_old],
+        "Earlier runs": [f for f in others if f.is_old != verdict.is_old],
+    }
+    for heading, section in sections.items():
+        if kinds := Counter(fault.kind for fault in section):
             yield f"{heading}: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}"
 
 

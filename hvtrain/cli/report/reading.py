@@ -1,13 +1,14 @@
 """Find a run's fault reports, and check the fields that every one must have."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import NoneType
 from typing import Any
 
 from hvtrain.errors import InputError
 from hvtrain.faults.report import REPORT_VERSION
+from hvtrain.faults.runs import newest_run
 from hvtrain.uniter.files import read_json
 
 MAX_REPORT_BYTES = 2**26
@@ -41,6 +42,7 @@ class Fault:
     message: str
     evidence: dict[str, Any]
     advice: str | None
+    is_old: bool = False  # whether a later run has used the folder
 
     def by_rank(self, part: str) -> list[Any]:
         """The ranks' entries for a part of the evidence, which any report may lack."""
@@ -48,15 +50,15 @@ class Fault:
 
 
 def read_faults(folder: Path) -> tuple[list[Fault], list[str]]:
-    """The faults, with the verdict first and then the latest, and why any file was unreadable."""
-    faults, problems = [], []
+    """The faults, the newest run's verdict first, and why any file was unreadable."""
+    faults, problems, earlier = [], [], newest_run(folder).earlier_reports
     for path in _report_files(folder):
         try:
-            faults.append(_read_fault(path))
+            faults.append(replace(_read_fault(path), is_old=path.name in earlier))
         except InputError as error:
             problems.append(str(error))
     faults.sort(key=_recency, reverse=True)
-    if verdict := next((fault for fault in faults if fault.fatal), None):
+    if verdict := next((f for f in faults if f.fatal and f.is_old == faults[0].is_old), None):
         faults = [verdict, *(fault for fault in faults if fault is not verdict)]
     return faults, problems
 
@@ -98,6 +100,6 @@ def _remedy(path: Path) -> str:
     return f"It is damaged, or no fault report: copy it again, or move it out of {path.parent}."
 
 
-def _recency(fault: Fault) -> tuple[int, int]:
+def _recency(fault: Fault) -> tuple[bool, int, int]:
     repeat = _REPEAT.search(fault.path.stem)
-    return fault.step or 0, int(repeat[1]) if repeat else 1
+    return not fault.is_old, fault.step or 0, int(repeat[1]) if repeat else 1

@@ -8,21 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvtrain.comm.backends.base import Backend, Line, Ranks, Wait
+from hvtrain.comm.backends.base import PATIENCE, Backend, Line, Ranks, Wait
 from hvtrain.comm.backends.gloo import GlooLine, join_torch, new_gloo_group
 from hvtrain.comm.backends.mpi import MpiLine, mpi_allgather, own_communicator, start_mpi
 from hvtrain.comm.polling import poll_until
+from hvtrain.comm.progress import Progress
+from hvtrain.comm.roll_call import horovod_store, roll_call
 from hvtrain.errors import InputError
 
 
 class HorovodBackend(Backend):
     name = "horovod"
 
-    def __init__(self, expected_size: int, *, needs_groups: bool) -> None:
+    def __init__(self, expected_size: int, progress: Progress, *, needs_groups: bool) -> None:
         # Without this, Open MPI's spinning starves ranks that share a core: 60 ms a call.
         os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
         self._hvd = hvd = _import_horovod()
         if not hvd.is_initialized():
+            os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", f"{PATIENCE.total_seconds():.0f}")
+            if expected_size > 2:
+                os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
+            if {"HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_RANK"} <= os.environ.keys():
+                roll_call(horovod_store(), int(os.environ["HOROVOD_RANK"]), expected_size, progress)
             if needs_groups:
                 _prepare_for_stages()
             hvd.init(process_sets="dynamic" if needs_groups else None)
@@ -36,6 +43,7 @@ class HorovodBackend(Backend):
             )
         self._sets = {tuple(range(self.size)): hvd.global_process_set}
         self.reduces_over_nccl, self.has_mpi = bool(hvd.nccl_built()), hvd.mpi_enabled()
+        self._fuses = os.environ.get("HOROVOD_FUSION_THRESHOLD") != "0"
         self._lines: Any = None  # MPI's communicator or Gloo's group for them
 
     def add_group(self, ranks: Ranks) -> None:
@@ -55,12 +63,17 @@ class HorovodBackend(Backend):
                 "`hvtrain install-horovod`, or launch with torchrun."
             )
         summed = tensor.float() if tensor.dtype == torch.bfloat16 else tensor  # Horovod has none
-        handle = self._hvd.allreduce_async_(
-            summed, name=name, op=self._hvd.Sum, process_set=self._sets[ranks]
-        )
+
+        def start() -> int:
+            own = self._sets[ranks]
+            return self._hvd.allreduce_async_(summed, name=name, op=self._hvd.Sum, process_set=own)
+
+        # Horovod fuses the sums that chance to be waiting, and with three terms or more, an
+        # element's place in the fused buffer decides how it is rounded. So they go one by one.
+        handle = None if self._fuses and len(ranks) > 2 else start()
 
         def wait() -> None:
-            self._finish(handle, tensor)
+            self._finish(start() if handle is None else handle, tensor)
             if summed is not tensor:
                 tensor.copy_(summed)
 

@@ -12,14 +12,17 @@ from torch import Tensor
 from hvtrain.comm.backends.base import PATIENCE, Backend, Line, Ranks, Wait
 from hvtrain.comm.backends.gloo import GlooLine, join_torch, new_gloo_group
 from hvtrain.comm.polling import poll_until
+from hvtrain.comm.progress import Progress
+from hvtrain.comm.roll_call import roll_call, torch_store
 
 
 class TorchBackend(Backend):
     name = "torch"
 
-    def __init__(self) -> None:
+    def __init__(self, progress: Progress) -> None:
         self.reduces_over_nccl = torch.cuda.is_available() and dist.is_nccl_available()
-        join_torch("cpu:gloo,cuda:nccl" if self.reduces_over_nccl else "gloo")
+        libraries = "cpu:gloo,cuda:nccl" if self.reduces_over_nccl else "gloo"
+        join_torch(libraries, partial(_meet, progress))
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
@@ -56,6 +59,14 @@ class TorchBackend(Backend):
 
     def line(self, peer: int, tag: int) -> Line:
         return GlooLine(self._lines, peer, tag)
+
+
+def _meet(progress: Progress) -> dict[str, Any]:
+    """Under a new prefix, or a restarted rank would dial the addresses of the dead."""
+    store, rank, size = next(dist.rendezvous("env://"))
+    store.set_timeout(dist.default_pg_timeout)
+    name = roll_call(torch_store(dist.PrefixStore("hvtrain", store)), rank, size, progress)
+    return {"store": dist.PrefixStore(name, store), "rank": rank, "world_size": size}
 
 
 def _finish(work: Any) -> None:

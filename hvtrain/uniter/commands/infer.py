@@ -39,7 +39,7 @@ def infer(inference: Inference) -> list[dict[str, float]]:
         # The same half-precision model as O2, without master weights that nothing would update.
         opt_level="O3" if options.precision == "O2" else options.precision,
         trace=options.trace,
-        timeout=options.timeout,
+        timeout=runner.chosen_timeout(options),
     )
     found, means = [], []
     with closing(make_assembler(task, sources)) as assembler:

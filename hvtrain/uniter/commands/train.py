@@ -86,7 +86,7 @@ def build_trainer(
         trace=options.trace,
         on_fault=options.on_fault,
         output_dir=output_dir,
-        timeout=options.timeout,
+        timeout=runner.chosen_timeout(options),
     )
 
 

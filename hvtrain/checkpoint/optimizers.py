@@ -1,0 +1,249 @@
+"""The optimizers and schedulers in a checkpoint, keyed by the model's own names."""
+
+import logging
+from collections import ChainMap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hvtrain.checkpoint.saved import Saved
+from hvtrain.checkpoint.tensors import Deferred
+from hvtrain.errors import InputError
+from hvtrain.optim.several import Optimizers, Schedulers
+from hvtrain.optim.sharded import ShardedWeights, per_element
+from hvtrain.pipeline.split_model import SplitModel
+from hvtrain.pipeline.weights import some
+
+log = logging.getLogger("hvtrain")
+
+Settings = dict[str, Any]
+_NOT_SETTINGS = ("params", "param_names")
+
+
+class OptimizerState:
+    def __init__(self, model: SplitModel, optimizers: Optimizers, schedulers: Schedulers) -> None:
+        self._model, self.optimizers, self._schedulers = model, optimizers, schedulers
+        self._waiting: list[tuple[Optimizer, int, Settings, dict[Tensor, Any]]] = []
+        self.note_start()
+
+    def note_start(self) -> None:
+        """What the program asks for, as against what training makes of it."""
+        self._asked = {(n, index): _plain(group) for n, index, group in self._groups()}
+        self._asked_of_schedulers = [
+            _plain(getattr(scheduler, "state_dict", dict)()) for scheduler in self._schedulers
+        ]
+
+    def settings(self) -> dict[str, Any]:
+        optimizers = self.optimizers
+        groups = zip(optimizers.state_dict()["param_groups"], self._names(), strict=True)
+        return {
+            "optimizer_type": optimizers.name,
+            "groups": [group | {"params": names} for group, names in groups],
+            # For each group: its optimizer, its place there, and None if the run added it.
+            "origins": [[n, i, self._asked.get((n, i))] for n, i, _ in self._groups()],
+            "scheduler": self._schedulers.state_dict(),
+            "asked_of_schedulers": self._asked_of_schedulers,
+        }
+
+    def states(self, owned: dict[str, Tensor]) -> dict[str, Any]:
+        """Those of these parameters, whole."""
+        packed, masters = self.optimizers.state_dict(), self._model.masters
+        names = [name for group in self._names() for name in group]
+        numbers = [number for group in packed["param_groups"] for number in group["params"]]
+        own = {name: packed["state"].get(n) for name, n in zip(names, numbers, strict=True)}
+        states = {name: dict(state) for name in owned if (state := own.get(name)) is not None}
+        for name, state in states.items() if isinstance(masters, ShardedWeights) else ():
+            for key in per_element(state):
+                whole = partial(masters.whole, owned[name], state[key])
+                state[key] = Deferred(owned[name].shape, state[key].dtype, whole)
+        return states
+
+    @contextmanager
+    def restoring(self, saved: Saved) -> Iterator[None]:
+        """Around the loading of the weights, which needs the masters of added groups."""
+        if (kind := saved.part(saved.twin, "optimizer_type")) != self.optimizers.name:
+            raise InputError(
+                f"{saved.folder} was trained with {kind}, not {self.optimizers.name}. To take "
+                f"only its weights, call pipe.load_state_dict({str(saved.folder / 'model')!r})."
+            )
+        counts = [len(optimizer.param_groups) for optimizer in self.optimizers]
+        try:
+            self._add_groups(saved)
+            scheduler_rank = self._scheduler_rank(saved)
+            yield
+            overridden = self._load(saved) + self._load_schedulers(saved, scheduler_rank)
+        finally:
+            self._hold_back(counts)
+        if overridden and self._model.mesh.replica == 0:
+            log.warning(
+                "%s overrides settings that this program asks for: %s. To change one, call "
+                "trainer.resume(), set it in optimizer.param_groups or on the scheduler (whose "
+                "base_lrs give the rate), and then call fit.",
+                *(saved.folder, "; ".join(dict.fromkeys(overridden))),
+            )
+
+    def catch_up(self) -> None:
+        """Add the groups that the saved run had added, unless the program has by now."""
+        while self._waiting:
+            optimizer, place, group, state = self._waiting.pop(0)
+            self._model.masters.adopt(optimizer)
+            held, groups = set(group["params"]), optimizer.param_groups
+            alike = [g for g in groups if held & set(g["params"])] if held else groups[place:][:1]
+            for own in alike:
+                own |= _settings(group)
+            groups += [] if alike else [group]
+            members = {parameter for own in groups for parameter in own["params"]}
+            optimizer.state.update({p: own for p, own in state.items() if p in members})
+
+    def _hold_back(self, counts: list[int]) -> None:
+        """Until the next step: `add_param_group` would refuse parameters that are there already."""
+        self._waiting = []
+        for optimizer, count in zip(self.optimizers, counts, strict=True):
+            for place, group in enumerate(optimizer.param_groups[count:], count):
+                state = {p: optimizer.state.pop(p) for p in group["params"] if p in optimizer.state}
+                self._waiting.append((optimizer, place, group, state))
+            del optimizer.param_groups[count:]
+
+    def _add_groups(self, saved: Saved) -> None:
+        held = {name for names in self._names() for name in names}
+        free = {w.name: w.tensor for w in self._model.placement.weights() if w.name not in held}
+        added: dict[tuple[int, int, str], Settings] = {}
+        for rank in saved.row:
+            for group, (number, place, asked) in _saved_groups(saved, rank):
+                names = [name for name in group["params"] if name in free]
+                if asked is not None or number is None:
+                    continue
+                # One without a parameter here keeps its place, for the sake of a scheduler.
+                if names or (
+                    rank == saved.twin and place >= len(self.optimizers[number].param_groups)
+                ):
+                    blank: Settings = group | {key: [] for key in _NOT_SETTINGS if key in group}
+                    own = added.setdefault((number, place, repr(_settings(group))), blank)
+                    own["params"] += [free.pop(name) for name in names]
+                    own.get("param_names", []).extend(names)
+        for key in sorted(added):
+            self.optimizers[key[0]].param_groups.append(added[key])
+        for optimizer in self.optimizers:
+            self._model.masters.adopt(optimizer)
+
+    def _load(self, saved: Saved) -> list[str]:
+        """Returns the settings that it has overridden."""
+        all_groups = [pair for rank in saved.row for pair in _saved_groups(saved, rank)]
+        sources = {name: pair for pair in all_groups for name in pair[0]["params"]}
+        by_place = {(o[0], o[1]): (group, o) for group, o in _saved_groups(saved, saved.twin)}
+        local = {weight.name: weight.tensor for weight in self._model.placement.weights()}
+        states: Any = ChainMap(*(saved.entries(r, "optimizer") for r in range(saved.stages)))  # type: ignore[arg-type]
+        packed: dict[str, Any] = self.optimizers.state_dict()
+        before, packed["state"], overridden = packed["state"], {}, []
+        for (n, index, _), group, names in zip(
+            self._groups(), packed["param_groups"], self._names(), strict=True
+        ):
+            found = (sources[name] for name in names if name in sources)
+            if source := next(found, None if names else by_place.get((n, index))):
+                settings, asked = _settings(source[0]), source[1][2]
+                group |= settings
+                if (mine := self._asked.get((n, index))) is not None:
+                    # The first version does not say what was asked, and a scheduler moves the rate.
+                    known = asked or ({"lr": mine.get("lr")} if "initial_lr" in mine else {})
+                    overridden += _differences(mine, known, _plain(settings))
+                    self._asked[n, index] = asked or mine
+            for name, number in zip(names, group["params"], strict=True):
+                if name in local and name in states:
+                    packed["state"][number] = self._placed(
+                        local[name], states[name], before.get(number, {})
+                    )
+        self.optimizers.load_state_dict(packed)
+        held = {name for names in self._names() for name in names}
+        odd = [name for name in local if (name in held) != (name in sources)]
+        if odd and self._model.mesh.replica == 0:
+            log.warning(
+                "The optimizer and that of %s differ by %s, so the run will not go on as it was.",
+                *(saved.folder, some("parameter(s)", odd)),
+            )
+        return overridden
+
+    @torch.no_grad()
+    def _placed(self, parameter: Tensor, saved: Settings, before: Settings) -> Settings:
+        """On its device at once, and in the memory of the state `before`, if there was any."""
+        masters = self._model.masters
+        state, updated = masters.part_of_state(parameter, saved), masters.of(parameter)
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.dim() and value.shape == updated.shape:
+                room = before.get(key)
+                if not (isinstance(room, Tensor) and _kind(room) == _kind(value)):
+                    room = torch.empty_like(updated, dtype=value.dtype)  # its strides too
+                state[key] = room.copy_(value)
+        return state
+
+    def _scheduler_rank(self, saved: Saved) -> int:
+        groups = len(self.optimizers.param_groups)
+        for rank in (saved.twin, *range(saved.stages)):
+            state = saved.part(rank, "scheduler")
+            count = len(state) if isinstance(state, list) else int(state is not None)
+            fits = count == len(self._schedulers) and len(saved.part(rank, "groups")) == groups
+            if fits or not self._schedulers:
+                return rank
+        raise InputError(
+            f"{saved.folder} has no scheduler for an optimizer with {groups} parameter group(s). "
+            "Build the optimizer and scheduler as the run that saved it did, keeping empty groups."
+        )
+
+    def _load_schedulers(self, saved: Saved, rank: int) -> list[str]:
+        if not self._schedulers:
+            return []
+        self._schedulers.load_state_dict(saved.part(rank, "scheduler"))
+        mine = self._asked_of_schedulers
+        self._asked_of_schedulers = saved.part(rank, "asked_of_schedulers") or mine
+        return [
+            f"the scheduler's {difference}"
+            for own, asked, now in zip(
+                mine, self._asked_of_schedulers, self._schedulers, strict=True
+            )
+            for difference in _differences(own, asked, _plain(now.state_dict()))
+        ]
+
+    def _groups(self) -> list[tuple[int, int, Settings]]:
+        numbered = enumerate(self.optimizers)
+        return [(n, i, group) for n, own in numbered for i, group in enumerate(own.param_groups)]
+
+    def _names(self) -> list[list[str]]:
+        names = {self._model.masters.of(p): n for n, p in self._model.model.named_parameters()}
+        names |= {parameter: name for name, parameter in self._model.model.named_parameters()}
+        return [[names[p] for p in group["params"]] for group in self.optimizers.param_groups]
+
+
+def _saved_groups(saved: Saved, rank: int) -> list[tuple[Settings, list[Any]]]:
+    groups = saved.part(rank, "groups")
+    return list(zip(groups, saved.part(rank, "origins") or [[None] * 3] * len(groups), strict=True))
+
+
+def _kind(tensor: Tensor) -> object:
+    return tensor.shape, tensor.dtype
+
+
+def _settings(group: Settings) -> Settings:
+    return {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
+
+
+def _plain(settings: Any) -> Settings:
+    """Those that can be compared and shown."""
+
+    def simple(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return None if None in (items := [*map(simple, value)]) else items
+        if isinstance(value, Tensor) and value.numel() == 1 and not value.is_meta:
+            return value.item()
+        return value if isinstance(value, int | float | str) else None
+
+    pairs = _settings(settings).items() if isinstance(settings, dict) else ()
+    return {k: v for k, value in pairs if (v := simple(value)) is not None and str(k)[:1] != "_"}
+
+
+def _differences(mine: Settings, asked: Settings, now: Settings) -> list[str]:
+    changed = (key for key in mine if key in now and mine[key] not in (asked.get(key), now[key]))
+    return [f"{key} is {now[key]}, not {mine[key]}" for key in changed]

@@ -1,0 +1,85 @@
+"""A checkpoint on disk, of any version. Only the parts that are asked for are read."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from hvtrain.checkpoint.encoding import decode
+from hvtrain.comm.mesh import Mesh
+from hvtrain.faults.manifest import read_manifest, verify_files
+from hvtrain.pipeline.weights import Safetensors
+
+BY_NAME = ("optimizer", "buffers", "extras")  # the parts that are plain JSON objects
+
+
+class Saved:
+    def __init__(self, folder: Path, summary: dict[str, Any], mesh: Mesh) -> None:
+        self.folder, self.summary = folder, summary
+        self.stages, self.replicas = summary["stages"], summary["replicas"]
+        # The ranks of the saved job that this replica and this rank take after.
+        first = mesh.replica % self.replicas * self.stages
+        self.row = range(first, first + self.stages)
+        self.twin = self.row[min(mesh.column, self.stages - 1)]
+        self._ranks: dict[int, tuple[Any, Safetensors]] = {}
+
+    def weights(self) -> Safetensors:
+        return self._tensors("model/")
+
+    def part(self, rank: int, key: str) -> Any:
+        if key in BY_NAME:
+            return dict(self.entries(rank, key) or {})
+        parts, tensors = self._open(rank)
+        return decode(parts.get(key), tensors)
+
+    def entries(self, rank: int, *keys: str) -> "_Entries | None":
+        """A mapping within a part, or None if there is none at those keys."""
+        parts, tensors = self._open(rank)
+        table = parts[keys[0]] if keys[0] in BY_NAME else _table(parts.get(keys[0]), tensors)
+        for key in keys[1:]:
+            table = table and _table(table.get(key), tensors)
+        return None if table is None else _Entries(table, tensors)
+
+    def _open(self, rank: int) -> tuple[Any, Safetensors]:
+        if rank not in self._ranks:
+            parts = json.loads((self.folder / f"rank-{rank}.json").read_bytes())
+            self._ranks[rank] = parts, self._tensors(f"rank-{rank}.s", f"optimizer-{rank}.")
+        return self._ranks[rank]
+
+    def _tensors(self, *prefixes: str) -> Safetensors:
+        names = self.summary["files"]
+        return Safetensors([self.folder / name for name in names if name.startswith(prefixes)])
+
+
+def open_checkpoint(mesh: Mesh, folder: Path) -> Saved:
+    """All ranks call this. Every file is checked, each by one rank."""
+    with mesh.world.together():
+        summary = read_manifest(folder)
+        verify_files(folder, list(summary["files"].items())[mesh.rank :: mesh.size])
+    return Saved(folder, summary, mesh)
+
+
+def _table(encoded: Any, tensors: Mapping[str, Tensor]) -> dict[Any, Any] | None:
+    match encoded:
+        case {"dict": pairs} | {"OrderedDict": pairs}:
+            return {decode(key, tensors): value for key, value in pairs}
+    return None
+
+
+class _Entries(Mapping[Any, Any]):
+    def __init__(self, table: dict[Any, Any], tensors: Mapping[str, Tensor]) -> None:
+        self._table, self._tensors = table, tensors
+
+    def __getitem__(self, key: Any) -> Any:
+        return decode(self._table[key], self._tensors)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._table
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._table)
+
+    def __len__(self) -> int:
+        return len(self._table)

@@ -1,0 +1,49 @@
+"""A note in the output folder on its newest run: which reports are older, and how it ended."""
+
+import json
+import secrets
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+RUN_FILE = ".run"
+EXIT_PREEMPTED = 75  # EX_TEMPFAIL
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str = ""
+    earlier_reports: list[str] = field(default_factory=list)
+    processes: list[Any] = field(default_factory=list)  # each rank's identity
+    ending: str | None = None  # "exited" or "pre-empted"; a run that is killed leaves None
+
+
+def newest_run(folder: Path) -> Run:
+    """Blank if there is no note."""
+    with suppress(OSError, ValueError, TypeError, RecursionError):
+        run = Run(**json.loads((folder / RUN_FILE).read_bytes()))
+        if isinstance(run.earlier_reports, list) and isinstance(run.processes, list):
+            return run
+    return Run()
+
+
+def begin_run(folder: Path, processes: list[Any]) -> None:
+    reports = sorted(path.name for path in folder.glob("faults/*.json"))
+    _write(folder, Run(secrets.token_hex(8), reports, processes))
+
+
+def end_run(folder: Path, process: Any, ending: str) -> None:
+    """Any of its ranks may say so, and the first word holds."""
+    if process in (run := newest_run(folder)).processes and run.ending is None:
+        _write(folder, replace(run, ending=ending))
+
+
+def _write(folder: Path, run: Run) -> None:
+    partial = folder / f"{RUN_FILE}.{secrets.token_hex(4)}.partial"
+    with suppress(OSError):  # a full disk is for the checkpoints to report
+        try:
+            partial.write_text(json.dumps(asdict(run)), encoding="utf-8")
+            partial.replace(folder / RUN_FILE)
+        finally:
+            partial.unlink(missing_ok=True)
