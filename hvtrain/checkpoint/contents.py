@@ -23,6 +23,7 @@ from hvtrain.optim.several import Optimizers, Schedulers
 from hvtrain.optim.sharded import ShardedWeights
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.pipeline.weights import some
+from hvtrain.tree import map_tensors
 
 log = logging.getLogger("hvtrain")
 
@@ -166,7 +167,7 @@ class Checkpointer:
         if mesh.replicas != saved.replicas:
             data["batches"] = data["batches"] * saved.replicas // mesh.replicas
             # A loader's own generator may be seeded by its replica, which no other may repeat.
-            data |= {"exhausted": False, "first_batch": None, "memory": None, "epoch_memory": None}
+            data |= {"exhausted": False, "checksums": [], "memory": None, "epoch_memory": None}
             if mesh.rank == 0:
                 log.warning(
                     "%s was saved by %d replica(s) and is loaded by %d, so the rest of this epoch "
@@ -198,12 +199,14 @@ def _restore_state(saved: Saved, name: str, own: Any) -> None:
         if key in now and key not in held:
             state[key] = now[key]
         elif key in sources:
-            state[key] = value = sources[key]
+            value = sources[key]
             is_alike = isinstance(value, Tensor) and value.shape == getattr(
                 now.get(key), "shape", 0
             )
             if isinstance(own, nn.Module) and is_alike:
                 state[key] = now[key].copy_(value)  # so that only one is in memory at a time
+            else:
+                state[key] = map_tensors(torch.clone, value)
     own.load_state_dict(state)
 
 

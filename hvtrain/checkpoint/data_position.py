@@ -20,7 +20,7 @@ from hvtrain.tree import flatten
 
 log = logging.getLogger("hvtrain")
 
-_SAMPLED_ELEMENTS = 1024
+_CHECKED_BATCHES, _SAMPLED_ELEMENTS = 4, 1024
 _INEXACT = "This resume may not be exact, for %s. See the manual's page on checkpoints."
 _WORKERS = "the random state of the loader's workers is not saved, if the data set draws on it"
 
@@ -42,8 +42,8 @@ class DataPosition:
         if self._iterator is None or loader is not self._loader:
             self._iterator = self._open(loader)
         items = [] if self._exhausted else list(islice(self._iterator, count))
-        if items and self._start and not self.batches:
-            self._start["first_batch"] = _checksum(items[0])
+        for item in items[: max(0, _CHECKED_BATCHES - self.batches)] if self._start else ():
+            self._start["checksums"] = [*self._start.get("checksums", ()), _checksum(item)]
         self.batches += len(items)
         self._exhausted = len(items) < count
         return [as_pair(item) for item in items]
@@ -123,16 +123,20 @@ class DataPosition:
 
     def _replay(self, loader: Any, saved: dict[str, Any]) -> Iterator[Any]:
         """The epoch is begun again as it was, so that it is shuffled alike, and skipped through."""
-        keys = "epoch_randomness", "epoch_memory", "was_open", "first_batch"
+        keys = "epoch_randomness", "was_open"
         self._start, cause = {key: saved[key] for key in keys if key in saved}, None
+        checksums = saved.get("checksums", [])
+        # Those that were never taken, under an older version or layout, keep their places.
+        lacking = min(self.batches, _CHECKED_BATCHES) - len(checksums)
+        self._start["checksums"] = checksums + [None] * lacking
         with _randomness_kept():
             restore_randomness(saved["epoch_randomness"], _generators(loader))
             self._start["epoch_memory"] = self._memory.capture()
             iterator = iter(loader)
             for index, item in enumerate(islice(iterator, self.batches)):
                 self._progress.at("loading")  # each is progress, to the watchdog
-                if index == 0 and saved.get("first_batch") not in (None, _checksum(item)):
-                    cause = "the loader did not begin the epoch with the same batch"
+                if index < len(checksums) and checksums[index] not in (None, _checksum(item)):
+                    cause = "the loader did not begin the epoch with the same batches"
             if self._exhausted:
                 next(iterator, None)  # a loader may prepare its next epoch as it ends
         if cause is None and saved.get("memory") is not None:

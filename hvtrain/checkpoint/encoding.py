@@ -56,19 +56,19 @@ def encode(value: Any, tensors: dict[str, Any], path: str, *, copy: bool = True)
     raise UnencodableError(f"{path}, a {type(value).__name__}")
 
 
-def decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+def decode(value: Any, tensors: Mapping[str, Tensor], *, copy: bool = True) -> Any:
     if isinstance(value, list):
-        return [decode(item, tensors) for item in value]
+        return [decode(item, tensors, copy=copy) for item in value]
     if not isinstance(value, dict):
         return value
     ((kind, content),) = value.items()
     if kind in _SEQUENCES:
-        return _SEQUENCES[kind](decode(content, tensors))
+        return _SEQUENCES[kind](decode(content, tensors, copy=copy))
     if kind in _MAPPINGS:
-        return _MAPPINGS[kind](dict(decode(content, tensors)))
+        return _MAPPINGS[kind](dict(decode(content, tensors, copy=copy)))
     if kind == "array":
         dtype, shape, items = content
         return np.array(decode(items, tensors), dtype).reshape(shape)
     if kind == "tensor":
-        return tensors[content].clone()  # not a view of a file that pruning will delete
+        return tensors[content].clone() if copy else tensors[content]
     return float(content) if kind == "float" else bytes.fromhex(content)

@@ -38,7 +38,7 @@ class LoaderMemory:
         return found
 
     def restore(self, saved: dict[str, Any]) -> None:
-        """What does not fit is left, for the check of the first batch to notice."""
+        """What does not fit is left, for the check of the first batches to notice."""
         for path, (table, key, value) in self._places().items():
             (kind, state), first = saved.get(path, (None, None)), self._first.get(path, ())
             if kind == "generator" and isinstance(value, _GENERATORS):

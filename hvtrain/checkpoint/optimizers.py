@@ -18,6 +18,7 @@ from hvtrain.optim.several import Optimizers, Schedulers
 from hvtrain.optim.sharded import ShardedWeights, per_element
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.pipeline.weights import some
+from hvtrain.tree import map_tensors
 
 log = logging.getLogger("hvtrain")
 
@@ -178,6 +179,8 @@ class OptimizerState:
                 if not (isinstance(room, Tensor) and _kind(room) == _kind(value)):
                     room = torch.empty_like(updated, dtype=value.dtype)  # its strides too
                 state[key] = room.copy_(value)
+            else:
+                state[key] = map_tensors(torch.clone, value)
         return state
 
     def _scheduler_rank(self, saved: Saved) -> int:

@@ -29,13 +29,13 @@ class Saved:
         return self._tensors("model/")
 
     def part(self, rank: int, key: str) -> Any:
-        if key in BY_NAME:
-            return dict(self.entries(rank, key) or {})
         parts, tensors = self._open(rank)
+        if key in BY_NAME:
+            return {name: decode(value, tensors) for name, value in parts[key].items()}
         return decode(parts.get(key), tensors)
 
     def entries(self, rank: int, *keys: str) -> "_Entries | None":
-        """A mapping within a part, or None if there is none at those keys."""
+        """A mapping within a part, if there is one. Its tensors are views of a file, to copy."""
         parts, tensors = self._open(rank)
         table = parts[keys[0]] if keys[0] in BY_NAME else _table(parts.get(keys[0]), tensors)
         for key in keys[1:]:
@@ -73,7 +73,7 @@ class _Entries(Mapping[Any, Any]):
         self._table, self._tensors = table, tensors
 
     def __getitem__(self, key: Any) -> Any:
-        return decode(self._table[key], self._tensors)
+        return decode(self._table[key], self._tensors, copy=False)
 
     def __contains__(self, key: object) -> bool:
         return key in self._table

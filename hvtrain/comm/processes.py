@@ -5,6 +5,7 @@ import ctypes
 import logging
 import multiprocessing
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -48,6 +49,26 @@ def launchers() -> list[Identity]:
     else:
         chain = chain[:1]
     return [identity for pid in chain if (identity := identify(pid))]
+
+
+def exited_under_gloo(ranks: tuple[int, ...]) -> list[int]:
+    """Those of this host that are known to have. `horovodrun --gloo` ignores an exit with 0.
+
+    It starts each rank through a shell, whose command line has the rank's variables.
+    """
+    names = "RANK", "LOCAL_RANK", "LOCAL_SIZE", "GLOO_RENDEZVOUS_PORT"
+    running = set()
+    with contextlib.suppress(KeyError):
+        own, place, count, port = (int(os.environ[f"HOROVOD_{name}"]) for name in names)
+        for path in Path("/proc").glob("[0-9]*/cmdline"):
+            with contextlib.suppress(OSError):
+                if b"HOROVOD_GLOO_RENDEZVOUS_PORT=%d " % port in (line := path.read_bytes()):
+                    running |= {int(rank) for rank in re.findall(rb"HOROVOD_RANK=(\d+)", line)}
+        if own in running:
+            return [
+                rank for rank in ranks if 0 <= rank - own + place < count and rank not in running
+            ]
+    return []
 
 
 def kill_if_here(identity: Identity | None, number: int = signal.SIGKILL) -> bool:

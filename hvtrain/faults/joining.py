@@ -1,17 +1,20 @@
 """Watch `init`, in which the ranks cannot yet speak to each other."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
+from typing import Any
 
 from hvtrain.comm.mesh import Mesh
-from hvtrain.comm.processes import exit_now
+from hvtrain.comm.processes import exit_now, exited_under_gloo
 from hvtrain.comm.progress import Progress
 from hvtrain.errors import InputError
 from hvtrain.faults.report import make_report
 from hvtrain.faults.watchdog import EXIT_TRAINING_FAULT, announce, start_watchdog, thread_stacks
 
-_WARNING_SECONDS = 30.0
+_START_SECONDS = 3  # by when the launcher has started every process of this host
+_WARNING_SECONDS = 30
 _LIMIT_SECONDS = 1800.0  # as torch.distributed's own
 _HEAD_START_SECONDS = 2.0  # for the rank that knows who is missing
 
@@ -20,31 +23,28 @@ _HEAD_START_SECONDS = 2.0  # for the rank that knows who is missing
 def watch_joining(progress: Progress, timeout: float | None) -> Iterator[None]:
     joined, thread = threading.Event(), threading.get_ident()
 
-    def complain(seconds: float, *, fatal: bool) -> None:
-        if progress.waiting_for == () and joined.wait(_HEAD_START_SECONDS):
-            return
-        who = "this rank" if progress.waiting_for else "some rank"
-        report = make_report(
-            "hang",
-            f"{who} has not called hvtrain.init, in which others have waited for {seconds:g} s.",
-            "Look for an exit or for long work before that call, and call it first."
-            + " The job waits on; hvtrain.init(timeout=...) would end it." * (not fatal),
-            step=0,
-            ranks=progress.waiting_for or (),
-            phase="init",
-            evidence={"stack": thread_stacks(thread)},
-            fatal=fatal,
-        )
-        if fatal or progress.waiting_for != ():
-            announce(report, None)
+    def complain(kind: str, ranks: Iterable[int], message: str, *, fatal: bool) -> None:
+        advice = "Look for an exit or for long work before that call, and call it first."
+        advice += " The job waits on; hvtrain.init(timeout=...) would end it." * (not fatal)
+        evidence = {} if ranks else {"stack": thread_stacks(thread)}
+        place: dict[str, Any] = {"step": 0, "ranks": ranks, "phase": "init"}
+        announce(make_report(kind, message, advice, **place, evidence=evidence, fatal=fatal), None)
         if fatal:
             exit_now(EXIT_TRAINING_FAULT)
 
     def wait() -> None:
-        if timeout is None and not joined.wait(_WARNING_SECONDS):
-            complain(_WARNING_SECONDS, fatal=False)
-        if not joined.wait(min(limit := timeout or _LIMIT_SECONDS, threading.TIMEOUT_MAX)):
-            complain(limit, fatal=True)
+        for seconds in count(1):  # not by the clock, which runs on while this process is stopped
+            if joined.wait(1):
+                return
+            missing = progress.waiting_for
+            if seconds >= _START_SECONDS and missing and (gone := exited_under_gloo(missing)):
+                message = "this rank exited before hvtrain.init, in which the others wait."
+                complain("rank-error", gone, message, fatal=True)
+            who = "this rank" if missing else "some rank"
+            message = f"{who} has not called hvtrain.init, in which others have waited {seconds} s."
+            is_late = seconds >= (timeout or _LIMIT_SECONDS) + _HEAD_START_SECONDS * (missing == ())
+            if is_late or (seconds == _WARNING_SECONDS and timeout is None and missing != ()):
+                complain("hang", missing or (), message, fatal=is_late)
 
     threading.Thread(target=wait, name="hvtrain-joining", daemon=True).start()
     try:

@@ -59,8 +59,11 @@ class ModelState:
         rate = self.optimizers.param_groups[0].get("lr")
         return float(rate) if isinstance(rate, int | float) else None
 
-    def forget_placement(self) -> None:
-        self._built_for = None
+    def place_loaded(self) -> None:
+        """After a checkpoint has been loaded. The gradients' buckets stay as they are."""
+        if self._built_for is not None:
+            self.update.place_state()
+            self._masks: set[int] | None = None
 
     def refresh(self) -> None:
         """Follow the parameters when they move, are frozen or thawed, or join the optimizer."""
@@ -79,14 +82,11 @@ class ModelState:
         for optimizer in optimizers:
             self.masters.adopt(optimizer)
         weights = list(placement.weights())
-        if hasattr(self, "update"):  # its gradients go first, or both sets would be in memory
-            self.update.clear_gradients()
-            del self.update
-        self.update: Update = Update(optimizers, self.masters, weights)
+        self.update = Update(optimizers, self.masters, weights)
         self.update.place_state()
         self.checked = [item for weight in weights for item in self._checks_of(weight)]
         self.buffers = Buffers(placement, first_number=2 * self.parameter_count)
-        self._masks: set[int] | None = None
+        self._masks = None
         self._built_for = signature
 
     def roll_back(self) -> None:

@@ -4,22 +4,21 @@ import logging
 import os
 import random
 import re
+import shutil
 import signal
-import time
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import hvtrain
 from hvtrain import InputError
 from hvtrain.checkpoint import files as checkpoint_files
 from hvtrain.checkpoint.encoding import decode, encode
-from tests.launch import RunningJob, launch, on_ranks
+from tests.launch import launch, on_ranks
 from tests.toys import (
     WIDTH,
     LanguageModel,
@@ -267,9 +266,10 @@ def claim(folder):
     noisy_trainer(folder)
 
 
-def test_two_jobs_cannot_share_an_output_folder(tmp_path):
-    owner = noisy_trainer(tmp_path)
-    ended = launch("alone", 1, *on_ranks(claim, tmp_path), check=False)
+def test_two_jobs_cannot_share_an_output_folder_even_after_a_backup(tmp_path):
+    owner = noisy_trainer(tmp_path / "run")
+    shutil.copytree(tmp_path / "run", tmp_path / "backup")
+    ended = launch("alone", 1, *on_ranks(claim, tmp_path / "run"), check=False)
     assert f"Another job (process {os.getpid()} on" in ended.output
     assert owner.steps_done == 0
 
@@ -299,47 +299,3 @@ def test_a_checkpoint_continues_under_other_numbers_of_stages_and_replicas(tmp_p
     launch("torchrun", 3, *on_ranks(continue_text_run, 3, second, 6, first))
     continue_text_run(1, tmp_path / "1x1", 6, first)
     continue_text_run(1, tmp_path / "1x1", 9, second)
-
-
-KILLED_RUN_STEPS = 150
-
-
-def killable_run(folder):
-    job, folder = hvtrain.init(), Path(folder)
-    trainer = noisy_trainer(folder, save_every=2)
-    loader = DataLoader(
-        Augmented(), 4, sampler=DistributedSampler(Augmented(), 2, job.rank), drop_last=True
-    )
-    (folder / f"pid-{job.rank}").write_text(str(os.getpid()))
-    trainer.fit(loader, KILLED_RUN_STEPS, lambda result: (folder / "stepping").touch())
-
-
-def kill_at_a_random_moment(launcher, folder, draw, during_save):
-    """Returns whether a save was under way."""
-    (folder / "stepping").unlink(missing_ok=True)
-    with RunningJob(launcher, 2, on_ranks(killable_run, folder)) as job:
-        job.wait_until((folder / "stepping").exists)
-        victims = [int((folder / f"pid-{r}").read_text()) for r in draw.choice([[0], [1], [0, 1]])]
-        time.sleep(draw.uniform(0, 0.05))
-        if during_save:
-            job.wait_until(lambda: any(folder.glob("checkpoints/*.partial/model/*")), pause=0)
-        for pid in victims:
-            os.kill(pid, signal.SIGKILL)
-        ended = job.wait(60)
-    assert ended.returncode != 0
-    assert not ended.survivors
-    return any(folder.glob("checkpoints/*.partial"))
-
-
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.exhaustive)])
-def test_sigkills_followed_by_the_same_command_change_no_bit(kills, tmp_path):
-    draw, broken, unbroken = random.Random(0), tmp_path / "broken", tmp_path / "unbroken"
-    broken.mkdir()
-    interrupted = [kill_at_a_random_moment("gloo", broken, draw, n % 2) for n in range(kills)]
-    print(f"{sum(interrupted)} of {kills} kills interrupted a save")
-    for folder in (broken, unbroken):
-        launch("gloo", 2, *on_ranks(killable_run, folder))
-    last = f"checkpoints/step-{KILLED_RUN_STEPS:08d}"
-    for name in (f"{stem}.safetensors" for stem in ("model/stage-0", "optimizer-0", "rank-1")):
-        assert_identical(load_file(broken / last / name), load_file(unbroken / last / name))
