@@ -15,10 +15,14 @@ def describe(model: nn.Module) -> Changes:
     }
 
 
-def changes_since(first: Changes, model: nn.Module) -> Changes:
+def changes_since(first: Changes, model: nn.Module, inherited: list[Changes]) -> Changes:
     """Only these are restored, so that a program which now starts otherwise has its way."""
     changes = {
-        kind: {name: value for name, value in now.items() if value != first[kind].get(name)}
+        kind: {
+            name: value
+            for name, value in now.items()
+            if value != first[kind].get(name) or any(name in old[kind] for old in inherited)
+        }
         for kind, now in describe(model).items()
     }
     # A save in the midst of an evaluation says nothing of how the model trains.

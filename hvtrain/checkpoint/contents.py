@@ -44,15 +44,26 @@ class Checkpointer:
         self._data, self._counters = data, counters
         self._optimizers = OptimizerState(model, optimizer, scheduler)
         self._first: Changes = {}
-        self._has_trained = False
+        self._inherited: list[Changes] = []
+        self._loaded: tuple[Path, set[str]] | None = None  # until the next step: what it had frozen
+        self._has_trained = self._knows_settings = False
 
     def before_step(self) -> None:
-        self._note_start()
-        self._optimizers.catch_up()
+        self.before_save()
         self._has_trained = True
+        if self._loaded is not None:
+            (folder, frozen), self._loaded = self._loaded, None
+            weights = self.model.placement.weights()
+            if odd := [w.name for w in weights if w.tensor.requires_grad == (w.name in frozen)]:
+                log.warning(
+                    "requires_grad is not as in %s for %s, and stays as this program has it.",
+                    *(folder, some("parameter(s)", odd)),
+                )
 
     def before_save(self) -> None:
-        self._note_start()
+        """The start is noted as late as can be, so that the program's own set-up precedes it."""
+        self._first = self._first or describe(self.model.model)
+        self._note_settings()
         self._optimizers.catch_up()
 
     def contents(self) -> Contents:
@@ -62,7 +73,7 @@ class Checkpointer:
 
     def load(self, folder: Path) -> None:
         saved = open_checkpoint(self.model.mesh, folder)
-        self._note_start()
+        self._note_settings()
         with self.model.mesh.world.together():
             self._restore(saved)
         self._counters.load_state_dict(saved.summary)
@@ -71,10 +82,9 @@ class Checkpointer:
         """Before training, so that the first save does not find out."""
         encode(self._settings(), {}, "the optimizer, scheduler and state", copy=False)
 
-    def _note_start(self) -> None:
-        """As late as can be, so that all of the program's own set-up comes before it."""
-        if not self._first:
-            self._first = describe(self.model.model)
+    def _note_settings(self) -> None:
+        if not self._knows_settings:
+            self._knows_settings = True
             self._optimizers.note_start()
 
     def _own_contents(self) -> Contents:
@@ -89,8 +99,8 @@ class Checkpointer:
             "extras": {n: entry for n, entry in entries.items() if not isinstance(entry, Tensor)},
             # Batch-norm statistics differ by replica; replica 0's are the model's.
             "buffers": buffers if mesh.replica else {},
-            "changes": changes_since(self._first, model.model),
-            "frozen": frozen,
+            "changes": changes_since(self._first, model.model, self._inherited),
+            "frozen": [w.name for w in model.placement.weights() if not w.tensor.requires_grad],
         }
         own, of_optimizer = Tensors(), Tensors()
         text = {key: _encode_part(parts[key], own, key) for key in parts}
@@ -150,17 +160,12 @@ class Checkpointer:
             raise InputError(f"{saved.folder} is of another model: {error}") from None
 
     def _restore_changes(self, saved: Saved, changes: list[Changes]) -> None:
-        model, mesh = self.model, self.model.mesh
+        self._inherited = changes
         for found in () if self._has_trained else changes:  # else the program may have its reasons
-            repeat(found, model.model)
-        if changes and mesh.replica == 0:
+            repeat(found, self.model.model)
+        if changes and self.model.mesh.replica == 0:
             frozen = {name for rank in saved.row for name in saved.part(rank, "frozen")}
-            weights = model.placement.weights()
-            if odd := [w.name for w in weights if w.tensor.requires_grad == (w.name in frozen)]:
-                log.warning(
-                    "requires_grad is not as in %s for %s, and stays as this program has it.",
-                    *(saved.folder, some("parameter(s)", odd)),
-                )
+            self._loaded = saved.folder, frozen
 
     def _restore_position(self, saved: Saved) -> None:
         mesh, data = self.model.mesh, saved.part(saved.twin, "data")

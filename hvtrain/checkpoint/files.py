@@ -46,7 +46,11 @@ class Contents:
 
 
 class Write:
-    """All ranks call `start` and `finish`. Its thread uses no collective."""
+    """All ranks call `start` and `finish`. Its thread uses no collective.
+
+    So that a checkpoint is complete whatever the training thread is doing, each rank leaves a
+    receipt beside its files, and rank 0's thread commits the folder when it has them all.
+    """
 
     def __init__(
         self,
@@ -78,9 +82,11 @@ class Write:
                 deque(chain.from_iterable(map(values_of, contents.stage.values())), maxlen=0)
             files = contents.own | ({} if self._mesh.replica else contents.stage)
             contents.own, contents.stage = {}, {}
-            if snapshot is None:
+            self._in_background, copies = snapshot is not None, None
+            with suppress(OSError):  # with no room for a snapshot, this rank writes now
+                copies = snapshot and snapshot.take(files)
+            if copies is None:
                 self._write(files)
-            copies = snapshot and snapshot.take(files)
         threading.Thread(target=self._run, args=[copies], name="hvtrain-save", daemon=True).start()
 
     def finish(self) -> None:
@@ -165,15 +171,15 @@ class Write:
             if copies is not None:
                 self._write(copies)
                 copies.clear()
-                if self._error is None and self._mesh.rank:
-                    _write_json(receipt := self._partial / f"{self._mesh.rank}.new", self._listing)
-                    receipt.rename(receipt.with_suffix(".receipt"))
+            if self._in_background and self._error is None and self._mesh.rank:
+                _write_json(receipt := self._partial / f"{self._mesh.rank}.new", self._listing)
+                receipt.rename(receipt.with_suffix(".receipt"))
             self._written.set()
             if self._error is None and self._mesh.rank == 0:
                 self._commit()
         except Exception as error:
             self._error = error if isinstance(error, OSError) else OSError(repr(error))
-        if copies is not None and self._error is not None and not self._cancelled.is_set():
+        if self._in_background and self._error is not None and not self._cancelled.is_set():
             log.warning("could not save %s; older ones stay: %s", self._folder, self._error)
         self._written.set()
         self._ended.set()

@@ -65,9 +65,11 @@ def judge(
 ) -> Report | None:
     """`whole` says that `peers` is the whole job, and not just one rank and rank 0."""
     live = {rank: peer for rank, peer in peers.items() if peer.state in ("running", "cut off")}
-    (timeout, ends), stall = time_limit(peers), None
+    (timeout, ends), stall, everyone = time_limit(peers), None, peers.values()
     stuck = all(now - p.moved_at > timeout and not p.status["busy"] for p in live.values())
     for rank, peer in live.items():
+        if peer.closed and not any(p.status["timeout"] or p.status["waiting_in"] for p in everyone):
+            continue  # before any training, a program may leave as it likes
         if peer.closed:
             # If Horovod started MPI, one rank's exit ends it, and crashes those that still use it.
             gone = [other for other, p in peers.items() if p.state == "exited"]

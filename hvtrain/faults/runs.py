@@ -17,6 +17,7 @@ class Run:
     earlier_reports: list[str] = field(default_factory=list)
     processes: list[Any] = field(default_factory=list)  # each rank's identity
     ending: str | None = None  # "exited" or "pre-empted"; a run that is killed leaves None
+    version: int = 1
 
 
 def newest_run(folder: Path) -> Run:

@@ -260,7 +260,7 @@ class Watchdog:
     def _leave_to_parent(self) -> None:
         """A data loader's worker must not keep a dead rank's lines open."""
         global _watchdog
-        is_loading = self.mesh.progress.position.phase == "loading"
+        is_loading = self.training and self.mesh.progress.position.phase != "on_step"
         if self.termination.deferred and self.termination.is_listening and is_loading:
             obey_only_the_parent()
         self.termination.stop_listening(self._ringer.fileno())

@@ -1,6 +1,7 @@
 """When a run saves and resumes, and what it does when it is asked to stop."""
 
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -70,7 +71,9 @@ class Saving:
             raise
         finally:
             self._snapshot = None
-            self._watchdog.defer_sigterm(False)
+            # An error that has kept a pre-emption from saving must have time to be shown.
+            is_failing = sys.exception() is not None
+            self._watchdog.defer_sigterm(is_failing and self.is_preempted())
 
     def before_step(self) -> None:
         self._checkpointer.before_step()

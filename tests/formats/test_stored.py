@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import hvtrain
+from hvtrain.faults.runs import newest_run
 from hvtrain.uniter.data.image_db import ImageDb, RegionRule
 from hvtrain.uniter.data.text_db import TextDb
 from tests.launch import launch
@@ -16,13 +17,15 @@ SAMPLES = Path(__file__).parent
 BATCH = torch.arange(8.0).view(4, 2) / 8, torch.arange(8.0).view(4, 2).flip(0) / 4
 
 
-def make_trainer(folder, seed):
+def make_trainer(folder, seed, **options):
     torch.manual_seed(seed)
     pipe = hvtrain.Pipeline(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), ["cpu", "cpu"])
     optimizer = torch.optim.AdamW(pipe.parameters(), 0.1)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     loss_fn = nn.functional.mse_loss
-    return hvtrain.Trainer(pipe, optimizer, loss_fn, scheduler=scheduler, output_dir=folder)
+    return hvtrain.Trainer(
+        pipe, optimizer, loss_fn, scheduler=scheduler, output_dir=folder, **options
+    )
 
 
 @pytest.fixture
@@ -31,13 +34,29 @@ def run(tmp_path):
     return shutil.copytree(SAMPLES / "run-v1", tmp_path / "run")
 
 
-def test_a_version_1_checkpoint_goes_on_like_the_run_that_saved_it(run):
+def test_a_version_1_checkpoint_goes_on_like_the_run_that_saved_it(run, caplog):
     unbroken, resumed = make_trainer(None, seed=0), make_trainer(run, seed=1)
     unbroken.fit([BATCH], 4)
     assert resumed.resume()
     assert resumed.steps_done == 2
     resumed.fit([BATCH], 4)
     torch.testing.assert_close(resumed.pipe.state_dict(), unbroken.pipe.state_dict())
+    assert not caplog.messages
+
+
+def train_and_freeze(folder, seed, steps):
+    trainer = make_trainer(folder, seed, save_every=folder and 2)
+    trainer.fit(
+        [BATCH], steps, lambda r: r.step == 1 and trainer.pipe.model[0].requires_grad_(False)
+    )
+    return trainer.pipe.state_dict()
+
+
+def test_a_version_2_checkpoint_goes_on_like_the_run_that_saved_it(tmp_path):
+    """The sample is that of `train_and_freeze(folder, 0, 2)`."""
+    run = shutil.copytree(SAMPLES / "run-v2", tmp_path / "run")
+    assert newest_run(run).ending == "exited"
+    torch.testing.assert_close(train_and_freeze(run, 1, 4), train_and_freeze(None, 0, 4))
 
 
 def test_a_version_1_report_is_shown_and_its_batch_opens(run):

@@ -46,8 +46,8 @@ def survive(folder):
 
     def prepare(**options):
         model = nn.Sequential(*mlp(2), nn.BatchNorm1d(WIDTH), nn.Dropout(0.2), *mlp(2))
-        data = TensorDataset(*vector_batch(0, 84))
-        loader = DataLoader(data, 4, sampler=DistributedSampler(data, job.size, job.rank))
+        data = TensorDataset(*vector_batch(0, 168))
+        loader = DataLoader(data, 8, sampler=DistributedSampler(data, job.size, job.rank))
         options |= {"optimizer": torch.optim.AdamW, "shard_optimizer": True, "grad_norm": 1.0}
         return make_trainer(model, **options), loader
 

@@ -70,7 +70,7 @@ def nested_generator():
 
 
 def hidden_generator():
-    rng = random.Random(0)
+    rng = random.Random(1)
     return type("Hidden", (), {"__iter__": lambda _: iter(rng.sample(BATCHES, 3))})()
 
 
@@ -173,6 +173,7 @@ def eventful_run(folder, crash_at=None, stop=12, again=False, **options):
 def test_what_a_run_has_changed_stays_changed(opt_level, again, tmp_path, caplog):
     run = partial(eventful_run, opt_level=opt_level)
     run(tmp_path / "broken", crash_at=7)
+    run(tmp_path / "broken", crash_at=9)
     assert_identical(run(tmp_path / "broken", again=again), run(tmp_path / "unbroken"))
     assert [message for message in caplog.messages if "float16" not in message] == []
 
@@ -247,7 +248,7 @@ def test_buffers_that_change_shape_resume(tmp_path):
 def test_a_program_that_now_freezes_otherwise_has_its_way_and_is_told(tmp_path, caplog):
     make_trainer(mlp(), output_dir=tmp_path, save_every=2).fit(BATCHES, 2)
     (model := mlp())[0].requires_grad_(False)
-    assert make_trainer(model, output_dir=tmp_path).resume()
+    make_trainer(model, output_dir=tmp_path).fit(BATCHES, 3)
     assert not model[0][0].weight.requires_grad
     assert "requires_grad is not as in" in caplog.text and "0.0.weight" in caplog.text
 
