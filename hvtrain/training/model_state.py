@@ -29,6 +29,7 @@ class ModelState:
         self._parameters = [weight.tensor for weight in model.placement.weights()]
         self._structure = Structure(model.placement)
         self._built_for: Any = None
+        self._update_for: Any = None
 
     def set_up(self, level: OptLevel, *, sharded: bool) -> None:
         """Start all copies from the first rank's values, and cast them. Every rank calls this."""
@@ -59,11 +60,8 @@ class ModelState:
         rate = self.optimizers.param_groups[0].get("lr")
         return float(rate) if isinstance(rate, int | float) else None
 
-    def place_loaded(self) -> None:
-        """After a checkpoint has been loaded. The gradients' buckets stay as they are."""
-        if self._built_for is not None:
-            self.update.place_state()
-            self._masks: set[int] | None = None
+    def forget_placement(self) -> None:
+        self._built_for = None
 
     def refresh(self) -> None:
         """Follow the parameters when they move, are frozen or thawed, or join the optimizer."""
@@ -82,11 +80,12 @@ class ModelState:
         for optimizer in optimizers:
             self.masters.adopt(optimizer)
         weights = list(placement.weights())
-        self.update = Update(optimizers, self.masters, weights)
+        if signature != self._update_for:  # after a load, new buckets would double the gradients
+            self.update, self._update_for = Update(optimizers, self.masters, weights), signature
         self.update.place_state()
         self.checked = [item for weight in weights for item in self._checks_of(weight)]
         self.buffers = Buffers(placement, first_number=2 * self.parameter_count)
-        self._masks = None
+        self._masks: set[int] | None = None
         self._built_for = signature
 
     def roll_back(self) -> None:

@@ -258,14 +258,14 @@ class Trainer:
         """Go on from a checkpoint, or from the newest in an output folder, under any split."""
         with self._guarded("loading a checkpoint"):
             self._saving.load(Path(path).absolute())
-        self._state.place_loaded()
+        self._state.forget_placement()
         self._pending = []
 
     def resume(self) -> bool:
         """Go on from the newest intact checkpoint in `output_dir`; say whether there was one."""
         with self._guarded("loading a checkpoint"):
             resumed = self._saving.resume()
-        self._state.place_loaded()
+        self._state.forget_placement()
         return resumed
 
     def _steps(
