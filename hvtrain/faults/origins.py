@@ -17,13 +17,13 @@ _FORWARD_HINTS = {
 
 
 def trace_back(
-    findings: Sequence[dict[str, Any]], symptom: str, ranks_per_replica: int
+    replays: Sequence[dict[str, Any]], symptom: str, ranks_per_replica: int
 ) -> tuple[Origin, list[int]] | None:
     """The earliest birth that led to `symptom` ("losses" or "gradients"), and its ranks."""
     births = [
-        _birthplace(findings, rank, origin, ranks_per_replica)
-        for rank, finding in enumerate(findings)
-        for origin in finding[symptom]
+        _birthplace(replays, rank, origin, ranks_per_replica)
+        for rank, replay in enumerate(replays)
+        for origin in replay[symptom]
     ]
     if not births:
         return None
@@ -82,16 +82,29 @@ def oversized_report(step: int, ranks: list[int], stage: int | None) -> Report:
     )
 
 
+def blame_runaway(report: Report, runaway: dict[str, Any]) -> tuple[str, str]:
+    """A message and advice for a non-finite value that huge updates have led to."""
+    origin, (before, after) = report["evidence"].get("origin") or {}, runaway["norms"]
+    is_half = (origin.get("output") or {}).get("dtype") == "float16"
+    rate = f", at a learning rate of {runaway['rate']:g}" if runaway["rate"] else ""
+    return (
+        f"{report['message']} This is {'a float16' if is_half else 'an'} overflow after huge "
+        f"updates: since step {runaway['since']} the weights' norm has grown from {before:.3g} to "
+        f"{after:.3g}{rate}.",
+        "Training has diverged. Lower the learning rate, or warm it up for longer.",
+    )
+
+
 def _birthplace(
-    findings: Sequence[dict[str, Any]], rank: int, origin: Origin, ranks_per_replica: int
+    replays: Sequence[dict[str, Any]], rank: int, origin: Origin, ranks_per_replica: int
 ) -> tuple[int, Origin]:
     first = rank - rank % ranks_per_replica
     while origin["cause"] == "arrival":
         replica = range(first, first + ranks_per_replica)
-        senders = [peer for peer in replica if origin["key"] in findings[peer]["sent"]]
+        senders = [peer for peer in replica if origin["key"] in replays[peer]["sent"]]
         if not senders:
             return rank, origin | {"cause": "operation", "operation": "a transfer", "inputs": []}
-        rank, origin = senders[0], findings[senders[0]]["sent"][origin["key"]]
+        rank, origin = senders[0], replays[senders[0]]["sent"][origin["key"]]
     return rank, origin
 
 
@@ -123,8 +136,8 @@ def _forward_advice(origin: Origin) -> str:
     ]
     if _overflows_float16(origin):
         hints.append(
-            "float16 ends at 65504, and loss scaling cannot cure an overflow in the forward pass: "
-            "use opt_level='bf16', or compute this module in float32."
+            "float16 ends at 65504, and loss scaling cannot cure an overflow in the forward pass. "
+            "Compute this module in float32. Or use opt_level='bf16'."
         )
     return " ".join(hints) or "Check this operation's inputs, and the learning rate."
 

@@ -1,5 +1,6 @@
 """This rank's share of a split model: what `Pipeline` and `Trainer` both work with."""
 
+import os
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from hvtrain.comm.progress import Position
 from hvtrain.errors import InputError
 from hvtrain.faults.exceptions import Failure, headline
 from hvtrain.faults.watchdog import set_up_guard
-from hvtrain.optim.levels import OptLevel
+from hvtrain.optim.levels import LEVELS, OptLevel
 from hvtrain.optim.masters import MasterWeights
 from hvtrain.pipeline.channels.connect import Connector, choose_transport
 from hvtrain.pipeline.channels.router import Edge, Router
@@ -63,7 +64,7 @@ class SplitModel:
         return partition_model(model, options, None)
 
     def connect(self, through_host: set[Edge], microbatches: int) -> None:
-        mesh, placement = self.mesh, self.placement
+        mesh, placement, self._through_host = self.mesh, self.placement, through_host
         if mesh.columns == 1:
             self._router = Router(self.layout.workers, {}, through_host, mesh.progress)
         else:
@@ -71,6 +72,8 @@ class SplitModel:
             routes = {"HVTRAIN_TRANSPORT": transport, "through_host": sorted(through_host)}
             mesh.world.require_agreement(self.description(microbatches) | routes)
             with set_up_guard(mesh):
+                # Ranks that were in different replicas may have run different numbers of them.
+                mesh.progress.passes = max(mesh.world.gather(mesh.progress.passes))
                 holders = map(placement.group_of, placement.partition.holders)
                 columns = (mesh.holders([column]) for column in range(mesh.columns))
                 mesh.add_groups([*holders, *columns, *map(mesh.row, range(mesh.replicas))])
@@ -106,6 +109,18 @@ class SplitModel:
     def roots(self) -> list[nn.Module]:
         """The model, and the layers that `pipeline_layers()` may have made around its modules."""
         return [self.model, *(layer for own in self.placement.layers.values() for layer in own)]
+
+    def settings_in_use(self) -> list[str]:
+        """As advice would spell them, so that it does not."""
+        is_on = {
+            "recompute=True": len(self.layout.recomputed) == self.layout.stages,
+            "opt_level='bf16'": self.precision == LEVELS["bf16"],
+            "HVTRAIN_TRANSPORT=host": os.environ.get("HVTRAIN_TRANSPORT") == "host",
+            "HVTRAIN_CHECK_STREAMS=1": os.environ.get("HVTRAIN_CHECK_STREAMS") == "1"
+            and self._device.torch_device.type == "cpu",
+        }
+        edges = [f"through_host=[{edge}]" for edge in self._through_host]
+        return [setting for setting, on in is_on.items() if on] + edges
 
     def description(self, microbatches: int) -> dict[str, Any]:
         """What all ranks must agree on."""

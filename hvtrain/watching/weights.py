@@ -9,8 +9,10 @@ from torch.nn.parameter import is_lazy
 from hvtrain.amp.optimizers import scaling_of
 from hvtrain.comm.backends.base import Ranks
 from hvtrain.devices.choose import device_of
-from hvtrain.trace.weights import Checked, confirm_nonfinite, is_mask
+from hvtrain.faults.evidence import Learner
+from hvtrain.trace.weights import Checked, confirm_nonfinite, is_mask, should_be_shared
 from hvtrain.watching.probes import Stages, unobserved
+from hvtrain.watching.shards import is_sharded, local
 
 
 class Weights:
@@ -20,9 +22,14 @@ class Weights:
         self, model: nn.Module, optimizer: torch.optim.Optimizer, stages: Stages, ranks: Ranks
     ) -> None:
         self._model, self._optimizer, self._stages, self._ranks = model, optimizer, stages, ranks
+        self._learners: list[Learner] = []
+        self._learners_for: object = None
+        self.held: dict[int, Tensor] = {}  # what the optimizer has for each learner, by number
         self._buffer_shapes: dict[str, torch.Size] = {}
+        # FSDP takes these out of the model while it computes with whole copies.
+        self._shards = {name: p for name, p in model.named_parameters() if is_sharded(p)}
         with unobserved():
-            self._masks = {name for name, weight in model.named_parameters() if is_mask(weight)}
+            self._masks = {name for name, p in model.named_parameters() if is_mask(local(p))}
         self.buffers()
 
     def updated(self) -> list[Tensor]:
@@ -31,12 +38,38 @@ class Weights:
     def parameters(self) -> list[Checked]:
         return [self._checked(*item, self._ranks) for item in self._named()]
 
+    def learners(self) -> list[Learner]:
+        groups = self._optimizer.param_groups
+        named = [item for item in self._named() if item[2] == "parameter" and item[3].requires_grad]
+        signature = [id(item[3]) for item in named], [(id(g), len(g["params"])) for g in groups]
+        if signature != self._learners_for:
+            group_of = {tensor: group for group in groups for tensor in group["params"]}
+            scaling, self._learners, self.held = scaling_of(self._optimizer), [], {}
+            for number, name, _, parameter in named:
+                updated = self.held[number] = (
+                    scaling.masters.of(parameter) if scaling else parameter
+                )
+                module = self._model.get_submodule(name.rpartition(".")[0])
+                item = self._checked(number, name, "", updated, ())
+                place = item.stage, item.device, module
+                if item.tensor.numel():
+                    self._learners += [
+                        Learner(number, name, *place, item.tensor, group_of.get(updated))
+                    ]
+            self._learners_for = signature
+        return self._learners
+
+    def shared_buffers(self) -> list[Checked]:
+        return should_be_shared(self._model, self.buffers(), self._ranks)
+
     def without_masks(self, items: list[Checked]) -> list[Checked]:
         return [item for item in items if item.name not in self._masks]
 
     def gradients(self) -> list[Checked]:
         return [
-            self._checked(number, name, role, tensor, self._ranks)._replace(tensor=tensor.grad)
+            self._checked(number, name, role, tensor, self._ranks)._replace(
+                tensor=local(tensor.grad)
+            )
             for number, name, role, tensor in self._named()
             if tensor.grad is not None and not tensor.grad.is_sparse
         ]
@@ -57,10 +90,13 @@ class Weights:
     def _named(self) -> Iterator[tuple[int, str, str, Tensor]]:
         scaling = scaling_of(self._optimizer)
         for number, (name, parameter) in enumerate(self._model.named_parameters()):
+            parameter = self._shards.get(name, parameter)
             if scaling and (master := scaling.masters.of(parameter)) is not parameter:
                 yield 2 * number, name, "master weight", master
             yield 2 * number + 1, name, "parameter", parameter
 
     def _checked(self, number: int, name: str, role: str, tensor: Tensor, ranks: Ranks) -> Checked:
+        if is_sharded(tensor):
+            tensor, ranks = local(tensor), ()
         device = device_of(tensor)
         return Checked(number, name, role, tensor, self._stages.of_device(device), device, ranks)

@@ -35,13 +35,13 @@ class NonfiniteValues(Check):
         self._overflows[loss_id] = 0
         if is_finite:
             return None
-        findings = evidence.mesh.world.gather(evidence.replay(unscaled=scaled))
-        if birth := trace_back(findings, symptom, evidence.mesh.columns):
+        replays = evidence.mesh.world.gather(evidence.replay(unscaled=scaled))
+        if birth := trace_back(replays, symptom, evidence.mesh.columns):
             origin, ranks = birth
             if origin["cause"] == "input":
-                origin["examples"] = findings[ranks[0]].get("examples", [])
+                origin["examples"] = replays[ranks[0]].get("examples", [])
             return origin_report(evidence.step, ranks, origin, symptom, scaled=scaled)
-        return evidence.explain(symptom, findings, scaled=scaled)
+        return evidence.explain(symptom, replays, scaled=scaled)
 
 
 CHECK = NonfiniteValues

@@ -1,0 +1,430 @@
+"""Faults that stay finite: each is named, and a healthy run has none."""
+
+import json
+import random
+import time
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import hvtrain
+from tests.faults import assert_fault, fault_of, unchecked
+from tests.launch import launch, on_ranks
+from tests.toys import WIDTH, assert_identical, make_trainer, mlp, sgd, vector_batch
+
+UNTIMED = {"straggler": "ignore"}  # CI's cores are shared
+
+
+@pytest.fixture(autouse=True)
+def as_users_run():
+    with unchecked():
+        yield
+
+
+def adamw(parameters):
+    return torch.optim.AdamW(parameters, 3e-4)
+
+
+def batches(count, replica=0):
+    return [vector_batch(1000 * replica + step) for step in range(count)]
+
+
+def with_trainer(model, loader, loss_fn=functional.mse_loss, optimizer=sgd, **options):
+    trainer = make_trainer(model, loss_fn, optimizer=optimizer, **{"on_finding": UNTIMED} | options)
+    trainer.fit(loader, epochs=1)
+    return trainer.findings
+
+
+def with_watch(model, loader, loss_fn=functional.mse_loss, optimizer=sgd, **options):
+    optimizer = optimizer(list(model.parameters()))
+    called = nn.parallel.DistributedDataParallel(model) if hvtrain.init().size > 1 else model
+    with hvtrain.watch(called, optimizer, **{"on_finding": UNTIMED} | options) as watched:
+        for inputs, target in loader:
+            optimizer.zero_grad()
+            loss_fn(called(inputs), target).backward()
+            optimizer.step()
+    return watched.findings
+
+
+either = pytest.mark.parametrize("train", [with_trainer, with_watch])
+
+
+class Checkpointed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head, self.other_head = mlp(1), *(nn.Linear(WIDTH, WIDTH) for _ in "ab")
+
+    def forward(self, x):
+        return self.head(checkpoint(self.body, x, use_reentrant=True))
+
+
+def hooked(factor):
+    (model := mlp())[1][0].weight.register_hook(lambda gradient: gradient * factor)
+    return model
+
+
+class InBfloat16(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(WIDTH, WIDTH), nn.RMSNorm(WIDTH))
+        nn.init.normal_(self[0].weight, std=0.01), nn.init.zeros_(self[0].bias)
+        self.bfloat16()
+
+    def forward(self, x):
+        return super().forward(x.bfloat16()).float()
+
+
+@either
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize(
+    ("build", "optimizer", "cause", "names"),
+    [
+        (Checkpointed, sgd, "none", ["body.0.0.weight", "body.0.0.bias"]),
+        (lambda: hooked(0), adamw, "zero", ["1.0.weight"]),
+        (lambda: hooked(1e-12), adamw, "tiny", ["1.0.weight"]),
+        (InBfloat16, adamw, "rounded", ["1.weight"]),
+        (mlp, lambda own: sgd(own[1:]), "absent", ["0.0.weight"]),
+    ],
+)
+def test_a_parameter_that_does_not_learn_is_named(train, build, optimizer, cause, names):
+    [finding] = train(build(), batches(100), optimizer=optimizer)
+    assert_fault(finding, "parameter-stalled", fatal=False, module=names[0])
+    assert (finding["evidence"]["cause"], finding["evidence"]["parameters"]) == (cause, names)
+
+
+class Healthy(nn.Module):
+    """All that looks like a stalled parameter, and is not."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.norm = nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)
+        self.down, self.up = nn.Linear(WIDTH, 2, False), nn.Linear(2, WIDTH, False)
+        self.query, self.key, self.expert, self.odd, self.even = (
+            nn.Linear(WIDTH, WIDTH) for _ in range(5)
+        )
+        self.rare = nn.Embedding(2, WIDTH, padding_idx=0)
+        self.step = 0
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, x):
+        hidden = self.norm(self.first(x)) + self.up(self.down(x))
+        scores = self.query(hidden)[:, None] * self.key(hidden[:, None] * torch.eye(WIDTH))
+        hidden = hidden * scores.sum(-1).softmax(-1)
+        rows = int(self.step % 90 == 89)
+        hidden = hidden + self.expert(hidden[:rows]).sum(0) + self.rare(torch.tensor([rows]))
+        odd, even = self.odd(hidden), self.even(hidden)
+        return odd if self.step % 2 else even
+
+
+@either
+def test_a_healthy_run_has_no_finding_and_keeps_its_bits(train):
+    def run(**options):
+        model, schedulers = Healthy(), []
+
+        def warmed_up(parameters):
+            optimizer = torch.optim.AdamW(parameters)
+            rate = lambda step: max(0, step - 80) / 100  # noqa: E731
+            schedulers.append(torch.optim.lr_scheduler.LambdaLR(optimizer, rate))
+            return optimizer
+
+        def loader():
+            for model.step, batch in enumerate(batches(200)):
+                yield batch
+                schedulers[0].step()
+
+        return train(model, loader(), optimizer=warmed_up, **options), model.state_dict()
+
+    kinds = ["spike", "unrepeatable-result", "parameter-stalled", "loss-depends-on-split"]
+    findings, weights = run()
+    assert findings == []
+    assert_identical(weights, run(on_finding=dict.fromkeys(kinds, "ignore"))[1])
+
+
+def with_a_bad_batch(replica=0):
+    loader = batches(40, replica)
+    loader[29] = loader[29][0], loader[29][1] * 1000
+    return loader
+
+
+@either
+def test_a_bad_batch_is_a_spike_that_recurs_and_is_saved(train, tmp_path):
+    [finding] = train(model := mlp(), with_a_bad_batch(), output_dir=tmp_path)
+    assert_fault(finding, "spike", step=30, ranks=[0], fatal=False)
+    assert finding["module"].startswith("3.0.")
+    assert "It recurs" in finding["message"]
+    [path] = tmp_path.glob("faults/*.json")
+    assert json.loads(path.read_text()) == finding
+    saved = torch.load(next(tmp_path.glob("faults/*.pt")), weights_only=True)["tensors"]
+    assert max(tensor.abs().max() for tensor in saved.values()) > 1000
+    silenced = dict.fromkeys(["spike", "unrepeatable-result"], "ignore")
+    plain = mlp()
+    assert train(plain, with_a_bad_batch(), on_finding=silenced) == []
+    assert_identical(model.state_dict(), plain.state_dict())
+
+
+@either
+def test_a_kind_can_be_made_fatal(train):
+    report = fault_of(lambda: train(mlp(), with_a_bad_batch(), on_finding={"spike": "raise"}))
+    assert_fault(report, "spike", step=30, fatal=True)
+    with pytest.raises(hvtrain.InputError, match="Did you mean 'spike'"):
+        train(mlp(), [], on_finding={"spikes": "raise"})
+
+
+def once(armed, change):
+    """A tensor hook, as of a card that errs one time."""
+    return lambda tensor: change(tensor) if armed and armed.pop() else None
+
+
+def arming(loader, step, armed, wanted=True):
+    for number, batch in enumerate(loader, start=1):
+        armed += [True] * (number == step and wanted)
+        yield batch
+
+
+def test_the_trainer_applies_the_sound_result_of_a_step_that_does_not_repeat():
+    armed, model = [], mlp()
+    model[1][0].weight.register_hook(once(armed, lambda gradient: gradient * 1e5))
+    [finding] = with_trainer(model, arming(batches(40), 30, armed))
+    assert_fault(finding, "unrepeatable-result", step=30, stage=0, module="1.0.weight")
+    assert "cpu:0 on " in finding["evidence"]["device"]
+    with_trainer(plain := mlp(), batches(40))
+    assert_identical(model.state_dict(), plain.state_dict())
+
+
+def leaking(kept, rank=0):
+    def loss_fn(output, target):
+        if hvtrain.init().rank == rank:
+            kept.append(torch.ones(2**23 + 2**16))  # too large for the allocator to hold in reserve
+        return functional.mse_loss(output, target)
+
+    return loss_fn
+
+
+def test_a_leak_is_named_and_then_blamed_for_running_out_of_memory():
+    kept, model = [], mlp()
+    trainer = make_trainer(model, leaking(kept), {"microbatches": 1})
+    trainer.fit(batches(40), 40)
+    [finding] = trainer.findings
+    assert_fault(finding, "memory-growth", ranks=[0])
+    assert 30 * 2**20 < finding["evidence"]["bytes_a_step"]["0"] < 35 * 2**20
+
+    def full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    model[0].register_forward_hook(full), model[0][0].register_forward_hook(full)
+    report = fault_of(trainer.fit, batches(9), 49)
+    assert_fault(report, "out-of-memory")
+    assert "a leak" in report["message"]
+    assert "micro-batches" not in report["advice"]
+
+
+class Towers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return self.left(x) @ self.right(x).T
+
+
+def test_a_loss_that_the_cut_changes_is_named_in_the_first_step():
+    def contrastive(scores, _):
+        return functional.cross_entropy(scores, torch.arange(len(scores)))
+
+    def padded_mean(output, target):
+        return functional.mse_loss(output[target > 0], target[target > 0])
+
+    def noisy(output, target):
+        return functional.mse_loss(output, target + torch.randn_like(target))
+
+    for model, loss_fn, remedy in (
+        (Towers(), contrastive, "whole_batch_loss=True"),
+        (mlp(), padded_mean, "(sum, count)"),
+    ):
+        [finding] = with_trainer(model, batches(2), loss_fn)
+        assert_fault(finding, "loss-depends-on-split", step=1)
+        assert remedy in finding["advice"]
+    assert with_trainer(mlp(), batches(2), noisy) == []
+
+
+def test_buffers_that_a_cast_rounds_are_named(caplog):
+    (model := mlp()).register_buffer("frequencies", 10_000 ** -(torch.arange(16) / 16))
+    model.register_buffer("mask", torch.full((2, 2), -torch.inf).triu(1))
+    make_trainer(model, opt_level="O2")
+    assert "1 buffer(s) lose precision: 'frequencies'. To keep them" in caplog.text
+
+
+def test_an_overflow_after_huge_updates_is_blamed_on_the_rate():
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(4)), nn.Softmax(-1))
+    options = {"opt_level": "O2", "loss_scale": 1, "optimizer": lambda p: torch.optim.Adam(p, 30)}
+    report = fault_of(make_trainer(model, **options).fit, batches(9), 9)
+    assert "float16 overflow after huge updates" in report["message"]
+    assert "learning rate of 30" in report["message"]
+    assert report["advice"].startswith("Training has diverged. Lower the learning rate")
+
+
+def test_a_setting_that_is_on_is_never_advised():
+    def advice(**pipeline):
+        def full(*_):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+        (model := mlp())[0][0].register_forward_hook(full)
+        return fault_of(make_trainer(model, pipeline=pipeline).fit, batches(9), 9)["advice"]
+
+    assert "recompute=True" in advice()
+    assert "recompute" not in advice(recompute=True)
+
+
+class Averaging(nn.Module):
+    def __init__(self, follows):
+        super().__init__()
+        self.follows = follows
+        self.register_buffer("centre", torch.zeros(WIDTH))
+
+    def forward(self, x):
+        if self.training and self.follows:
+            self.centre.lerp_(x.detach().mean(0), 0.1)
+        return x - self.centre
+
+
+def place_one_fault(job, seed):
+    """Its kind, and whether the first finding has the right place."""
+    draw = random.Random(seed)
+    kinds = [
+        "card",
+        "parameter",
+        "activation",
+        "batch",
+        "stalled",
+        "same",
+        "buffer",
+        "slow",
+        "leak",
+    ]
+    kind, step = [*kinds, "card", "parameter"][seed % 11], draw.randint(22, 40)
+    replica, layer, size = draw.randrange(job.replicas), draw.randrange(4), 10 ** draw.uniform(3, 7)
+    stage, name = layer // 2, f"{layer}.0.{draw.choice(['weight', 'bias'])}"
+    rank = replica * job.stages + stage % job.stages
+    model, loader, armed, kept = mlp(seed=seed), batches(step + 2, job.replica), [], []
+    expected = {"kind": "unrepeatable-result", "ranks": [rank], "stage": stage, "step": step}
+    loss_fn, here = functional.mse_loss, job.rank == rank
+
+    def corrupt(tensor):
+        (tensor := tensor.clone()).view(-1)[0] = size * tensor.abs().max()
+        return tensor
+
+    if kind == "card":
+        glitch = once(armed, corrupt)
+        model[layer][0].register_forward_hook(
+            lambda _, __, out: (out.requires_grad and out.register_hook(glitch) and None) or None
+        )
+    elif kind == "parameter":
+        model.get_parameter(name).register_hook(once(armed, corrupt))
+        expected["module"] = name
+    elif kind == "activation":
+        model[2 * stage + 1][1].register_forward_hook(lambda _, __, out: once(armed, corrupt)(out))
+        model = nn.Sequential(*model[:2], Skip(model[2]), Skip(model[3]))
+    elif kind == "batch":
+        if job.replica == replica:
+            loader[step - 1] = loader[step - 1][0], loader[step - 1][1] * size
+        expected = {"kind": "spike", "step": step, "replica": replica}
+    elif kind == "stalled":
+        name, factor, loader = (
+            f"{layer}.0.weight",
+            draw.choice([0, 1e-13]),
+            batches(step + 85, job.replica),
+        )
+        model.get_parameter(name).register_hook(lambda g: g * factor if armed else None)
+        ranks = list(range(stage % job.stages, job.size, job.stages))
+        expected, here = {"kind": "parameter-stalled", "ranks": ranks, "module": name}, True
+    elif kind == "same":
+        other, loader = (replica + 1) % job.replicas, batches(step + 20, job.replica)
+        if job.replica == other:
+            loader[step:] = batches(step + 20, replica)[step:]
+        ranks = sorted([replica * job.stages, other * job.stages])
+        expected = {"kind": "duplicate-data", "ranks": ranks}
+    elif kind == "buffer":
+        model[layer].append(Averaging(follows=job.replica == replica))
+        ranks = (
+            [rank] if job.replicas > 2 else list(range(stage % job.stages, job.size, job.stages))
+        )
+        expected = {"kind": "buffer-divergence", "ranks": ranks, "module": f"{layer}.2.centre"}
+    elif kind == "slow":
+        every, in_loader = draw.choice([1, 5]), draw.random() < 0.5
+        turns = iter(range(10**6))
+
+        def dawdle(*_):
+            time.sleep(0.05 * every if here and next(turns) % every == 0 else 0)
+
+        loader = (batch for batch in batches(52, job.replica) if not (in_loader and dawdle()))
+        in_loader or model[layer][0].register_forward_hook(dawdle)
+        expected = {"kind": "straggler", "ranks": [rank], "phase": "loading"}
+        expected |= {} if in_loader else {"phase": "forward", "stage": stage}
+    else:
+        loader, words = batches(42, job.replica), draw.randint(2**19, 2**20)
+        model[layer][0].register_forward_hook(lambda *_: kept.append(here and torch.ones(words)))
+        expected = {"kind": "memory-growth", "ranks": [rank]}
+    pipeline = {"split": ["2"], "microbatches": 1 if kind == "slow" else 2}
+    options = {"on_finding": {} if kind == "slow" else UNTIMED, "pipeline": pipeline}
+    findings = with_trainer(model, arming(loader, step, armed, here), loss_fn, **options)
+    first = findings[0] | findings[0]["evidence"] if findings else {}
+    is_right = {key: first.get(key) for key in expected} == expected
+    if not is_right and job.rank == 0:
+        print("missed:", seed, kind, expected, [finding["message"] for finding in findings])
+    return kind, is_right
+
+
+class Skip(nn.Sequential):
+    """So that a large activation is not flattened by the next tanh."""
+
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def watch_on_ranks(job):
+    armed, model = [], mlp()
+    model[1][0].weight.register_hook(once(armed, lambda gradient: gradient * 1e5))
+    [finding] = with_watch(model, arming(batches(35, job.rank), 30, armed, job.rank == 1))[:1]
+    assert_fault(finding, "unrepeatable-result", step=30, ranks=[1], module="1.0.weight")
+    for train in (with_watch, with_trainer):
+        (model := mlp())[1][0].weight.register_hook(once(armed, lambda g: g * torch.nan))
+        report = fault_of(train, model, arming(batches(5, job.rank), 3, armed, job.rank == 1))
+        assert_fault(report, "unrepeatable-result", step=3, ranks=[1], module="1.0", fatal=True)
+    [finding] = with_watch(mlp(), batches(20))
+    assert_fault(finding, "duplicate-data", phase="input", ranks=list(range(job.size)))
+    for train, count in ((with_watch, 1), (with_trainer, 0)):
+        findings = train(nn.Sequential(*mlp(), nn.Dropout()), batches(20, job.rank))
+        assert ["same dropout masks" in finding["message"] for finding in findings] == [
+            True
+        ] * count
+
+
+def campaign(stages, first, count):
+    job = hvtrain.init(stages=int(stages))
+    if job.engine == "torch" and job.stages == 1:
+        torch.distributed.is_initialized() or torch.distributed.init_process_group("gloo")
+        watch_on_ranks(job)
+    placed = Counter(
+        place_one_fault(job, seed) for seed in range(int(first), int(first) + int(count))
+    )
+    if job.rank == 0:
+        print(f"placed {sum(n for (_, is_right), n in placed.items() if is_right)} of {count}")
+
+
+@pytest.mark.parametrize(
+    ("launcher", "ranks", "stages", "first", "count"),
+    [
+        ("torchrun", 2, 1, 0, 9),
+        pytest.param("mpi", 3, 1, 9, 91, marks=pytest.mark.exhaustive),
+        pytest.param("mpi", 4, 2, 100, 100, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_seeded_faults_are_placed(launcher, ranks, stages, first, count):
+    output = launch(launcher, ranks, *on_ranks(campaign, stages, first, count), timeout=1200).output
+    placed = int(output.split("placed ")[-1].split()[0])
+    print(output)
+    assert placed >= 0.95 * count, output
