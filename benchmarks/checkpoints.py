@@ -20,6 +20,7 @@ LAYERS, WIDTH, ROUNDS = 32, 1024, 5
 
 
 def checkpoint_measures(device: str) -> list[Measure]:
+    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as name:
         folder, place = Path(name), own_device(device)
         model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
