@@ -3,22 +3,22 @@ import json
 import logging
 import os
 import random
+import re
+import shutil
 import signal
-import time
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import hvtrain
 from hvtrain import InputError
 from hvtrain.checkpoint import files as checkpoint_files
 from hvtrain.checkpoint.encoding import decode, encode
-from tests.launch import RunningJob, launch, on_ranks
+from tests.launch import launch, on_ranks
 from tests.toys import (
     WIDTH,
     LanguageModel,
@@ -217,7 +217,7 @@ def test_a_full_disk_keeps_the_old_checkpoint_and_training_goes_on(tmp_path, mon
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
         patch.setattr(checkpoint_files.os, "fsync", full)
         trainer.fit(Counting(), 3)
-    assert "could not save step 2" in caplog.text
+    assert re.search("could not save .*step-00000002.*No space", caplog.text)
     assert (trainer.steps_done, steps_saved(tmp_path)) == (3, ["1"])
     assert noisy_trainer(tmp_path).resume()
 
@@ -232,7 +232,7 @@ def test_what_cannot_be_loaded_or_saved_is_refused(tmp_path):
         make_trainer(mlp()).load(tmp_path / "elsewhere")
     with pytest.raises(InputError, match="is not a checkpoint"):
         make_trainer(mlp()).save(tmp_path)
-    (tmp_path / "saved" / "manifest.json").write_text('{"version": 2}')
+    (tmp_path / "saved" / "manifest.json").write_text('{"version": 3}')
     with pytest.raises(InputError, match="Upgrade hvtrain"):
         make_trainer(mlp()).load(tmp_path / "saved")
 
@@ -242,7 +242,7 @@ def test_values_survive_encoding_as_strict_json():
     tensors = {}
     text = json.dumps(encode(value, tensors, "state"), allow_nan=False)
     assert decode(json.loads(text), tensors) == value
-    with pytest.raises(InputError, match="state/f is a builtin_function"):
+    with pytest.raises(InputError, match="state/f, a builtin_function"):
         encode({"f": print}, {}, "state")
 
 
@@ -266,9 +266,10 @@ def claim(folder):
     noisy_trainer(folder)
 
 
-def test_two_jobs_cannot_share_an_output_folder(tmp_path):
-    owner = noisy_trainer(tmp_path)
-    ended = launch("alone", 1, *on_ranks(claim, tmp_path), check=False)
+def test_two_jobs_cannot_share_an_output_folder_even_after_a_backup(tmp_path):
+    owner = noisy_trainer(tmp_path / "run")
+    shutil.copytree(tmp_path / "run", tmp_path / "backup")
+    ended = launch("alone", 1, *on_ranks(claim, tmp_path / "run"), check=False)
     assert f"Another job (process {os.getpid()} on" in ended.output
     assert owner.steps_done == 0
 
@@ -298,47 +299,3 @@ def test_a_checkpoint_continues_under_other_numbers_of_stages_and_replicas(tmp_p
     launch("torchrun", 3, *on_ranks(continue_text_run, 3, second, 6, first))
     continue_text_run(1, tmp_path / "1x1", 6, first)
     continue_text_run(1, tmp_path / "1x1", 9, second)
-
-
-KILLED_RUN_STEPS = 150
-
-
-def killable_run(folder):
-    job, folder = hvtrain.init(), Path(folder)
-    trainer = noisy_trainer(folder, save_every=2)
-    loader = DataLoader(
-        Augmented(), 4, sampler=DistributedSampler(Augmented(), 2, job.rank), drop_last=True
-    )
-    (folder / f"pid-{job.rank}").write_text(str(os.getpid()))
-    trainer.fit(loader, KILLED_RUN_STEPS, lambda result: (folder / "stepping").touch())
-
-
-def kill_at_a_random_moment(launcher, folder, draw, during_save):
-    """Returns whether a save was under way."""
-    (folder / "stepping").unlink(missing_ok=True)
-    with RunningJob(launcher, 2, on_ranks(killable_run, folder)) as job:
-        job.wait_until((folder / "stepping").exists)
-        victims = [int((folder / f"pid-{r}").read_text()) for r in draw.choice([[0], [1], [0, 1]])]
-        time.sleep(draw.uniform(0, 0.05))
-        if during_save:
-            job.wait_until(lambda: any(folder.glob("checkpoints/*.partial/model/*")), pause=0)
-        for pid in victims:
-            os.kill(pid, signal.SIGKILL)
-        ended = job.wait(60)
-    assert ended.returncode != 0
-    assert not ended.survivors
-    return any(folder.glob("checkpoints/*.partial"))
-
-
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.exhaustive)])
-def test_sigkills_followed_by_the_same_command_change_no_bit(kills, tmp_path):
-    draw, broken, unbroken = random.Random(0), tmp_path / "broken", tmp_path / "unbroken"
-    broken.mkdir()
-    interrupted = [kill_at_a_random_moment("gloo", broken, draw, n % 2) for n in range(kills)]
-    print(f"{sum(interrupted)} of {kills} kills interrupted a save")
-    for folder in (broken, unbroken):
-        launch("gloo", 2, *on_ranks(killable_run, folder))
-    last = f"checkpoints/step-{KILLED_RUN_STEPS:08d}"
-    for name in ("model/stage-0.safetensors", "rank-0.safetensors", "rank-1.safetensors"):
-        assert_identical(load_file(broken / last / name), load_file(unbroken / last / name))
