@@ -13,13 +13,14 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.checkpoints import checkpoint_measures
 from benchmarks.growth import growth, modelled_bubbles
 from benchmarks.llama import peak_memory
 from benchmarks.measures import RACES, Measure, memory_measures
 from benchmarks.race import race
 from benchmarks.uniter import footprint
 
-PARTS = [*RACES, "memory", "growth"]
+PARTS = [*RACES, "memory", "checkpoints", "growth"]
 
 
 def main() -> None:
@@ -36,6 +37,8 @@ def main() -> None:
     if "memory" in arguments.only:
         results["peak_memory"] = peaks = peak_memory(arguments.device)
         results["measures"] += map(_summary, memory_measures(peaks))
+    if "checkpoints" in arguments.only:
+        results["measures"] += map(_summary, checkpoint_measures(arguments.device))
     if "growth" in arguments.only:
         results |= {"growth": growth(arguments.device), "modelled_bubble": modelled_bubbles()}
     arguments.output.write_text(json.dumps(results, indent=1) + "\n")
@@ -53,7 +56,7 @@ def _parse_arguments() -> argparse.Namespace:
         parser.error("--rounds must be 2 or more, to give a spread")
     ranks = max((c.ranks for n in arguments.only if n in RACES for c in RACES[n][0]), default=1)
     if arguments.device == "cuda" and torch.cuda.device_count() < ranks:
-        parser.error(f"these races need {ranks} GPU(s); loop, gpt2, uniter and growth need one")
+        parser.error(f"these races need {ranks} GPU(s); loop, gpt2 and uniter need one")
     return arguments
 
 

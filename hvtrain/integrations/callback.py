@@ -19,7 +19,7 @@ class Watching:
     def __init__(
         self,
         output_dir: str | PathLike[str] | None = None,
-        timeout: float = 600,
+        timeout: float | None = None,
         *,
         compare_replicas: bool = True,
         check_streams: bool | None = None,

@@ -95,10 +95,8 @@ class Trainer:
         tensorboard: str | PathLike[str] | None = None,
         on_finding: Mapping[str, str] | None = None,
     ) -> None:
-        optimizers, self._schedulers = (
-            Optimizers(as_list(optimizer)),
-            Schedulers(as_list(scheduler)),
-        )
+        optimizers, self._schedulers = Optimizers(as_list(optimizer)), Schedulers()
+        self.pipe, self.optimizer, self.scheduler = pipe, optimizer, scheduler
         check_parts(pipe, optimizers, loss_fn, self._schedulers)
         self._timeout_given = timeout is not None
         timeout = DEFAULT_TIMEOUT if timeout is None else timeout
@@ -121,7 +119,6 @@ class Trainer:
         skips = max_skips if on_fault == "skip" else 0
         scale = "dynamic" if scaler.dynamic else scaler.scale
 
-        self.pipe, self.optimizer, self.scheduler = pipe, optimizer, scheduler
         self._model = model = pipe.split_model
         self._mesh = mesh = model.mesh
         self._accumulate, self._seed = accumulate, seed
@@ -148,6 +145,15 @@ class Trainer:
         self._saving = Saving(checkpointer, stepper, folder, save_every)
         if level.uses_float16 and pipe.devices[0].type == "cpu" and mesh.rank == 0:
             log.warning("float16 is slow on a CPU; opt_level 'bf16' or 'O0' is faster there")
+
+    @property
+    def scheduler(self) -> Any:
+        """As given. It may be replaced."""
+        return self._scheduler
+
+    @scheduler.setter
+    def scheduler(self, scheduler: Any) -> None:
+        self._scheduler, self._schedulers[:] = scheduler, as_list(scheduler)
 
     @property
     def steps_done(self) -> int:
@@ -236,7 +242,10 @@ class Trainer:
         """
         with self._guarded("evaluation"):
             totals = Totals(self._model, metrics_fn, self.steps_done, self._seed)
-            return totals.run(loader, self.pipe.microbatches, self._faults)
+            sums = totals.run(loader, self.pipe.microbatches, self._faults)
+            if self._mesh.replicas > 1 and self._state.optimizers and self.steps_done:
+                self._stepper.verify(weights=False)
+            return sums
 
     def predict(self, loader: Iterable[Any], fn: Callable[[Any, Any], Any]) -> list[Any]:
         """A result for each batch of every replica, on every rank, with its tensors on the CPU.

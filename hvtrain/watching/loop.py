@@ -22,6 +22,7 @@ from hvtrain.faults.check import Checks
 from hvtrain.faults.checks.nonfinite_values import NonfiniteValues
 from hvtrain.faults.checks.nonfinite_weights import nonfinite_report
 from hvtrain.faults.exceptions import local_report
+from hvtrain.faults.liveness import DEFAULT_TIMEOUT
 from hvtrain.faults.log import FaultLog
 from hvtrain.faults.status import Flag
 from hvtrain.faults.watchdog import fail_alone, guard
@@ -52,7 +53,7 @@ def watch(
     model: nn.Module,
     optimizer: Optimizer,
     output_dir: str | PathLike[str] | None = None,
-    timeout: float = 600,
+    timeout: float | None = None,
     *,
     compare_replicas: bool = True,
     check_streams: bool | None = None,
@@ -67,20 +68,22 @@ def watch(
             fully_shard, torch.compile or accelerate's prepare.
         optimizer: The one that updates it.
         output_dir: For fault reports.
-        timeout: Seconds without progress that make a hang.
+        timeout: Seconds without progress that make a hang. By default 600, and then a hang in
+            which no rank waits for another is only reported.
         compare_replicas: Whether all ranks' weights must stay equal.
         check_streams: Whether CUDA streams run under the race checker, which is slow. By default
             they do for a few steps, once the loop is seen to switch streams.
         on_finding: From a kind of finding to "ignore", "warn" (the default) or "raise".
     """
-    require_watchable(model, optimizer, timeout)
+    limit = DEFAULT_TIMEOUT if timeout is None else timeout
+    require_watchable(model, optimizer, limit)
     optimizer = unwrap_optimizer(optimizer)
     mesh, folder = current_job().mesh, None if output_dir is None else Path(output_dir)
     faults = FaultLog(mesh, folder, on_finding)
     faults.in_use = ["check_streams=True"] * bool(check_streams)
     if not compare_replicas:  # an ensemble may well share its batches
         faults.on_finding.setdefault("duplicate-data", "ignore")
-    with guard(mesh, timeout, folder):
+    with guard(mesh, limit, folder, given=timeout is not None):
         mesh.world.require_agreement({"on_finding": sorted(faults.on_finding.items())})
         loop = _Loop(mesh, model, optimizer, faults, compare_replicas, check_streams)
         if compare_replicas:
