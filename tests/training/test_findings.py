@@ -394,6 +394,10 @@ def watch_on_ranks(job):
         (model := mlp())[1][0].weight.register_hook(once(armed, lambda g: g * torch.nan))
         report = fault_of(train, model, arming(batches(5, job.rank), 3, armed, job.rank == 1))
         assert_fault(report, "unrepeatable-result", step=3, ranks=[1], module="1.0", fatal=True)
+    trainer = make_trainer(nn.Sequential(*mlp(), Averaging(follows=True)))
+    trainer.step(*vector_batch(job.rank))
+    trainer.evaluate([], lambda *_: {})
+    assert_fault(*trainer.findings, "buffer-divergence", step=1, module="4.centre")
     [finding] = with_watch(mlp(), batches(20))
     assert_fault(finding, "duplicate-data", phase="input", ranks=list(range(job.size)))
     for train, count in ((with_watch, 1), (with_trainer, 0)):
