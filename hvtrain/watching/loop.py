@@ -24,8 +24,9 @@ from hvtrain.faults.checks.nonfinite_weights import nonfinite_report
 from hvtrain.faults.exceptions import local_report
 from hvtrain.faults.liveness import DEFAULT_TIMEOUT
 from hvtrain.faults.log import FaultLog
+from hvtrain.faults.runs import begin_run, newest_run
 from hvtrain.faults.status import Flag
-from hvtrain.faults.watchdog import fail_alone, guard
+from hvtrain.faults.watchdog import fail_alone, guard, start_watchdog
 from hvtrain.internals import current_node, scale_of
 from hvtrain.trace.weights import confirm_nonfinite
 from hvtrain.watching.arguments import require_watchable, unwrap, unwrap_optimizer
@@ -85,6 +86,9 @@ def watch(
         faults.on_finding.setdefault("duplicate-data", "ignore")
     with guard(mesh, limit, folder, given=timeout is not None):
         mesh.world.require_agreement({"on_finding": sorted(faults.on_finding.items())})
+        ranks = start_watchdog(mesh).identities
+        if folder is not None and mesh.rank == 0 and newest_run(folder).processes != ranks:
+            begin_run(folder, ranks)  # so that `hvtrain report` leads with this run
         loop = _Loop(mesh, model, optimizer, faults, compare_replicas, check_streams)
         if compare_replicas:
             mesh.world.require_agreement(loop.shapes)

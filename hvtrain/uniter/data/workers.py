@@ -156,6 +156,7 @@ def _fill(line: socket.socket, buffer: memoryview) -> memoryview:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the rank's to handle
+    for number in (signal.SIGINT, signal.SIGTERM):  # they are the rank's to handle
+        signal.signal(number, signal.SIG_IGN)
     with suppress(ConnectionError):
         _serve(socket.socket(fileno=sys.stdin.fileno()))
