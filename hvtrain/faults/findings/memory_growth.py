@@ -44,12 +44,13 @@ class MemoryGrowth(Finding):
 
 
 def _steady_growth(used: list[int]) -> float:
-    """The mean rise, if each is of that order."""
+    """The mean rise, if each is of that order and they do not slow down, as a cache's do."""
     rises = [after - before for before, after in pairwise(used)]
-    is_enough = len(used) == BLOCKS and sum(rises) >= _LEAST_BYTES
-    return (
-        sum(rises) / len(rises) if is_enough and 3 * min(rises) * len(rises) > sum(rises) else 0.0
-    )
+    if len(used) < BLOCKS or sum(rises) < _LEAST_BYTES:
+        return 0.0
+    mean, half = sum(rises) / len(rises), len(rises) // 2
+    is_steady = 3 * min(rises) > mean and sum(rises[half:]) > 0.8 * sum(rises[:half])
+    return mean if is_steady else 0.0
 
 
 CHECK = MemoryGrowth
