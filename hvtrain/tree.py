@@ -67,6 +67,12 @@ def tensor_names(structure: Structure, root: str) -> list[str]:
     return list(names.values())
 
 
+def plain_values(structure: Structure) -> list[tuple[str, Any]]:
+    """The numbers, strings and the like, each with its place."""
+    leaves = ((path, leaf) for path, leaf in _leaves(structure, "") if isinstance(leaf, _Constant))
+    return [(path, leaf.value) for path, leaf in leaves if type(leaf.value) in ATOMS]
+
+
 def opaque_holder(structure: Structure) -> type | None:
     """The class of an object that keeps tensors where `flatten` cannot reach them, if any."""
     for _, leaf in _leaves(structure, ""):

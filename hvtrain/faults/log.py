@@ -45,7 +45,9 @@ class FaultLog:
     def note(self, finding: Report, batches: Callable[[], list[Any]]) -> None:
         """All ranks call this. It is filed once, and raised if the user has made it fatal."""
         action, same = self.on_finding.get(finding["kind"]), ("kind", "ranks", "module", "phase")
-        is_known = any(all(old[key] == finding[key] for key in same) for old in self.findings)
+        alike = [old for old in self.findings if all(old[key] == finding[key] for key in same)]
+        # A spike in the same place is news only if it is much larger.
+        is_known = any(2 * _size_of(old) >= _size_of(finding) for old in alike)
         if action == "raise":
             raise TrainingFault(self.file(finding | {"fatal": True}, batches()))
         if action != "ignore" and not is_known:
@@ -108,3 +110,7 @@ class FaultLog:
             log.warning("could not save the offending batch: %s", error)
             return None
         return name
+
+
+def _size_of(finding: Report) -> float:
+    return abs(float(finding["evidence"].get("value", 0)))

@@ -13,6 +13,7 @@ from hvtrain.pipeline.batches import call
 from hvtrain.pipeline.channels.base import Label
 from hvtrain.pipeline.channels.router import Router
 from hvtrain.pipeline.partition.placement import Placement
+from hvtrain.pipeline.randomness import drawing_from, python_randomness
 from hvtrain.pipeline.slots import all_slots, buffer_slots, copies_of, substituted
 from hvtrain.pipeline.stage import Activations, Cut, Stage
 from hvtrain.pipeline.stored_losses import Stored, StoredLosses
@@ -94,9 +95,10 @@ class LayerStage(Stage):
         # The second run gets the buffers as the first found them, and its updates are dropped.
         borrowed = [slot for slot in self._borrowed if slot not in self._buffers]
         stand_ins = copies_of(self._buffers) + [slot.tensor for slot in borrowed]
+        randomness = python_randomness()
 
         def recompute() -> None:
-            with substituted(self._buffers + borrowed, stand_ins):
+            with substituted(self._buffers + borrowed, stand_ins), drawing_from(randomness):
                 self._compute(microbatch, saved)
 
         return recompute

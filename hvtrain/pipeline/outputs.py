@@ -7,14 +7,21 @@ import torch
 from torch import Tensor
 
 from hvtrain.errors import InputError
-from hvtrain.tree import flatten, tensor_names, unflatten, without_objects
+from hvtrain.tree import flatten, plain_values, tensor_names, unflatten, without_objects
 
 
-def concatenate(outputs: Sequence[Any], examples: Sequence[int]) -> Any:
+def concatenate(outputs: Sequence[Any], examples: list[int]) -> Any:
     """Scalars are averaged by examples. Other objects, such as caches, cannot be joined."""
     if len(outputs) == 1:
         return outputs[0]
     rows, structures = zip(*map(flatten, outputs), strict=True)
+    if not any(rows) and all(type(o) is list for o in outputs) and [*map(len, outputs)] == examples:
+        return [item for output in outputs for item in output]
+    if len({repr(plain_values(structure)) for structure in structures}) > 1:
+        raise InputError(
+            "The micro-batches' outputs hold numbers or strings that differ, and those cannot be "
+            "joined. Return tensors, or one list with an item for each example."
+        )
     shapes = [[tensor.shape[1:] for tensor in row] for row in rows]
     if any(shape != shapes[0] for shape in shapes):
         raise InputError(

@@ -48,7 +48,8 @@ def load_model(
             for name, tensor in skeleton.named_parameters(remove_duplicate=False)
             for spelling in (name, name.replace(".base_layer", ""))
         }
-        others = unneeded(prepare(skeleton))
+        others = unneeded(prepared := prepare(skeleton))
+        others -= _copied_for_use_here(prepared, set(names.values()), others)
     places = {"": "cpu"} | {name: "meta" for name, tensor in names.items() if tensor in others}
     # Accelerate's hooks would take the CPU for a place to offload to.
     with intercepted(modeling_utils, "accelerate_dispatch", lambda *_: None):
@@ -56,6 +57,18 @@ def load_model(
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
         return prepare(model)
+
+
+def _copied_for_use_here(model: nn.Module, loaded: set[Tensor], others: set[Tensor]) -> set[Tensor]:
+    """A new weight may be a copy of its nearest loaded one, as in peft's `modules_to_save`."""
+    sources = set()
+    for name, new in model.named_parameters():
+        owner, near = name, set[Tensor]()
+        while new not in loaded and new not in others and "." in owner and not near:
+            owner = owner.rpartition(".")[0]
+            near = loaded.intersection(model.get_submodule(owner).parameters())
+        sources |= {tensor for tensor in near if tensor.shape == new.shape}
+    return sources
 
 
 def save_model(split_model: SplitModel, folder: Path) -> None:
@@ -68,6 +81,10 @@ def save_model(split_model: SplitModel, folder: Path) -> None:
             partial.mkdir(parents=True)
     with mesh.progress.busy():
         values = {name: split_model.masters.value_of(tensor) for name, tensor in owned.items()}
+    if hasattr(split_model.model, "peft_config"):  # it looks some weights up by name
+        by_tensor, absent = {owned[name]: value for name, value in values.items()}, torch.empty(0)
+        entries = split_model.whole.entries().items()
+        values = {n: by_tensor.get(t, absent) for n, t in entries if isinstance(t, Tensor)}
     with world.together():
         if not partial.is_dir():
             raise InputError(f"{folder} must be on a file system that all hosts share.")
@@ -118,7 +135,10 @@ def _merge(parts: list[Path], folder: Path, widened: bool) -> None:
     shards = [path for part in parts for path in sorted(part.glob("model*.safetensors"))]
     for adapter in parts[0].rglob(_ADAPTER):  # peft reads one file, which is small
         files = (part / adapter.relative_to(parts[0]) for part in parts)
-        tensors = {name: t.clone() for file in files for name, t in load_file(file).items()}
+        found = sorted(
+            (item for f in files for item in load_file(f).items()), key=lambda i: i[1].numel()
+        )
+        tensors = {name: tensor.clone() for name, tensor in found}  # other stages' were left empty
         save_file(tensors, adapter, {"format": "pt"})
     if widened and (config := parts[0] / "config.json").exists():
         config.write_text(

@@ -1,8 +1,12 @@
 """Randomness that depends on where work belongs, not on when it runs."""
 
 import hashlib
+import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
 
 from hvtrain.devices.base import Device
 
@@ -28,3 +32,28 @@ def preserved_randomness(devices: Iterable[Device]) -> Iterator[None]:
     finally:
         for generator, state in states:
             generator.set_state(state)
+
+
+def python_randomness() -> Any:
+    """The state of Python's and NumPy's global generators."""
+    return random.getstate(), np.random.get_state()
+
+
+def set_python_randomness(state: Any) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+
+
+@contextmanager
+def drawing_from(state_or_seed: Any) -> Iterator[None]:
+    """For those two, which are put back afterwards."""
+    before = python_randomness()
+    if isinstance(state_or_seed, int):
+        random.seed(state_or_seed)
+        np.random.seed(state_or_seed % 2**32)
+    else:
+        set_python_randomness(state_or_seed)
+    try:
+        yield
+    finally:
+        set_python_randomness(before)

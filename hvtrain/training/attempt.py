@@ -232,7 +232,8 @@ class Attempt(Evidence):
 
     def losses_by_cut(self) -> dict[str, Any] | None:
         with self._state.unchanged():
-            return losses_by_cut(self._model, self.batch, self.weighting)
+            were_means = self.losses.are_means
+            return losses_by_cut(self._model, self.batch, self.weighting, were_means=were_means)
 
     def _pass(self, weighting: Weighting, observer: Observer) -> tuple[Pass, Losses]:
         parts = as_one(self.batch) if weighting.whole_batch else self.batch.microbatches

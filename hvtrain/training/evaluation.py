@@ -18,6 +18,7 @@ from hvtrain.faults.log import FaultLog
 from hvtrain.pipeline.batches import Microbatches, as_pair, cut
 from hvtrain.pipeline.outputs import concatenate
 from hvtrain.pipeline.passes import Pass
+from hvtrain.pipeline.randomness import derive_seed
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.trace.boundaries import BoundaryProbes
 from hvtrain.trace.readout import Readings, Readout
@@ -33,7 +34,7 @@ class Evaluation(ABC):
         self, model: SplitModel, fn: Callable[[Any, Any], Any], step: int, seed: int
     ) -> None:
         self._model, self._fn, self._step = model, fn, step
-        self._seed = seed, step, model.mesh.replica
+        self._seed = seed
         self._device = model.layout.workers[max(model.layout.workers)].device
         self._microbatches = 0
         self._readout = Readout()
@@ -54,8 +55,9 @@ class Evaluation(ABC):
                 self._evaluate()
                 progress.at("loading")
         finally:
-            for module, training in modes.items():
-                module.training = training
+            for module, training in modes.items():  # parents first, and by their own methods
+                if module.training != training:
+                    module.train(training)
         self._agree(faults)
         return self._result()
 
@@ -69,8 +71,9 @@ class Evaluation(ABC):
 
     def _evaluate(self) -> None:
         model, probes = self._model, BoundaryProbes(self._readout)
+        seed = derive_seed(self._seed, self._microbatches), self._step, model.mesh.replica
         self._microbatches += len(self._batch)
-        current = Pass([self._batch], self._take, model.precision, self._seed, probes)
+        current = Pass([self._batch], self._take, model.precision, seed, probes)
         # Earlier stages do not know of a failure, and go on sending; this rank goes on declining.
         current.abandoned = self._failure is not None
         with model.race_checked():

@@ -22,6 +22,7 @@ LossFunction = Callable[[Any, Any], Any]
 @dataclass(frozen=True)
 class Weighting:
     loss_fn: LossFunction | None  # None for the model's own loss
+    loss_state: Any  # what it kept before the first step
     whole_batch: bool
     model: nn.Module
     scale: float

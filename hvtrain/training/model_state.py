@@ -1,12 +1,10 @@
 """This rank's weights, masters, gradients and buffers, as a step sees them."""
 
-import random
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from hvtrain.comm.group import Group
@@ -18,6 +16,7 @@ from hvtrain.optim.masters import MasterWeights
 from hvtrain.optim.several import Optimizers
 from hvtrain.optim.sharded import ShardedWeights
 from hvtrain.optim.update import Update
+from hvtrain.pipeline.randomness import python_randomness, set_python_randomness
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.trace.weights import Checked, is_mask
 from hvtrain.training.arguments import require_own_parameters
@@ -98,12 +97,11 @@ class ModelState:
     def remember(self) -> None:
         """What a forward pass may change."""
         self.buffers.save()
-        self._randomness = random.getstate(), np.random.get_state()
+        self._randomness = python_randomness()
 
     def restore(self) -> None:
         self.buffers.restore()
-        random.setstate(self._randomness[0])
-        np.random.set_state(self._randomness[1])
+        set_python_randomness(self._randomness)
 
     def roll_back(self) -> None:
         """Leave no mark of the step."""

@@ -7,7 +7,7 @@ import torch
 from hvtrain.pipeline.batches import Microbatch, Microbatches, cut
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.split_model import SplitModel
-from hvtrain.pipeline.unmodified.python_state import preserved_attributes
+from hvtrain.pipeline.unmodified.python_state import preserved_attributes, reachable_state
 from hvtrain.trace.observer import Observer
 from hvtrain.trace.readout import Readout
 from hvtrain.training.batch import Batch
@@ -18,8 +18,12 @@ from hvtrain.training.losses import Losses, Weighting
 _IN_FLOAT32, _IN_HALF, _WHEN_COUNTED = 1e-4, 5e-3, 2e-2
 
 
-def losses_by_cut(model: SplitModel, batch: Batch, weighting: Weighting) -> dict[str, Any] | None:
+def losses_by_cut(
+    model: SplitModel, batch: Batch, weighting: Weighting, *, were_means: bool
+) -> dict[str, Any] | None:
     """None unless they differ. Every rank calls this, and the last stages get the answer."""
+    if any(model.mesh.world.gather(reachable_state(weighting.loss_fn) != weighting.loss_state)):
+        return None  # the step has changed what loss_fn keeps, and so would a trial
     inputs, target = batch.pairs[0] if batch.pairs else (Microbatches([]), None)
     pieces = len(batch.microbatches) // max(1, len(batch.pairs))
     is_ours = not (isinstance(inputs, Microbatches) or weighting.whole_batch)  # the cut, that is
@@ -33,7 +37,8 @@ def losses_by_cut(model: SplitModel, batch: Batch, weighting: Weighting) -> dict
     def differ(first: float, second: float) -> bool:
         return abs(first - second) > limit * max(abs(first), abs(second))
 
-    differs = bool(found) and differ(found[0][0], found[1][0])
+    # Without a graph, a model's own loss may be counted otherwise than it was in the step.
+    differs = bool(found) and is_mean == were_means and differ(found[0][0], found[1][0])
     if not any(model.mesh.world.gather(differs)) or not cuts:
         return None
     noise = abs(found[0][0] - _loss(model, cuts[0], weighting, seed=1)[0])
@@ -48,8 +53,8 @@ def _loss(
     """NaN where it is unknown or has failed; and whether the loss function gave a mean."""
     losses, readout = Losses(weighting, parts, Observer()), Readout()
     with preserved_attributes(model.roots()), torch.compiler.set_stance("force_eager"):
-        for root in model.roots():
-            root.eval()
+        for module in (module for root in model.roots() for module in root.modules()):
+            module.training = False  # not by eval(), in which a model may merge its weights
         failure = model.run(Pass([parts], losses.compute, model.precision, (seed, 0, 0)))
     if last := model.layout.workers.get(model.layout.stages - 1):
         losses.defer(readout, last.device)

@@ -14,6 +14,7 @@ from hvtrain.faults.log import FaultLog
 from hvtrain.faults.report import locate
 from hvtrain.faults.status import Flag, StepStatus
 from hvtrain.optim.scaling import LossScaling
+from hvtrain.pipeline.unmodified.python_state import reachable_state
 from hvtrain.trace.weights import should_be_shared
 from hvtrain.training.attempt import Attempt
 from hvtrain.training.batch import Batch, Loaded, cut_batch
@@ -90,6 +91,7 @@ class Stepper:
         self.was_loaded = False  # whether any rank's loader gave a batch for the latest step
         self.measured = Measured(None, {}, {})
         self._common: set[Any] = set()
+        self._has_seen_data = False
 
     def step(self, loaded: Loaded, microbatches: int, wants_stop: bool) -> StepResult | None:
         """Run, agree, and then retry, stop, skip or apply. None if no rank has data."""
@@ -110,7 +112,9 @@ class Stepper:
         if status.failed:  # some rank raised an exception
             state.roll_back()
             recovery.skip_or_raise(attempt)
-            return self._count(StepResult(attempt.step, None, None, attempt.weighting.scale, True))
+            return self._count(
+                StepResult(attempt.step, None, None, attempt.weighting.scale, skipped=True)
+            )
         if not status.has_data:
             state.roll_back()
             return None
@@ -158,16 +162,18 @@ class Stepper:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.steps_done = saved["steps_done"]
         self.scaling.load_state_dict(saved)
+        self._has_seen_data = False
         self._recovery.load_state_dict(saved)
 
     def _prepare(self, batch: Batch) -> None:
         """The first batch gives a guess at the count, and settles an unmodified model's split."""
         model, scaling, parts = self._state.model, self.scaling, batch.microbatches
-        if scaling.first_count is None or not model.is_settled:
+        if not self._has_seen_data:  # which, unlike `is_settled`, is the same on every rank
+            self._loss_state = reachable_state(self._options.loss_fn)
             profile = model.profile(parts[0].inputs) if parts and not model.is_settled else None
             rows = self._mesh.world.gather([sum(part.examples for part in parts), profile])
             if examples := sum(count for count, _ in rows) / self._mesh.columns:
-                scaling.first_count = scaling.first_count or examples
+                scaling.first_count, self._has_seen_data = scaling.first_count or examples, True
                 model.settle(next((profile for _, profile in rows if profile), None))
         self._state.refresh()
         self._state.remember()
@@ -177,10 +183,8 @@ class Stepper:
     def _run(self, batch: Batch, wants_stop: bool) -> Attempt:
         options, scaler = self._options, self.scaling.scalers[batch.loss_id]
         expected = self.scaling.expected_count(batch.loss_id)
-        model, replicas = self._state.model.model, self._mesh.replicas
-        weighting = Weighting(
-            options.loss_fn, options.whole_batch, model, scaler.scale, expected, replicas
-        )
+        loss = options.loss_fn, self._loss_state, options.whole_batch, self._state.model.model
+        weighting = Weighting(*loss, scaler.scale, expected, self._mesh.replicas)
         can_fall = bool(batch.rounds) and scaler.dynamic and scaler.scale > 1
         flags = Flag(Flag.STOP_REQUESTED * wants_stop | Flag.SCALE_CAN_FALL * can_fall)
         attempt = Attempt(self._state, batch, weighting, options.seed, self.steps_done + 1, flags)
@@ -188,7 +192,7 @@ class Stepper:
         return attempt
 
     def _is_in_doubt(self, attempt: Attempt) -> bool:
-        """Whether an attempt in which nothing failed is to be run again."""
+        """Whether to run again after a spike, or after a guess at the count that was too low."""
         status = attempt.status
         if status.flags & Flag.SYMPTOMS:
             return self._count_overflowed(status)
@@ -228,13 +232,14 @@ class Stepper:
         self._faults.history.record(attempt, loss, scale, norms, attempt.probes)
         clipping = 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))  # as clip_grad_norm_
         self.measured = Measured(attempt.rate(), norms, attempt.seconds)
-        parts = (
-            self._mesh.world.gather(attempt.losses.metrics())
-            if Flag.HAS_METRICS in status.flags
-            else []
-        )
-        metrics = average(part for own in parts for part in own)
-        return StepResult(attempt.step, loss, norm, scale, True, metrics), factor * clipping
+        result = StepResult(attempt.step, loss, norm, scale, True, self._metrics(attempt))
+        return result, factor * clipping
+
+    def _metrics(self, attempt: Attempt) -> dict[str, float]:
+        """A second allgather, but only in a step that has some."""
+        if Flag.HAS_METRICS not in attempt.status.flags:
+            return {}
+        return average(p for own in self._mesh.world.gather(attempt.losses.metrics()) for p in own)
 
     def _lower_scale(self, attempt: Attempt) -> None:
         scaler = self.scaling.scalers[attempt.status.loss_id]

@@ -96,6 +96,12 @@ def edits_what_numpy_made(model, x):
     return model.through(x + offset) * 2
 
 
+def edits_a_numpy_array(model, x):
+    counts = torch.full([1], 3).numpy()
+    counts -= 1
+    return model.through(x) * int(counts[0])
+
+
 def hooks_a_skip_later(model, x):
     skip = model.layers[0](x)
     result = model.through(skip * 2, 1)
@@ -190,6 +196,11 @@ def is_right_or_refused(body, refusal, **pipeline):
 def test_a_trap_within_one_rank(body):
     is_right_or_refused(body, TRAPS[body][1])
     is_right_or_refused(body, TRAPS[body][0], schedule="zero-bubble")
+
+
+def test_an_array_is_edited_once_however_many_stages_see_it():
+    split = {"split": ["layers.1", "layers.3"], "devices": ["cpu"] * 3}
+    train_trap(edits_a_numpy_array, schedule="zero-bubble", **split)
 
 
 def test_every_stage_draws_the_same_python_random_numbers():

@@ -1,6 +1,7 @@
 """Loading and saving through transformers, and the meta device."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,8 @@ def lora(model):
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(1)
-    config = LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    adapted = {"target_modules": ["q_proj", "down_proj"], "modules_to_save": ["lm_head"]}
+    config = LoraConfig(r=2, init_lora_weights=False, **adapted)
     return get_peft_model(model, config)
 
 
@@ -63,7 +65,8 @@ def load_and_save(stages, folder):
     round_trip(job, zoo.vit, zoo.pictures, folder / "renamed keys")
     round_trip(job, zoo.bert, zoo.masked_tokens, folder / "integer buffers")
     round_trip(job, zoo.t5, zoo.pairs, folder / "tied thrice")
-    round_trip(job, zoo.llama, zoo.tokens, folder / "adapters", lora)
+    tied = partial(zoo.llama, tie_word_embeddings=True)
+    round_trip(job, tied, zoo.tokens, folder / "adapters", lora)
     saves_the_master_weights(job, folder / "masters")
     print("all open")
 

@@ -166,6 +166,15 @@ def test_a_bad_batch_is_a_spike_that_recurs_and_is_saved(train, tmp_path):
     assert_identical(model.state_dict(), plain.state_dict())
 
 
+def test_a_much_larger_spike_in_the_same_place_is_reported_too():
+    loader = batches(260)
+    for step, size in ((30, 300), (140, 300), (250, 1e4)):
+        loader[step - 1] = loader[29][0], batches(1)[0][1] * size
+    assert [
+        finding["step"] for finding in with_trainer(mlp(1), loader, pipeline={"devices": ["cpu"]})
+    ] == [30, 250]
+
+
 @either
 def test_a_kind_can_be_made_fatal(train):
     report = fault_of(lambda: train(mlp(), with_a_bad_batch(), on_finding={"spike": "raise"}))
@@ -398,7 +407,7 @@ def watch_on_ranks(job):
     trainer.step(*vector_batch(job.rank))
     trainer.evaluate([], lambda *_: {})
     assert_fault(*trainer.findings, "buffer-divergence", step=1, module="4.centre")
-    [finding] = with_watch(mlp(), batches(20))
+    [finding] = with_watch(mlp(), batches(5) * 4)
     assert_fault(finding, "duplicate-data", phase="input", ranks=list(range(job.size)))
     for train, count in ((with_watch, 1), (with_trainer, 0)):
         findings = train(nn.Sequential(*mlp(), nn.Dropout()), batches(20, job.rank))

@@ -4,6 +4,7 @@ import copy
 import logging
 import os
 import pty
+import random
 import sys
 from pathlib import Path
 
@@ -138,6 +139,15 @@ def reads_a_loss_that_a_layer_has_stored(job, _):
         oracle.assert_same_gradients(trainer.pipe)
 
 
+def resumes_after_one_rank_has_called_the_model(job, folder):
+    for steps in (1, 2) if job.stages == 1 else ():
+        trainer = make_trainer(Applying(mlp()), output_dir=folder / "called", save_every=1)
+        if job.rank == 0:
+            trainer.pipe(vector_batch(0)[0])
+        trainer.fit([vector_batch(job.replica)], steps)
+        assert trainer.steps_done == steps
+
+
 def writes_scalars(job, folder):
     from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
@@ -161,6 +171,7 @@ RECIPES = [
     takes_the_loss_of_the_whole_batch,
     passes_over_an_empty_batch,
     reads_a_loss_that_a_layer_has_stored,
+    resumes_after_one_rank_has_called_the_model,
     writes_scalars,
 ]
 
@@ -309,3 +320,84 @@ def test_a_model_wholly_in_evaluation_mode_gets_one_warning(caplog):
         for model in (partly, mlp().eval()):
             make_trainer(model).fit([vector_batch(0)], 3)
     assert caplog.text.count("evaluation mode") == 1
+
+
+class Merging(nn.Linear):
+    """Like a LoRA layer, it folds its update into its weight for evaluation."""
+
+    merged = False
+
+    def train(self, mode=True):
+        if self.merged == mode:
+            self.weight.data += -1 if mode else 1
+        self.merged = not mode
+        return super().train(mode)
+
+
+def test_a_modules_own_train_method_is_obeyed():
+    oracle = Oracle(model := nn.Sequential(Merging(WIDTH, WIDTH), *mlp(2)))
+    model[1].eval()
+    trainer = make_trainer(model)
+    for step in range(2):
+        assert_close(trainer.step(*vector_batch(step)).loss, oracle.step(vector_batch(step))[0])
+        trainer.evaluate([vector_batch(0)], lambda *_: {})
+    assert [layer.training for layer in model] == [True, False, True]
+
+
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(WIDTH))
+
+    def forward(self, output, target):
+        self.centre.lerp_(target.mean(0), 0.5)
+        return functional.mse_loss(output, target - self.centre)
+
+
+def test_a_loss_that_keeps_state_is_called_for_training_alone():
+    def losses(**options):
+        trainer = make_trainer(mlp(), Centred(), **options)
+        return [trainer.step(*vector_batch(step)).loss for step in range(2)]
+
+    assert losses() == losses(trace="off")
+    calls = []
+    make_trainer(mlp(), lambda *pair: calls.append(1) or functional.mse_loss(*pair)).step(
+        *vector_batch(0)
+    )
+    assert len(calls) == 4
+
+
+class Applying(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def test_predictions_keep_every_example_and_draw_anew():
+    def predicted(function):
+        trainer = make_trainer(nn.Sequential(*mlp(), Applying(function)))
+        return trainer.predict([vector_batch(0)] * 2, lambda output, _: output)
+
+    assert (
+        predicted(lambda x: x.argmax(1).tolist())[0] == mlp()(vector_batch(0)[0]).argmax(1).tolist()
+    )
+    assert not torch.equal(*predicted(torch.randn_like))
+    with pytest.raises(hvtrain.InputError, match="cannot be joined"):
+        predicted(lambda x: {"best": x.argmax(1).tolist()})
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, Applying])
+def test_recomputation_draws_the_same_python_random_numbers(wrap):
+    def weights(recompute):
+        random.seed(0)
+        model = mlp()
+        for block in model:
+            block.append(Applying(lambda x: x * random.uniform(0.5, 2)))
+        trainer = make_trainer(wrap(model), pipeline={"recompute": recompute}, trace="off")
+        trainer.step(*vector_batch(0))
+        return trainer.pipe.state_dict()
+
+    assert_close(weights(True), weights(False))

@@ -8,7 +8,8 @@ from hvtrain.faults.evidence import Evidence
 from hvtrain.faults.report import Report, make_report, name_ranks
 from hvtrain.trace.weights import PRIME, fingerprint_samples
 
-PERIOD, SAMPLES = 5, 3  # steps between samples, and how many in a row must be equal
+PERIOD, SAMPLED = 15, (0, 4, 11)  # unevenly, or a short epoch would show the same batch each time
+SAMPLES = len(SAMPLED)  # in a row, which must be equal
 _MOST_TENSORS = 8
 _KINDS = (
     (
@@ -31,7 +32,7 @@ class DuplicateData(Finding):
         self._reported: set[int] = set()
 
     def probe(self, evidence: Evidence) -> None:
-        self._is_sample = evidence.mesh.replicas > 1 and evidence.step % PERIOD == 0
+        self._is_sample = evidence.mesh.replicas > 1 and evidence.step % PERIOD in SAMPLED
         self._prints, self._state = [], b""
         if self._is_sample and not evidence.closing and evidence.mesh.column == 0:
             tensors = evidence.batch_tensors()

@@ -83,6 +83,8 @@ class Log:
         self._read += 1
         if isinstance(result, _Nest):
             return unflatten([self._placeholder(made) for made in result.tensors], result.structure)
+        if isinstance(result, np.ndarray):
+            return result.copy()  # forward() may edit it, on each stage anew
         return RemovableHandle(OrderedDict()) if result is Mark.HANDLE else result
 
     @property

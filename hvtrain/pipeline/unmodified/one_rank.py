@@ -17,6 +17,7 @@ from hvtrain.pipeline.batches import call
 from hvtrain.pipeline.channels.router import Router
 from hvtrain.pipeline.partition.placement import Placement
 from hvtrain.pipeline.passes import Pass
+from hvtrain.pipeline.randomness import drawing_from, python_randomness
 from hvtrain.pipeline.slots import all_slots, buffer_slots, copies_of, substituted
 from hvtrain.pipeline.stage import Stage
 from hvtrain.pipeline.tied import TiedWeights
@@ -166,11 +167,16 @@ class FirstStage(Stage):
         arguments, buffers = self.bring(arguments), buffer_slots([block])
         # The second run gets buffers and caches as the first found them; its updates are dropped.
         stand_ins, as_first_found, first = copies_of(buffers), snapshot(arguments), [arguments]
+        randomness = python_randomness()
 
         def run(*_: Any) -> Any:
             if first:
                 return self._run_block(scope, block, first.pop(), self._mode)
-            with substituted(buffers, stand_ins), Relocation(scope) as mode:
+            with (
+                substituted(buffers, stand_ins),
+                drawing_from(randomness),
+                Relocation(scope) as mode,
+            ):
                 return self._run_block(scope, block, snapshot(as_first_found), mode)
 
         # The tensors tell `checkpoint` whose generator to save, and let it notice edits.

@@ -1,19 +1,23 @@
 """Snapshots of what a module keeps outside its tensors, to notice when a call changes it."""
 
 import random
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from types import FunctionType
+from functools import partial
+from itertools import islice
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
-from hvtrain.internals import CALL_SLOT
+from hvtrain.internals import CALL_SLOT, version_of
 from hvtrain.tree import ATOMS
 
 _PYTORCHS_OWN = {*vars(nn.Module()), CALL_SLOT} - {"training"}
 _LARGEST_CONTAINER = 64  # of a longer one, only the length is noted
+_MOST_REACHED = 10_000  # values
 
 
 def attributes(module: nn.Module) -> dict[str, Any]:
@@ -33,6 +37,27 @@ def surroundings(block: nn.Module) -> list[Any]:
     numpy: Any = np.random.get_state()
     randomness = random.getstate(), numpy[1].tobytes(), numpy[2]
     return [*map(attributes, modules), *map(_state, named), randomness]
+
+
+def reachable_state(function: Any) -> list[Any]:
+    """A snapshot of what a callable holds or names, which differs once it has kept something."""
+    inner = function.func if isinstance(function, partial) else function
+    methods = [getattr(type(inner), name, None) for name in ("forward", "__call__")]
+    named = _named_by([getattr(inner, "__func__", inner), *methods], depth=3)
+    given = [function.args, function.keywords] if isinstance(function, partial) else []
+    pending = deque([inner, getattr(inner, "__self__", None), *given, *named])
+    states, seen = list[Any](), set[int]()
+    while pending and len(states) < _MOST_REACHED:
+        value = pending.popleft()
+        states.append(
+            (id(value), version_of(value)) if isinstance(value, Tensor) else _state(value, 0)
+        )
+        if id(value) not in seen and not isinstance(value, ModuleType | type | FunctionType):
+            seen.add(id(value))
+            held = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            items = value if isinstance(value, list | tuple) else held.values()
+            pending.extend(islice(items, _LARGEST_CONTAINER))
+    return states
 
 
 @contextmanager

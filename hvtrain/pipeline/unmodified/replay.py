@@ -1,12 +1,10 @@
 """A stage of an unmodified model, whose neighbours may be on this rank or on others."""
 
-import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
 from hvtrain.errors import InputError
@@ -18,7 +16,7 @@ from hvtrain.pipeline.channels.router import Router
 from hvtrain.pipeline.layers import LayerStage
 from hvtrain.pipeline.partition.placement import Placement
 from hvtrain.pipeline.passes import Pass
-from hvtrain.pipeline.randomness import derive_seed
+from hvtrain.pipeline.randomness import derive_seed, drawing_from
 from hvtrain.pipeline.slots import all_slots
 from hvtrain.pipeline.stage import Activations, Cut, Stage
 from hvtrain.pipeline.tied import TiedWeights
@@ -116,7 +114,8 @@ class ReplayStage(LayerStage):
         for name, tensor in shared.items():
             forward.watch(tensor, f"'{name}', which another rank holds too")
         with ExitStack() as stack:
-            stack.enter_context(_python_randomness(*current.seed, microbatch))
+            # Every stage runs the same Python code, and must draw the same numbers in it.
+            stack.enter_context(drawing_from(derive_seed(*current.seed, microbatch)))
             stack.enter_context(current.observer.inside(""))
             stack.enter_context(current.precision.autocast(self.worker.device.torch_device.type))
             if self._follows_own_stage:
@@ -193,16 +192,3 @@ def _refusing_failed_skips(forward: Forward) -> Iterator[None]:
             "outside its blocks, forward() runs code that cannot be skipped, such as TorchScript "
             f"or an extension ({headline(error)})"
         ) from error
-
-
-@contextmanager
-def _python_randomness(*coordinates: int) -> Iterator[None]:
-    """Every stage runs the same Python code, and must draw the same numbers in it."""
-    python, numpy = random.getstate(), np.random.get_state()
-    random.seed(seed := derive_seed(*coordinates))
-    np.random.seed(seed % 2**32)
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

@@ -81,6 +81,7 @@ def demo(folder: Path, flags: Mapping[str, Any]) -> None:
     }
     with job.mesh.world.together():
         inference = load_inference(request | runtime)
+    logger.info("as a control, the same questions about other images; this should score about 10%")
     shuffled = infer(inference)
     with job.mesh.world.together():
         if job.rank == 0:
