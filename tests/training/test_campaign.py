@@ -194,7 +194,8 @@ def run_out_of_memory(module, phase, when):
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
     def hook(_module, _inputs, output):
-        fail(output) if phase == "forward" else output.register_hook(fail)
+        if output.requires_grad:  # the first step's trial of another cut does not count
+            fail(output) if phase == "forward" else output.register_hook(fail)
 
     module.register_forward_hook(hook)
 
