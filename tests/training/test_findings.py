@@ -214,6 +214,11 @@ def leaking(kept, rank=0):
 
 
 def test_a_leak_is_named_and_then_blamed_for_running_out_of_memory():
+    # In a new process: a leak would first fill the memory that earlier tests have freed.
+    launch("alone", 1, *on_ranks(leak_until_memory_is_full))
+
+
+def leak_until_memory_is_full():
     kept, model = [], mlp()
     trainer = make_trainer(model, leaking(kept), {"microbatches": 1})
     trainer.fit(batches(40), 40)
