@@ -80,7 +80,7 @@ def _print(results: dict[str, Any]) -> None:
             times.add_row(name, contender, f"{1000 * statistics.median(rounds):.1f}")
     ratios = Table("Measure", "Against", "Median ratio", "Quartiles", "Target", "Met")
     for row in results["measures"]:
-        limit = f"{'>=' if row['higher_is_better'] else '<='} {row['target']}"
+        limit = f"{'>=' if row['higher_is_better'] else '<='} {row['target'] or 0:.3g}"
         verdict = ["", ""] if row["met"] is None else [limit, "yes" if row["met"] else "no"]
         spread = "{:.3f} to {:.3f}".format(*row["quartiles"])
         ratios.add_row(row["name"], row["against"], f"{row['median']:.3f}", spread, *verdict)

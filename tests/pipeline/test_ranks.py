@@ -1,5 +1,6 @@
 """One rank per stage, on real launchers."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -86,12 +87,21 @@ def agrees_on_a_measured_split(job):
     assert job.gather(pipe.split) == [pipe.split] * job.size
 
 
+def keeps_gloos_threads_from_interrupting():
+    threads = Path("/proc/self/task").iterdir()
+    gloos = [int(t.name) for t in threads if (t / "comm").read_text().startswith("gloo_tcp")]
+    assert os.SCHED_BATCH in map(os.sched_getscheduler, gloos)
+    assert os.sched_getscheduler(0) == os.sched_getscheduler(os.getppid())
+
+
 def stage_checks(stages, folder):
     job = hvtrain.init(stages=int(stages))
     assert (job.replica, job.stage) == divmod(job.rank, job.stages)
     matches_one_device(job)
     runs_forward_only(job)
     agrees_on_a_measured_split(job)
+    if job.engine == "torch":
+        keeps_gloos_threads_from_interrupting()
     if job.stages == 2:
         keeps_only_its_own_stage(job, Path(folder))
         carries_long_descriptions_and_odd_tensors(job)

@@ -1,9 +1,10 @@
 """Groups and lines on torch.distributed's Gloo."""
 
 import atexit
+import os
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch.distributed as dist
@@ -22,7 +23,22 @@ def join_torch(backend: str, arguments: Callable[[], dict[str, Any]] = dict) -> 
 
 
 def new_gloo_group(ranks: list[int] | None = None) -> Any:
-    return dist.new_group(ranks, PATIENCE, "gloo")
+    with _threads_that_wait_their_turn():
+        return dist.new_group(ranks, PATIENCE, "gloo")
+
+
+@contextmanager
+def _threads_that_wait_their_turn() -> Iterator[None]:
+    """Gloo's socket thread spins on a lock, so it must not interrupt the thread that holds it.
+
+    A new thread inherits the scheduling policy of the one that starts it.
+    """
+    with ExitStack() as stack:
+        with suppress(AttributeError, OSError):  # not Linux, or not allowed
+            policy = os.sched_getscheduler(0), os.sched_getparam(0)
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            stack.callback(os.sched_setscheduler, 0, *policy)
+        yield
 
 
 class GlooLine:
