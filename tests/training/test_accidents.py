@@ -109,7 +109,8 @@ def matrix():
     settings = list(itertools.product(("mpi", "gloo"), (1, 2), (0, 1)))
     for index, (accident, (place, _, _)) in enumerate(ACCIDENTS.items()):
         possible = [setting for setting in settings if place != "link" or setting[1] == 2]
-        for setting in [*possible, ("torchrun", 2, 1)]:
+        in_one_rank = [("torchrun", 1, 1)] * (place == "on_step")
+        for setting in [*possible, ("torchrun", 2, 1), *in_one_rank]:
             covering = setting == possible[3 * index % len(possible)]
             yield pytest.param(accident, *setting, marks=[] if covering else pytest.mark.exhaustive)
 

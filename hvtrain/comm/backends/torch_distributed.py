@@ -1,7 +1,6 @@
 """Collectives on torch.distributed."""
 
 import os
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -28,7 +27,7 @@ class TorchBackend(Backend):
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         self._host_groups: dict[Ranks, Any] = {}
         self._gpu_groups: dict[Ranks, Any] = {}
-        self._lines: Any = None  # Gloo's group for them
+        self._own = new_gloo_group()  # for lines, and for the collectives of every step
         self.add_group(tuple(range(self.size)))
 
     def add_group(self, ranks: Ranks) -> None:
@@ -51,14 +50,13 @@ class TorchBackend(Backend):
             work = dist.all_gather_into_tensor(rows, row, self._gpu_groups[ranks], async_op=True)
             _finish(work)
         else:
-            dist.all_gather(list(rows), row, self._host_groups[ranks])
+            # Apart from the user's own calls: Gloo aborts if it pairs two of different lengths.
+            apart = self._own if agreed and len(ranks) == self.size else None
+            dist.all_gather(list(rows), row, apart or self._host_groups[ranks])
         return rows
 
-    def prepare_lines(self, open_store: Callable[[], Any]) -> None:
-        self._lines = self._lines or new_gloo_group()
-
     def line(self, peer: int, tag: int) -> Line:
-        return GlooLine(self._lines, peer, tag)
+        return GlooLine(self._own, peer, tag)
 
 
 def _meet(progress: Progress) -> dict[str, Any]:
