@@ -1,4 +1,4 @@
-"""The loss of one batch under two cuts, in evaluation mode and without gradients."""
+"""The loss of one batch under several cuts, in evaluation mode and without gradients."""
 
 from typing import Any
 
@@ -27,8 +27,12 @@ def losses_by_cut(
     inputs, target = batch.pairs[0] if batch.pairs else (Microbatches([]), None)
     pieces = len(batch.microbatches) // max(1, len(batch.pairs))
     is_ours = not (isinstance(inputs, Microbatches) or weighting.whole_batch)  # the cut, that is
-    cuts = [cut(inputs, target, n) for n in (pieces, pieces // 2)] if is_ours and pieces > 1 else []
+    counts = dict.fromkeys((pieces, pieces // 2, pieces * 3 // 4))  # two may agree by chance
+    cuts = [cut(inputs, target, n) for n in counts] if is_ours and pieces > 1 else []
     found = [_loss(model, parts, weighting, seed=0) for parts in cuts]
+    if len(found) == 3:
+        nearer = min((1, 2), key=lambda index: abs(found[index][0] - found[0][0]))
+        del cuts[nearer], found[nearer]
     limit, is_mean = _WHEN_COUNTED, bool(found) and found[0][1]
     if is_mean:
         is_half = model.precision.autocast_dtype or next(model.model.parameters()).itemsize == 2
