@@ -95,6 +95,10 @@ class Evidence:
         """Repeat the step serially, following every operation. All ranks call this together."""
         raise NotImplementedError
 
+    def twice(self) -> tuple[float, float]:
+        """A figure of this rank's for the step, and for a second run of it. All ranks call this."""
+        return 0.0, 0.0
+
     def explain(self, symptom: str, replays: list[Replayed], *, scaled: bool) -> Report | None:
         """For non-finite "losses" or "gradients" whose origin the replay did not find."""
         raise NotImplementedError

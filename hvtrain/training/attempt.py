@@ -154,6 +154,15 @@ class Attempt(Evidence):
             "examples": examples[:_EXAMPLES_NAMED],
         }
 
+    def twice(self) -> tuple[float, float]:
+        current, losses = self._pass(self.weighting, Observer())
+        self._state.restore()
+        self._gradients.begin(reduce=False)
+        if self._run(current) is not None:
+            return super().twice()
+        first, second = (sum(map(float, run.tensors.values())) for run in (self.losses, losses))
+        return first, second
+
     def explain(self, symptom: str, replays: list[Replayed], *, scaled: bool) -> Report | None:
         if scaled:
             return None

@@ -183,6 +183,10 @@ class WatchedStep(Evidence):
         is_whole &= [name for name, _ in own] == [name for name, _ in self._own]
         return (self._share_of(own), self._marks_of(own)) if is_whole else None
 
+    def twice(self) -> tuple[float, float]:
+        again = self.repeat()
+        return (self.share().gradient, again[0].gradient) if again else super().twice()
+
     def gradient_of(self, learner: Learner) -> tuple[Tensor | None, float]:
         gradient = self._watched.weights.held[learner.number].grad
         return None if gradient is None else local(gradient), 1.0

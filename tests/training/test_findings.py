@@ -255,7 +255,12 @@ def test_a_loss_that_the_cut_changes_is_named_in_the_first_step():
     def noisy(output, target):
         return functional.mse_loss(output, target + torch.randn_like(target))
 
+    def by_rows(output, target):
+        """Pieces of two rows and of four agree, as two cuts may by chance."""
+        return functional.mse_loss(output, target) + (len(output) == 3)
+
     for model, loss_fn, remedy in (
+        (mlp(), by_rows, "microbatches=1"),
         (Towers(), contrastive, "whole_batch_loss=True"),
         (mlp(), padded_mean, "(sum, count)"),
     ):
@@ -399,6 +404,13 @@ class Skip(nn.Sequential):
         return x + super().forward(x)
 
 
+def flipping_a_bit_of(weight):
+    def flip(_):
+        weight.data.view(torch.int32)[2] ^= 1 << 23
+
+    return flip
+
+
 def watch_on_ranks(job):
     armed, model = [], mlp()
     model[1][0].weight.register_hook(once(armed, lambda gradient: gradient * 1e5))
@@ -408,6 +420,12 @@ def watch_on_ranks(job):
         (model := mlp())[1][0].weight.register_hook(once(armed, lambda g: g * torch.nan))
         report = fault_of(train, model, arming(batches(5, job.rank), 3, armed, job.rank == 1))
         assert_fault(report, "unrepeatable-result", step=3, ranks=[1], module="1.0", fatal=True)
+        (model := mlp())[0][0].weight.register_hook(
+            once(armed, flipping_a_bit_of(model[3][0].bias))
+        )
+        report = fault_of(train, model, arming(batches(5, job.rank), 3, armed, job.rank == 1))
+        assert_fault(report, "replica-divergence", step=3, ranks=[1], module="3.0.bias")
+        assert "does not repeat" in report["message"]
     trainer = make_trainer(nn.Sequential(*mlp(), Averaging(follows=True)))
     trainer.step(*vector_batch(job.rank))
     trainer.evaluate([], lambda *_: {})

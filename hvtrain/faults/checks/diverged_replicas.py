@@ -7,10 +7,12 @@ from typing import Any
 
 from hvtrain.faults.check import Check, Numbers
 from hvtrain.faults.evidence import Evidence
+from hvtrain.faults.races import unrepeatable_report
 from hvtrain.faults.report import Report, make_report, name_ranks
 from hvtrain.trace.fingerprint import as_hex
 from hvtrain.trace.weights import PRIME, checksums, measure_drift
 
+_NOISE = 1e-5  # kernels that are not deterministic may move a result this much
 _DRIFTED = (
     "Something changed it on some ranks only: code under `if rank == 0`, a load or an edit outside "
     "the optimizer, or optimizer settings that differ by rank. If there is none, suspect that "
@@ -62,11 +64,28 @@ class DivergedReplicas(Check):
         report = _report(
             step, evidence.mesh.world.gather(checksums(evidence.weights)), when, advice
         )
+        may_be_sudden = advice is _DRIFTED and not evidence.closing and len(report["ranks"]) > 1
+        if may_be_sudden and (sudden := _changed_during_the_step(evidence, report)):
+            return sudden
         if evidence.own_loop:
             report["evidence"]["unreduced"] = unreduced  # from which `watch` narrows the cause down
         if unreduced:
             report["message"] += " Its gradient differed already: part of it was never reduced."
         return report
+
+
+def _changed_during_the_step(evidence: Evidence, report: Report) -> Report | None:
+    """With no majority, the copy at fault is the one whose replica no longer repeats the step."""
+    runs, columns = evidence.mesh.world.gather(evidence.twice()), evidence.mesh.columns
+    changed = {
+        rank // columns: abs(a - b) > _NOISE * abs(a) for rank, (a, b) in enumerate(runs) if a != b
+    }
+    ranks = [rank for rank in report["ranks"] if rank // columns in changed]
+    if len(ranks) != 1 or not all(changed.values()):
+        return None
+    text = f"'{report['module']}' changed there while the step ran, and differs from its copies."
+    found = unrepeatable_report(evidence, ranks, text, report, report["evidence"])
+    return found | {"kind": report["kind"], "advice": _DRIFTED}
 
 
 def _frozen(evidence: Evidence) -> list[str]:
