@@ -306,9 +306,13 @@ def on_real_ranks(stages, everything=""):
     job, schedules = hvtrain.init(stages=int(stages)), sorted(SCHEDULES)
     for index, name in enumerate(zoo.ZOO):
         for schedule in schedules if everything else [schedules[index % len(schedules)]]:
-            if "checkpointed" in name and job.stages * SCHEDULES[schedule].stages_per_worker > 4:
-                continue  # a stage would have to begin within one of its four layers
-            pipe = follows_a_plain_loop(name, schedule=schedule, recompute=index % 2 == 0)
+            options = {"schedule": schedule, "recompute": index % 2 == 0}
+            if job.stages * SCHEDULES[schedule].stages_per_worker > 4:
+                # A stage begins within one of the four layers, where only a run shows the order.
+                if "checkpointed" in name:
+                    continue
+                options["sample"] = zoo.ZOO[name][1](0)
+            pipe = follows_a_plain_loop(name, **options)
             assert any(parameter.is_meta for parameter in pipe.model.parameters())
     if job.size == 2:
         keeps_the_routers_loss()
