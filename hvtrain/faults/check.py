@@ -90,7 +90,8 @@ class Checks:
         row = ROW.pack(*evidence.row())
         row += self._fields.pack(*(n for check in self._checks for n in check.summarise(evidence)))
         used = sum(1 << number for number in evidence.used).to_bytes(self._bitmap_bytes)
-        call = "the last check of the weights" if evidence.closing else "the step's status"
+        last = "the end of watch" if evidence.own_loop else "the last check of the weights"
+        call = last if evidence.closing else "the step's status"
         rows = evidence.mesh.world.gather_bytes(row + used, call, agreed=not evidence.own_loop)
         self._summaries = [self._fields.unpack_from(data, ROW.size) for data in rows]
         used_anywhere = reduce(or_, (int.from_bytes(data[len(row) :]) for data in rows))

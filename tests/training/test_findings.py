@@ -221,7 +221,7 @@ def test_a_leak_is_named_and_then_blamed_for_running_out_of_memory():
 def leak_until_memory_is_full():
     kept, model = [], mlp()
     trainer = make_trainer(model, leaking(kept), {"microbatches": 1})
-    trainer.fit(batches(40), 40)
+    trainer.fit(batches(48), 48)
     [finding] = trainer.findings
     assert_fault(finding, "memory-growth", ranks=[0])
     assert 30 * 2**20 < finding["evidence"]["bytes_a_step"]["0"] < 35 * 2**20
@@ -230,10 +230,20 @@ def leak_until_memory_is_full():
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     model[0].register_forward_hook(full), model[0][0].register_forward_hook(full)
-    report = fault_of(trainer.fit, batches(9), 49)
+    report = fault_of(trainer.fit, batches(9), 57)
     assert_fault(report, "out-of-memory")
     assert "a leak" in report["message"]
     assert "micro-batches" not in report["advice"]
+
+
+def test_a_cache_that_fills_is_no_leak():
+    def loss_fn(output, target):
+        if len(cache) < 60:
+            cache.append(torch.ones(2**19))
+        return functional.mse_loss(output, target)
+
+    cache = []
+    assert with_trainer(mlp(), batches(80), loss_fn, pipeline={"microbatches": 1}) == []
 
 
 class Towers(nn.Module):
@@ -384,7 +394,8 @@ def place_one_fault(job, seed):
         expected = {"kind": "straggler", "ranks": [rank], "phase": "loading"}
         expected |= {} if in_loader else {"phase": "forward", "stage": stage}
     else:
-        loader, words = batches(42, job.replica), draw.randint(2**19, 2**20)
+        words = draw.randint(2**19, 2**20)
+        loader = batches(45 + 2**28 // (8 * words), job.replica)
         model[layer][0].register_forward_hook(lambda *_: kept.append(here and torch.ones(words)))
         expected = {"kind": "memory-growth", "ranks": [rank]}
     pipeline = {"split": ["2"], "microbatches": 1 if kind == "slow" else 2}

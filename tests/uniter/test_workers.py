@@ -47,6 +47,7 @@ def test_no_worker_outlives_a_killed_rank(data, tmp_path):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.timeout(3100)
 def test_a_thousand_validations_with_four_workers_end(data, tmp_path):
     flags = ["--n_workers", 4, "--valid_steps", 1, "--save_every", 1000, "--pipeline_stages", 2]
     launch("mpi", 2, *command(data, tmp_path, 1000, *flags), env=UNCHECKED, timeout=3000)

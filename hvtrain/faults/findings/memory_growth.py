@@ -10,6 +10,7 @@ from hvtrain.faults.report import Report, make_report
 
 BLOCKS, BLOCK = 7, 5  # the least in use in each block of steps must exceed that in the one before
 _LEAST_BYTES = 2**25  # over all the blocks
+_LARGEST_CACHE = 2**28  # a library's cache of kernels fills just as steadily, but then stops
 
 
 class MemoryGrowth(Finding):
@@ -17,17 +18,18 @@ class MemoryGrowth(Finding):
 
     def __init__(self) -> None:
         self._used: deque[int] = deque(maxlen=BLOCKS * BLOCK)
-        self._rate, self._reported = 0.0, False
+        self._rate, self._grown, self._reported = 0.0, 0.0, False
         exceptions.note_leak(0)
 
     def summarise(self, evidence: Evidence) -> Numbers:
-        return (self._rate,)
+        return (self._rate if self._grown > _LARGEST_CACHE else 0.0,)
 
     def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
         self._used.append(evidence.memory)
         used = list(self._used)
         blocks = [min(used[start : start + BLOCK]) for start in range(0, len(used), BLOCK)]
         self._rate = _steady_growth(blocks) / BLOCK if len(used) == self._used.maxlen else 0.0
+        self._grown += self._rate
         exceptions.note_leak(self._rate or _steady_growth(used[-BLOCKS:]))  # a quick one too
         rates = {rank: rate for rank, [rate] in enumerate(summaries) if rate}
         if not rates or self._reported:
@@ -35,7 +37,7 @@ class MemoryGrowth(Finding):
         self._reported = True
         return make_report(
             "memory-growth",
-            f"{exceptions.describe_leak(max(rates.values()))} It has for {len(used)} steps.",
+            exceptions.describe_leak(max(rates.values())),
             exceptions.LEAK_ADVICE,
             step=evidence.step,
             ranks=rates,
