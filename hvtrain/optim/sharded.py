@@ -4,18 +4,19 @@ Every parameter is cut into one run of elements for each replica, so the shares 
 the parameters' sizes. After an update, the replicas exchange their runs.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, optim
+from torch.nn.functional import pad
 
 from hvtrain.bits import in_memory_order, is_dense
 from hvtrain.comm.group import Group
 from hvtrain.devices.choose import device_of
+from hvtrain.devices.foreach import copy_all
 from hvtrain.errors import InputError
-from hvtrain.internals import foreach_copy_
 from hvtrain.optim.masters import MasterWeights
 
 _ELEMENTWISE = (
@@ -54,9 +55,12 @@ class ShardedWeights(MasterWeights):
     @torch.no_grad()
     def copy_to_model(self, updated: Iterable[Tensor] | None = None) -> None:
         batches: dict[Any, list[Tensor]] = defaultdict(list)
+        sizes: Counter[Any] = Counter()
         for parameter in (p for p in updated or () if p in self._masters and p.numel()):
             batches[kind := (device_of(parameter), parameter.dtype)].append(parameter)
-            if sum(other.nbytes for other in batches[kind]) >= _EXCHANGE_BYTES:
+            sizes[kind] += parameter.nbytes
+            if sizes[kind] >= _EXCHANGE_BYTES:
+                del sizes[kind]
                 self._exchange(batches.pop(kind))
         for batch in batches.values():
             self._exchange(batch)
@@ -65,7 +69,7 @@ class ShardedWeights(MasterWeights):
         if whole.stride() != parameter.stride():
             whole = torch.empty_like(parameter, dtype=whole.dtype, device=whole.device).copy_(whole)
         size = self._run_length(parameter)
-        return in_memory_order(whole)[self._place * size :][:size]
+        return in_memory_order(whole)[self._place * size : (self._place + 1) * size]
 
     @torch.no_grad()
     def whole(self, parameter: Tensor, part: Tensor) -> Tensor:
@@ -87,21 +91,23 @@ class ShardedWeights(MasterWeights):
         return parameter in self._parameters
 
     def _exchange(self, parameters: list[Tensor]) -> None:
-        self._gather([p.detach() for p in parameters], [self.of(p).detach() for p in parameters])
+        self._gather(parameters, [self.of(parameter) for parameter in parameters])
 
     def _gather(self, wholes: list[Tensor], parts: list[Tensor]) -> None:
-        sizes = [self._run_length(whole) for whole in wholes]
-        own = wholes[0].new_empty(sum(sizes))
-        slots = [slot[: len(part)] for slot, part in zip(own.split(sizes), parts, strict=True)]
-        foreach_copy_(slots, parts)
-        targets, sources = [], []
-        for whole, runs in zip(wholes, self._replicas.allgather(own).split(sizes, 1), strict=True):
-            flat, (full, rest) = in_memory_order(whole), divmod(whole.numel(), runs.size(1))
-            targets += [flat[: len(flat) - rest].view(full, -1), flat[len(flat) - rest :]][
-                : 1 + (rest > 0)
-            ]
-            sources += [runs[:full], runs[full, :rest]] if rest else [runs[:full]]
-        foreach_copy_(targets, sources)
+        """One operation packs the runs, and one unpacks them. Uneven tensors need a second copy."""
+        replicas, sizes = self._replicas.size, [self._run_length(whole) for whole in wholes]
+        runs, rooms, uneven, padded = [], [], [], []
+        for whole, part, size in zip(wholes, parts, sizes, strict=True):
+            runs.append(part if part.numel() == size else pad(part, (0, size - part.numel())))
+            if whole.numel() == replicas * size:
+                rooms.append(whole.as_strided((replicas, size), (size, 1)))
+            else:
+                rooms.append(whole.new_empty(replicas, size))
+                uneven.append(in_memory_order(whole))
+                padded.append(rooms[-1].as_strided((whole.numel(),), (1,)))
+        own = torch.cat(runs, out=wholes[0].new_empty(sum(sizes)))
+        torch.split_with_sizes_copy(self._replicas.allgather(own), sizes, 1, out=rooms)
+        copy_all(uneven, padded)
 
     def _run_length(self, parameter: Tensor) -> int:
         return -(-parameter.numel() // self._replicas.size)
