@@ -28,6 +28,8 @@ class UnencodableError(InputError):
 
 def encode(value: Any, tensors: dict[str, Any], path: str, *, copy: bool = True) -> Any:
     """Adds the tensors within `value` to `tensors`. Each JSON object has one key, its type."""
+    if type(value) is int:  # a generator's state has thousands, and training waits for them
+        return value
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):

@@ -3,11 +3,15 @@
 import hashlib
 import json
 import mmap
+import os
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +20,8 @@ from hvtrain.errors import InputError
 from hvtrain.trace.fingerprint import Fingerprinter
 
 _ALIGNMENT = 64
+_COPY_THREADS = min(4, os.cpu_count() or 1)
+_WORTH_A_THREAD = 2**18  # bytes
 _WIPE_ON_FORK = 18  # Linux's MADV_WIPEONFORK
 
 
@@ -46,7 +52,7 @@ def file_pieces(tensors: Tensors, values: Iterator[Tensor]) -> Iterator[bytes | 
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
     for _ in header:
-        yield as_words(as_flat(next(values)), 1).cpu().numpy().data
+        yield _bytes_of(next(values)).data
 
 
 def fingerprint(tensors: Tensors) -> str:
@@ -75,14 +81,27 @@ class Snapshot:
             self.release()
             self._memory = _allocate(total)
         copies, start = {path: Tensors() for path in files}, 0
-        for path, tensors in files.items():
-            for (name, item), value in zip(
-                _in_file_order(tensors), values_of(tensors), strict=True
-            ):
-                room = self._memory[start : start + _size(item)].view(item.dtype).view(item.shape)
-                # From a GPU this blocks, after the current stream, on which the update ran.
-                copies[path][name], start = room.copy_(value), start + _padded(item)
+        pending: deque[Future[None]] = deque()
+        # Launchers give torch one thread, which uses only a part of the memory's bandwidth.
+        with ThreadPoolExecutor(_COPY_THREADS, "hvtrain-snapshot") as pool:
+            for path, tensors in files.items():
+                pairs = zip(_in_file_order(tensors), values_of(tensors), strict=True)
+                for (name, item), value in pairs:
+                    room, start = self._memory[start : start + _size(item)], start + _padded(item)
+                    copies[path][name] = copy = room.view(item.dtype).view(item.shape)
+                    if value.is_cpu and len(room) >= _WORTH_A_THREAD:
+                        pending.append(pool.submit(np.copyto, room.numpy(), _bytes_of(value)))
+                    else:  # from a GPU this blocks, after the current stream, which ran the update
+                        copy.copy_(value)
+                    if len(pending) > 2 * _COPY_THREADS:  # each may hold a deferred tensor
+                        pending.popleft().result()
+        for running in pending:
+            running.result()
         return copies
+
+
+def _bytes_of(tensor: Tensor) -> np.ndarray:
+    return as_words(as_flat(tensor), 1).cpu().numpy()
 
 
 def _allocate(size: int) -> Tensor:

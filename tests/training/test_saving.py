@@ -4,9 +4,11 @@ import os
 import resource
 import signal
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -39,6 +41,18 @@ def test_any_tensor_is_written_as_safetensors_would(tmp_path):
     for source in (tensors, Snapshot().take({"file": tensors})["file"]):
         (tmp_path / "file").write_bytes(b"".join(file_pieces(source, values_of(source))))
         torch.testing.assert_close(load_file(tmp_path / "file"), tensors, rtol=0, atol=0)
+
+
+def test_a_snapshot_is_whole_on_return_although_threads_copy_it(monkeypatch):
+    copy = np.copyto
+    monkeypatch.setattr(np, "copyto", lambda *pair: time.sleep(0.02) or copy(*pair))
+    tensors = {f"plain {n}": torch.rand(300, 300, requires_grad=True) for n in range(12)}
+    tensors |= {"turned": torch.rand(300, 400).T, "half": torch.rand(2**18).bfloat16()}
+    expected = {name: tensor.detach().clone() for name, tensor in tensors.items()}
+    copies = Snapshot().take({"file": tensors})["file"]
+    for tensor in tensors.values():
+        tensor.detach().zero_()
+    torch.testing.assert_close(copies, expected, rtol=0, atol=0)
 
 
 def test_training_goes_on_while_a_slow_disk_takes_the_snapshot(tmp_path, monkeypatch):
