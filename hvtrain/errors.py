@@ -55,3 +55,8 @@ def require_choice(name: str, value: object, choices: Collection[str]) -> None:
 def require_count(name: str, value: object, minimum: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
         raise InputError(f"{name}={value!r} must be a whole number, {minimum} or more.")
+
+
+def require_timeout(timeout: object) -> None:
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 1):
+        raise InputError(f"timeout={timeout!r} must be a number of seconds, 1 or more.")

@@ -38,9 +38,8 @@ class CastModels:
         for model in dict.fromkeys(models):
             self._cast_calls(model, model.forward)
             vars(model)["_replicate_for_data_parallel"] = partial(self._replicate, model)
-        for module in (
-            together.modules() if level.model_dtype in (torch.half, torch.bfloat16) else ()
-        ):
+        is_half = level.model_dtype in (torch.half, torch.bfloat16)
+        for module in together.modules() if is_half else ():
             if _own_tensors(module):  # through the base class, which TorchScript does not block
                 nn.Module.register_state_dict_post_hook(module, partial(self._save))
                 nn.Module.register_load_state_dict_pre_hook(module, self._load)

@@ -205,9 +205,8 @@ def _restore_state(saved: Saved, name: str, own: Any) -> None:
             state[key] = now[key]
         elif key in sources:
             value = sources[key]
-            is_alike = isinstance(value, Tensor) and value.shape == getattr(
-                now.get(key), "shape", 0
-            )
+            shape = getattr(now.get(key), "shape", None)
+            is_alike = isinstance(value, Tensor) and value.shape == shape
             if isinstance(own, nn.Module) and is_alike:
                 state[key] = now[key].copy_(value)  # so that only one is in memory at a time
             else:

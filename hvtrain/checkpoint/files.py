@@ -60,10 +60,8 @@ class Write:
         around_commit: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         self._mesh, self._folder, self._contents = mesh, folder, contents
-        self._partial, self._around_commit = (
-            folder.with_name(f"{folder.name}.partial"),
-            around_commit,
-        )
+        self._partial = folder.with_name(f"{folder.name}.partial")
+        self._around_commit = around_commit
         self._listing: Listing = {}
         self._listings: list[Listing] | None = None  # all ranks'
         self._error: OSError | InputError | None = None

@@ -15,7 +15,7 @@ from hvtrain.comm.backends.torch_distributed import TorchBackend
 from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.progress import Progress
 from hvtrain.devices.choose import share_of_gpus
-from hvtrain.errors import InputError, require_count
+from hvtrain.errors import InputError, require_count, require_timeout
 
 _MPI_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
@@ -85,8 +85,7 @@ def init(stages: int = 1, *, timeout: float | None = None) -> Job:
     """
     global _job
     require_count("stages", stages)
-    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 1):
-        raise InputError(f"timeout={timeout!r} must be a number of seconds, 1 or more.")
+    require_timeout(timeout)
     watching = import_module("hvtrain.faults.joining")  # by name, for it builds on this package
     if _job is None:
         with watching.watch_joining(progress := Progress(), timeout):

@@ -111,23 +111,16 @@ def _frozen_apart(peers: dict[int, Peer], now: float, parameters: Sequence[str])
         pairs = enumerate(zip(one, other, parameters, strict=False))
         for number, (mark, other_mark, name) in pairs if turn == other_turn else ():
             if {mark, other_mark} == {"0", "1"}:
-                frozen, trained = (
-                    [
-                        r
-                        for r, (at, table) in held_up.items()
-                        if (at, table[number:][:1]) == (turn, m)
-                    ]
-                    for m in "01"
-                )
+                marks = {r: table[number:][:1] for r, (at, table) in held_up.items() if at == turn}
+                frozen, trained = ([r for r in marks if marks[r] == m] for m in "01")
                 message = (
                     f"'{name}' is frozen on {name_ranks(frozen)} and trained on "
                     f"{name_ranks(trained)}, so they do not sum the same gradients."
                 )
                 advice = "Change requires_grad on every rank, at the same step."
                 ranks = min(frozen, trained, key=len)
-                return _report("collective-mismatch", peers, ranks, message, advice) | {
-                    "module": name
-                }
+                report = _report("collective-mismatch", peers, ranks, message, advice)
+                return report | {"module": name}
     return None
 
 

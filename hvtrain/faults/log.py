@@ -27,11 +27,8 @@ class FaultLog:
     def __init__(
         self, mesh: Mesh, output_dir: Path | None, on_finding: Mapping[str, str] | None = None
     ) -> None:
-        self._mesh, self.output_dir, self.on_finding = (
-            mesh,
-            output_dir,
-            check_on_finding(on_finding),
-        )
+        self._mesh, self.output_dir = mesh, output_dir
+        self.on_finding = check_on_finding(on_finding)
         self.findings: list[Report] = []
         self.in_use: list[str] = []  # settings that are on, as advice would spell them
         self.history = History()

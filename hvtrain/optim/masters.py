@@ -89,9 +89,6 @@ class MasterWeights:
         """The same for the optimizer's state."""
         return state
 
-    def whole_state(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
-        return state
-
     def _needs_master(self, parameter: Tensor) -> bool:
         return parameter in self._in_float32
 

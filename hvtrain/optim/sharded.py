@@ -81,10 +81,6 @@ class ShardedWeights(MasterWeights):
     def part_of_state(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
         return state | {key: self.part(parameter, state[key]).clone() for key in per_element(state)}
 
-    def whole_state(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
-        # On the host, because a device need not have room for the whole.
-        return state | {key: self.whole(parameter, state[key]).cpu() for key in per_element(state)}
-
     def _needs_master(self, parameter: Tensor) -> bool:
         if parameter in self._parameters and not is_dense(parameter):
             parameter.data = parameter.data.contiguous()

@@ -178,10 +178,8 @@ class Pipeline:
         if not model.is_settled:
             model.settle(model.profile(batch[0].inputs))
         self._calls += 1
-        seed, probes = (
-            (torch.initial_seed(), self._calls, model.mesh.replica),
-            BoundaryProbes(readout),
-        )
+        seed = torch.initial_seed(), self._calls, model.mesh.replica
+        probes = BoundaryProbes(readout)
         current = Pass(
             [batch], lambda _, out, __: outputs.append(out), model.precision, seed, probes
         )

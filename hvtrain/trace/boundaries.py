@@ -61,9 +61,8 @@ class BoundaryProbes(Observer):
 
     def _add(self, crossing: Crossing, probe: _Probe) -> None:
         if crossing in self._probes:  # from the first of a step's two forward passes
-            self._probes[crossing._replace(serial=-(2**20) - crossing.serial)] = self._probes[
-                crossing
-            ]
+            earlier = crossing._replace(serial=-(2**20) - crossing.serial)
+            self._probes[earlier] = self._probes[crossing]
         self._probes[crossing] = probe
 
     def mismatches(self) -> list[dict[str, Any]]:

@@ -1,14 +1,13 @@
 """The checks of a Trainer's arguments, so that none fails once training has begun."""
 
 import inspect
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hvtrain.errors import InputError, require_count
+from hvtrain.errors import InputError, require_count, require_timeout
 from hvtrain.optim.several import Optimizers
 from hvtrain.pipeline.pipeline import Pipeline
 
@@ -61,8 +60,7 @@ def require_own_parameters(optimizers: Optimizers, own: set[Tensor]) -> None:
 def check_numbers(grad_norm: Any, timeout: Any, save_every: Any, output_dir: Any) -> None:
     if grad_norm is not None and not (isinstance(grad_norm, int | float) and grad_norm > 0):
         raise InputError(f"grad_norm={grad_norm!r} must be above 0, or None for no clipping.")
-    if not (isinstance(timeout, int | float) and 1 <= timeout <= math.inf):
-        raise InputError(f"timeout={timeout!r} must be a number of seconds, 1 or more.")
+    require_timeout(timeout)
     if save_every is not None:
         require_count("save_every", save_every)
         if not output_dir:

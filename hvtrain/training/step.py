@@ -142,10 +142,8 @@ class Stepper:
         state.require_optimizer()
         with state.model.race_checked():
             state.refresh()
-            checked, ranks = (
-                state.checked if weights else [],
-                self._mesh.holders([self._mesh.column]).ranks,
-            )
+            checked = state.checked if weights else []
+            ranks = self._mesh.holders([self._mesh.column]).ranks
             evidence = Evidence(self._mesh, self.steps_done + 1, checked, state.without_masks)
             evidence.shared_buffers = should_be_shared(
                 state.model.model, state.buffers.now(), ranks

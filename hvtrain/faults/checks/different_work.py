@@ -61,10 +61,8 @@ def _own_loops(step: int, rows: dict[int, Row]) -> Report | None:
     }
     skippers = [rank for rank, row in rows.items() if row.abandoned > fewest]
     ranks = skippers + [rank for rank, row in rows.items() if _closes(row)]
-    message = f"{name_ranks(ranks)} ran a forward pass and skipped its reduction, so " * bool(
-        skippers
-    )
-    message += "the ranks are at different places: "
+    cause = f"{name_ranks(ranks)} ran a forward pass and skipped its reduction, so "
+    message = cause * bool(skippers) + "the ranks are at different places: "
     message += "; ".join(f"rank {rank} is at {place}" for rank, place in places.items())
     return _report(step, ranks or list(places), message, _OWN_LOOP_ADVICE, places)
 

@@ -15,9 +15,8 @@ class BufferDivergence(Finding):
         if evidence.mesh.replicas == 1:
             return None
         copies = defaultdict(dict)  # type: ignore[var-annotated]
-        for rank, items in enumerate(
-            evidence.mesh.world.gather(checksums(evidence.shared_buffers))
-        ):
+        gathered = evidence.mesh.world.gather(checksums(evidence.shared_buffers))
+        for rank, items in enumerate(gathered):
             for item in items:
                 copies[item["name"], item["stage"]][rank] = item["checksum"]
         differing = [key for key, held in copies.items() if len(set(held.values())) > 1]

@@ -58,10 +58,8 @@ class _Ran:
     seen = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (
-            nullcontext(),
-            "__exit__",
-        )  # a copy of the model gets one that does nothing
+        """A copy of the model gets one that does nothing."""
+        return getattr, (nullcontext(), "__exit__")
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not torch.compiler.is_compiling():

@@ -101,9 +101,8 @@ def _slow_stage(by_rank: list[dict[str, float]], rank: int, phase: int) -> int |
         twins = [own[key] for other, own in enumerate(by_rank) if other != rank and key in own]
         return by_rank[rank][key] - min(twins, default=0.0)
 
-    stage = max((key for key in by_rank[rank] if key.startswith(f"{phase} ")), key=excess).split()[
-        1
-    ]
+    keys = (key for key in by_rank[rank] if key.startswith(f"{phase} "))
+    stage = max(keys, key=excess).split()[1]
     return int(stage) if stage.isdigit() else None
 
 

@@ -148,10 +148,8 @@ class Blocks:
     def _call_sealed(self, block: nn.Module, arguments: Arguments) -> Any:
         if block in self._compilers and block not in self._compiled_calls:
             self._compiled_calls[block] = self._compilers[block](_function_of(self._calls[block]))
-        self._calls[block], eager = (
-            self._compiled_calls.get(block, self._calls[block]),
-            self._calls[block],
-        )
+        eager = self._calls[block]
+        self._calls[block] = self._compiled_calls.get(block, eager)
         try:
             with self.compiling():
                 return self.call(block, arguments)
