@@ -25,7 +25,12 @@ def multiply_all(tensors: Iterable[Tensor], factor: float) -> None:
 @torch.no_grad()
 def norms_of(alike: list[Tensor], order: float = 2) -> Tensor:
     """Each one's norm, in float32 or wider. It is not finite if any element is not."""
-    return torch.stack(foreach_norm(alike, order, torch.promote_types(alike[0].dtype, torch.float)))
+    wide = torch.promote_types(alike[0].dtype, torch.float)
+    if order == torch.inf and alike[0].is_cpu and not wide.is_complex:
+        # PyTorch's kernel for this norm is six times slower on a CPU.
+        limits = torch.stack([limit for tensor in alike for limit in torch.aminmax(tensor)])
+        return limits.view(-1, 2).to(wide).abs().amax(1)
+    return torch.stack(foreach_norm(alike, order, wide))
 
 
 def grouped(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
