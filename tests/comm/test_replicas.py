@@ -183,7 +183,8 @@ def replica_checks(engine):
 
 
 @pytest.mark.parametrize(
-    "launcher", ["mpi", "torchrun", pytest.param("gloo", marks=pytest.mark.exhaustive)]
+    "launcher",
+    ["mpi", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("torchrun", "gloo"))],
 )
 def test_two_replicas(launcher):
     engine = "torch" if launcher == "torchrun" else "horovod"

@@ -189,7 +189,7 @@ def over_the_stand_in(stages):
     ("launcher", "ranks", "stages"),
     [
         ("mpi", 3, 3),
-        ("torchrun", 2, 2),
+        pytest.param("torchrun", 2, 2, marks=pytest.mark.exhaustive),
         pytest.param("gloo", 4, 2, marks=pytest.mark.exhaustive),
     ],
 )

@@ -109,11 +109,13 @@ def stage_checks(stages, folder):
 
 
 @pytest.mark.parametrize(
-    "launcher", ["mpi", "torchrun", pytest.param("gloo", marks=pytest.mark.exhaustive)]
+    "launcher",
+    ["torchrun", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("mpi", "gloo"))],
 )
 def test_two_stages_by_two_replicas_with_a_tied_weight(launcher, tmp_path):
     assert launch(launcher, 4, *on_ranks(stage_checks, 2, tmp_path)).output.count("all checks") == 4
 
 
+@pytest.mark.exhaustive
 def test_three_stages(tmp_path):
     assert launch("mpi", 3, *on_ranks(stage_checks, 3, tmp_path)).output.count("all checks") == 3

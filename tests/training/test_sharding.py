@@ -77,7 +77,10 @@ def shard(stages):
     print("all match")
 
 
-@pytest.mark.parametrize(("launcher", "ranks", "stages"), [("mpi", 3, 1), ("torchrun", 4, 2)])
+@pytest.mark.parametrize(
+    ("launcher", "ranks", "stages"),
+    [("mpi", 3, 1), pytest.param("torchrun", 4, 2, marks=pytest.mark.exhaustive)],
+)
 def test_every_opt_level(launcher, ranks, stages):
     assert launch(launcher, ranks, *on_ranks(shard, stages)).output.count("all match") == ranks
 
