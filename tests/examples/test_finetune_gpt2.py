@@ -54,7 +54,7 @@ def test_the_sibling_trains_any_causal_model_across_ranks(lora, pretrained, tmp_
     text = tmp_path / "book.txt"
     text.write_text("Purple gradients nibble seven pipelines.\r\n\r\nNo, six.\r\n" * 2, "utf-8-sig")
     flags = [text, "--output_dir", tmp_path / "run", "--model", "distilbert/distilgpt2", *lora]
-    flags += ["--stages", 2, "--epochs", 4, "--learning_rate", 2e-2 if lora else 5e-4]
+    flags += ["--stages", 2, "--epochs", 4, "--learning_rate", 5e-3 if lora else 5e-4]
     script, unchecked = SCRIPT.with_name("finetune_causal_lm.py"), {"HVTRAIN_CHECK_STREAMS": "0"}
     losses = re.findall(r"loss ([\d.]+)", launch("mpi", 2, script, *flags, env=unchecked).output)
     assert len(losses) == 4
