@@ -293,7 +293,6 @@ def continue_text_run(stages, folder, last_step, checkpoint=None):
     trainer.save(folder)
 
 
-@pytest.mark.exhaustive
 def test_a_checkpoint_continues_under_other_numbers_of_stages_and_replicas(tmp_path):
     first, second = tmp_path / "2x2", tmp_path / "3x1"
     launch("gloo", 4, *on_ranks(continue_text_run, 2, first, 3))

@@ -123,8 +123,9 @@ def test_inference_covers_every_example_and_agrees_with_validation(runs):
     assert np.mean([box["pred_box"] == box["tgt_box"] for box in boxes]) == pytest.approx(best)
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(("launcher", "ranks"), [("gloo", 2), ("mpi", 4)])
+@pytest.mark.parametrize(
+    ("launcher", "ranks"), [("gloo", 2), pytest.param("mpi", 4, marks=pytest.mark.exhaustive)]
+)
 def test_one_rank_per_stage_gives_what_stages_in_one_process_give(launcher, ranks, data, tmp_path):
     flags = ["--pipeline_stages", 2]
     train_all(data, tmp_path / "ranks", launcher, ranks, *flags, "--pipeline_executor", "process")
@@ -243,7 +244,6 @@ def run_out_of_memory_while_scoring(config, folder):
     train(load_options(Path(config), flags))
 
 
-@pytest.mark.exhaustive
 def test_a_stage_that_fails_to_score_negatives_is_named_at_once(data, tmp_path):
     job = on_ranks(run_out_of_memory_while_scoring, data / "itm-hard.json", tmp_path)
     ended = launch("mpi", 2, *job, check=False, env=UNCHECKED, timeout=90)
