@@ -5,6 +5,7 @@ import resource
 import signal
 import threading
 import time
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from safetensors.torch import load_file, save_file
 import hvtrain
 from benchmarks.checkpoints import checkpoint_measures
 from hvtrain import InputError
-from hvtrain.checkpoint.tensors import Snapshot, file_pieces, values_of
+from hvtrain.checkpoint.tensors import Deferred, Snapshot, file_pieces, values_of
 from tests.cli.in_process import hvtrain_command
 from tests.launch import launch, on_ranks
 from tests.toys import assert_identical, make_trainer, mlp, vector_batch
@@ -53,6 +54,32 @@ def test_a_snapshot_is_whole_on_return_although_threads_copy_it(monkeypatch):
     for tensor in tensors.values():
         tensor.detach().zero_()
     torch.testing.assert_close(copies, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("failing", [0, 19])
+def test_a_copy_that_fails_in_a_thread_fails_the_snapshot(failing, monkeypatch):
+    def copy(room, value):
+        if value[0] == failing:
+            raise MemoryError
+
+    monkeypatch.setattr(np, "copyto", copy)
+    tensors = {f"{n:02}": torch.full([2**18], n, dtype=torch.uint8) for n in range(20)}
+    with pytest.raises(MemoryError):
+        Snapshot().take({"file": tensors})
+
+
+def test_slow_copies_do_not_pile_up_deferred_tensors(monkeypatch):
+    alive, counts = weakref.WeakValueDictionary(), []
+
+    def make():
+        alive[len(counts)] = array = np.zeros(2**18, np.uint8)
+        counts.append(len(alive))
+        return torch.from_numpy(array)
+
+    monkeypatch.setattr(np, "copyto", lambda *_: time.sleep(0.02))
+    deferred = Deferred(torch.Size([2**18]), torch.uint8, make)
+    Snapshot().take({"file": {str(n): deferred for n in range(60)}})
+    assert max(counts) <= 15
 
 
 def test_training_goes_on_while_a_slow_disk_takes_the_snapshot(tmp_path, monkeypatch):
