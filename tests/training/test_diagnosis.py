@@ -2,6 +2,7 @@
 
 import gc
 import json
+import sys
 import tracemalloc
 
 import pytest
@@ -19,6 +20,7 @@ from tests.faults import (
     numbered_batch,
     unchecked,
 )
+from tests.launch import launch, on_ranks
 from tests.toys import (
     WIDTH,
     LanguageModel,
@@ -264,17 +266,23 @@ def test_healthy_steps_raise_no_alarm_and_tracing_changes_no_bit(level, steps):
     "steps", [(500, 1000), pytest.param((1000, 10000), marks=pytest.mark.exhaustive)]
 )
 def test_the_tracers_memory_does_not_grow(steps):
+    # In a new process: what other tests' threads allocate would be counted too.
+    launch("alone", 1, *on_ranks(compare_memory_after, *steps), timeout=600)
+
+
+def compare_memory_after(*steps):
     trainer = make_trainer(mlp(2), pipeline={"microbatches": 2})
     loader, sizes, tensors = [vector_batch(0)] * 100, [], []
     with unchecked():
         tracemalloc.start()
         try:
             for count in steps:
-                trainer.fit(loader, count)
+                trainer.fit(loader, int(count))
+                sys._clear_type_cache()  # the attribute names that it holds vary by kilobytes
                 gc.collect()
                 tensors.append(sum(type(item) is torch.Tensor for item in gc.get_objects()))
                 sizes.append(tracemalloc.get_traced_memory()[0])
         finally:
             tracemalloc.stop()
-    assert tensors[0] == tensors[1]
-    assert sizes[1] - sizes[0] < 8192
+    assert tensors[0] == tensors[1], tensors
+    assert sizes[1] - sizes[0] < 8192, sizes
