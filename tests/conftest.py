@@ -1,11 +1,15 @@
+import inspect
 import os
 
 import pytest
 import torch
 
+from tests.pool import Pools, Ranks
+
 # Every simulated stream in the suite, in launched jobs too, runs under the race checker.
 os.environ.setdefault("HVTRAIN_CHECK_STREAMS", "1")
 torch.set_num_threads(1)
+_pools = Pools()
 
 
 def pytest_addoption(parser):
@@ -20,3 +24,25 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def pool():
+    """`pool(launcher, ranks, env=None)` is the `Pool` of that description."""
+    return _pools
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Sends a test that `on_pool` has marked to the ranks."""
+    if not isinstance(pyfuncitem.funcargs.get("job"), Ranks):
+        return None
+    names = inspect.signature(pyfuncitem.function).parameters
+    arguments = {name: pyfuncitem.funcargs[name] for name in names}
+    limit = pyfuncitem.get_closest_marker("timeout")
+    _pools.run_test(pyfuncitem.function, arguments, limit.args[0] if limit else None)
+    return True
+
+
+def pytest_sessionfinish():
+    _pools.close()

@@ -19,6 +19,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 LAUNCHERS = ["mpi", "gloo", "torchrun"]
 _MARK = "HVTRAIN_TEST_JOB"
+# A rank knows its launcher by the word in the comment.
+_HOROVODRUN = "from horovod.runner.launch import run_commandline; run_commandline()  # horovodrun"
 
 
 @dataclass
@@ -44,26 +46,29 @@ def launcher_command(launcher, ranks):
         address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
         run = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
         return [*run, *address, "--no-python", sys.executable]
-    horovodrun = shutil.which("horovodrun", path=Path(sys.executable).parent)
-    if horovodrun is None:
+    if find_spec("horovod") is None:
         pytest.skip("Horovod is not installed; run `hvtrain install-horovod`")
     if launcher == "mpi" and not (shutil.which("mpirun") and find_spec("mpi4py")):
         pytest.skip("Horovod was installed without MPI")
-    return [horovodrun, f"--{launcher}", "-np", str(ranks), sys.executable]
+    # A Horovod in a folder on PYTHONPATH has no script beside Python.
+    horovodrun = shutil.which("horovodrun", path=Path(sys.executable).parent)
+    run = [horovodrun] if horovodrun else [sys.executable, "-c", _HOROVODRUN]
+    return [*run, f"--{launcher}", "-np", str(ranks), sys.executable]
 
 
 class RunningJob:
     """A started job. Its processes are known by a mark in their environment."""
 
-    def __init__(self, launcher, ranks, arguments, env=None):
+    def __init__(self, launcher, ranks, arguments, env=None, inherited=os.environ):
         self._mark = uuid.uuid4().hex
         self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
         self._started = time.monotonic()
         loopback = {"GLOO_SOCKET_IFNAME": "lo", "OMPI_MCA_btl_tcp_if_include": "lo"}
-        own = {_MARK: self._mark, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+        path = os.pathsep.join(filter(None, [str(ROOT), inherited.get("PYTHONPATH")]))
+        own = {_MARK: self._mark, "PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
         self.process = subprocess.Popen(
             [*launcher_command(launcher, ranks), *map(str, arguments)],
-            env=os.environ | loopback | own | (env or {}),
+            env=inherited | loopback | own | (env or {}),
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,
@@ -74,9 +79,11 @@ class RunningJob:
         return self
 
     def __exit__(self, *_):
-        for pid in self.pids():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        while pids := self.pids():
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            time.sleep(0.01)
         self.process.wait()
         self._log.close()
 
@@ -123,8 +130,13 @@ def launch(launcher, ranks, *arguments, timeout=240, env=None, check=True):
     return ended
 
 
+def module_of(function):
+    """The name under which a rank imports the function's file."""
+    path = Path(function.__code__.co_filename).relative_to(ROOT)
+    return ".".join(path.with_suffix("").parts)
+
+
 def on_ranks(function, *arguments):
     """The arguments for `launch` that call `function` on each rank, with strings."""
-    module = Path(function.__code__.co_filename).relative_to(ROOT).with_suffix("")
-    call = f"from {'.'.join(module.parts)} import {function.__name__} as f; f(*sys.argv[1:])"
+    call = f"from {module_of(function)} import {function.__name__} as f; f(*sys.argv[1:])"
     return ["-c", f"import sys; {call}", *arguments]
