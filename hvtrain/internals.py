@@ -175,3 +175,8 @@ def mark_size_unknown(tensor: Tensor, usual: int) -> None:
 
 def flash_attention_forward(*arguments: Any) -> Tensor:
     return torch.ops.aten._flash_attention_forward(*arguments)[0]  # noqa: SLF001
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Unlike `torch.utils.swap_tensors`, it allows weak references, which recurrent layers keep."""
+    torch._C._swap_tensor_impl(first, second)  # noqa: SLF001

@@ -1,7 +1,7 @@
 """A stage of a layer sequence. Its neighbours may be on this rank or on others."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,11 +13,13 @@ from hvtrain.pipeline.batches import call
 from hvtrain.pipeline.channels.base import Label
 from hvtrain.pipeline.channels.router import Router
 from hvtrain.pipeline.partition.placement import Placement
+from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.randomness import drawing_from, python_randomness
 from hvtrain.pipeline.slots import all_slots, buffer_slots, copies_of, substituted
 from hvtrain.pipeline.stage import Activations, Cut, Stage
 from hvtrain.pipeline.stored_losses import Stored, StoredLosses
 from hvtrain.pipeline.tied import TiedWeights
+from hvtrain.pipeline.unmodified.caches import caches_off, configs_of
 from hvtrain.trace.observer import Crossing
 from hvtrain.tree import flatten, opaque_holder, unflatten
 
@@ -33,6 +35,12 @@ class LayerStage(Stage):
         held = [slot for slot in all_slots(roots) if index in holders[slot.tensor]]
         self._stored = StoredLosses(placement.model, self._layers)
         self._borrowed = [slot for slot in held if placement.home[slot.tensor] != index]
+        self._configs = configs_of(placement.model)
+
+    @contextmanager
+    def running(self, current: Pass) -> Iterator[None]:
+        with super().running(current), caches_off(self._configs):
+            yield
 
     def receive_activations(self, microbatch: int) -> None:
         crossing = Crossing(self.index - 1, self.index, microbatch, "forward")

@@ -3,6 +3,7 @@
 A node of the graph is put off if it lies on a path to an input, and also leads, by a branch that
 nothing else shares, to a weight matrix. Autograd skips that branch in the first half. The node's
 incoming gradients are kept, and the second half runs the node again for that branch alone.
+A custom function's node is never put off, since nothing says that it can run twice.
 """
 
 from collections import defaultdict
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 Node = Any
@@ -97,6 +99,13 @@ def _divide_leaves(
     later = {
         node: weights
         for node, weights in owned.items()
-        if node is not _SHARED and any(weight.dim() > 1 for weight in weights)
+        if node is not _SHARED
+        and not _is_custom(node)
+        and any(weight.dim() > 1 for weight in weights)
     }
     return [leaf for node, group in owned.items() if node not in later for leaf in group], later
+
+
+def _is_custom(node: Node) -> bool:
+    """Written in Python, or in a C++ extension."""
+    return isinstance(node, BackwardCFunction) or "CppNode" in node.name()

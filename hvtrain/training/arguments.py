@@ -10,6 +10,7 @@ from torch import Tensor
 from hvtrain.errors import InputError, require_count, require_timeout
 from hvtrain.optim.several import Optimizers
 from hvtrain.pipeline.pipeline import Pipeline
+from hvtrain.training.optimizer_trial import require_separable
 
 _UNFIT = {
     "LBFGS": "evaluates the loss again and again within a step. Use another optimizer",
@@ -29,6 +30,8 @@ def check_parts(pipe: Any, optimizers: Optimizers, loss_fn: Any, schedulers: lis
         )
     for optimizer in optimizers:
         _check_optimizer(optimizer)
+        if pipe.split_model.mesh.columns > 1:
+            require_separable(optimizer, pipe.split_model.layout.distinct_workers()[0].device)
     require_own_parameters(optimizers, set(pipe.model.parameters()))
     if loss_fn is not None and not callable(loss_fn):
         raise InputError("loss_fn must be a function of (output, target).")
@@ -43,13 +46,15 @@ def require_own_parameters(optimizers: Optimizers, own: set[Tensor]) -> None:
     seen: set[Tensor] = set()
     for optimizer in optimizers:
         held = {tensor for group in optimizer.param_groups for tensor in group["params"]}
-        for tensor in held - own:
+        if strangers := held - own:
+            tensor = strangers.pop()
             raise InputError(
                 f"The optimizer holds a tensor of shape {list(tensor.shape)} that is not a "
                 "parameter of the pipeline's model, so its gradient would not be reduced. Make it "
                 "part of the model, and build a new optimizer from pipe.parameters()."
             )
-        for tensor in held & seen:
+        if shared := held & seen:
+            tensor = shared.pop()
             raise InputError(
                 f"Two optimizers hold one parameter, of shape {list(tensor.shape)}, which would be "
                 "updated twice. Give each its own."
@@ -68,21 +73,25 @@ def check_numbers(grad_norm: Any, timeout: Any, save_every: Any, output_dir: Any
 
 
 def check_state(state: Any) -> None:
-    for name, thing in state.items() if isinstance(state, Mapping) else [(None, None)]:
+    rule = (
+        "state must map names to objects that have state_dict() and load_state_dict(), as in "
+        "state={'ema': ema}"
+    )
+    if not isinstance(state, Mapping):
+        raise InputError(rule)
+    for name, thing in state.items():
         can_save = hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
         if not (isinstance(name, str) and can_save):
-            raise InputError(
-                "state must map names to objects that have state_dict() and load_state_dict(), as "
-                "in state={'ema': ema}" + f"; {name!r} does not." * (name is not None)
-            )
+            raise InputError(f"{rule}; {name!r} does not.")
 
 
 def _check_optimizer(optimizer: Any) -> None:
     name = type(optimizer).__name__
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise InputError(f"optimizer must be a torch optimizer, or a list of them, not a {name}.")
-    for reason in filter(None, (_UNFIT.get(kind.__name__) for kind in type(optimizer).__mro__)):
-        raise InputError(f"The Trainer cannot use {name}, which {reason}.")
+    for kind in type(optimizer).__mro__:
+        if kind.__name__ in _UNFIT:
+            raise InputError(f"The Trainer cannot use {name}, which {_UNFIT[kind.__name__]}.")
     try:
         inspect.signature(type(optimizer).step).bind(optimizer)
     except TypeError:

@@ -9,6 +9,7 @@ from hvtrain.bits import as_flat, as_words, in_memory_order
 from hvtrain.comm.group import Group
 from hvtrain.comm.mesh import Mesh
 from hvtrain.errors import InputError
+from hvtrain.internals import swap_contents
 from hvtrain.optim.buckets import Weight
 from hvtrain.optim.masters import flatten_recurrent_layers
 from hvtrain.pipeline.partition.assign import Partition
@@ -88,7 +89,4 @@ def _marked(tensor: Tensor) -> Tensor:
 
 def _replace(tensor: Tensor, data: Tensor) -> None:
     """Keeps the object, so that tied weights stay tied. `.data =` cannot reach the meta device."""
-    if isinstance(tensor, nn.Parameter):
-        data = nn.Parameter(data, tensor.requires_grad)
-    data.__dict__.update(tensor.__dict__)
-    torch.utils.swap_tensors(tensor, data)
+    swap_contents(tensor, data.requires_grad_(tensor.requires_grad))

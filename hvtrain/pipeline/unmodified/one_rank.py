@@ -22,6 +22,7 @@ from hvtrain.pipeline.slots import all_slots, buffer_slots, copies_of, substitut
 from hvtrain.pipeline.stage import Stage
 from hvtrain.pipeline.tied import TiedWeights
 from hvtrain.pipeline.unmodified.blocks import Arguments, Blocks
+from hvtrain.pipeline.unmodified.caches import caches_off, configs_of
 from hvtrain.pipeline.unmodified.checkpoints import require_outside_checkpoint
 from hvtrain.pipeline.unmodified.relocation import Relocation
 from hvtrain.pipeline.unmodified.scope import Forward, StageScope, set_stage, stage_of
@@ -56,6 +57,7 @@ class FirstStage(Stage):
         self._homes = {id(tensor): stage for tensor, stage in placement.home.items()}
         model = placement.model
         self._blocks = Blocks(model, placement.partition.entries, self_contained=True)
+        self._configs = configs_of(model)
         # PyTorch's own modules apply no custom autograd function.
         others = {model, *(inner for block in self._blocks.compiled for inner in block.modules())}
         self._custom_modules = [
@@ -99,6 +101,7 @@ class FirstStage(Stage):
         """Hooks last for one pass only, so that the model stays the user's to copy and save."""
         self._move_targets(current)
         with super().running(current), self._blocks.intercepted(current), ExitStack() as hooks:
+            hooks.enter_context(caches_off(self._configs))
             for module in self._custom_modules:
                 hook = module.register_forward_pre_hook(self._localise_inputs, with_kwargs=True)
                 hooks.enter_context(hook)

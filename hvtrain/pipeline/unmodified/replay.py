@@ -65,13 +65,7 @@ class ReplayStage(LayerStage):
 
     @contextmanager
     def running(self, current: Pass) -> Iterator[None]:
-        with super().running(current), self._blocks.intercepted(current), ExitStack() as stack:
-            # A cache would carry every earlier layer's keys and values across each cut.
-            configs: list[Any] = [vars(module).get("config") for module in self._blocks.glue]
-            for config in configs:
-                if getattr(config, "use_cache", None) is True:
-                    stack.callback(setattr, config, "use_cache", True)
-                    config.use_cache = False
+        with super().running(current), self._blocks.intercepted(current):
             yield
 
     def _compute(self, microbatch: int, saved: Activations) -> None:
