@@ -27,7 +27,11 @@ def own_loss(model: nn.Module, output: Any, inputs: Any) -> Tensor | tuple[Tenso
     if count is None:
         return loss
     # The mean of no target is NaN, and its gradient is zero.
-    return torch.where(torch.as_tensor(count) > 0, loss.float(), 0) * count, count
+    if isinstance(count, Tensor):
+        return torch.where(count > 0, loss.float(), 0) * count, count
+    if count == 0:  # in Python, since copying the number to a card would make the host wait
+        return loss.float().nan_to_num(0.0) * 0, 0
+    return loss.float() * count, count
 
 
 def labels_of(inputs: Any) -> Any:
