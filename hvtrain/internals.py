@@ -180,3 +180,16 @@ def flash_attention_forward(*arguments: Any) -> Tensor:
 def swap_contents(first: Tensor, second: Tensor) -> None:
     """Unlike `torch.utils.swap_tensors`, it allows weak references, which recurrent layers keep."""
     torch._C._swap_tensor_impl(first, second)  # noqa: SLF001
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """Sparse and nested tensors have none of their own, nor has one that `torch.func` wraps."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)  # noqa: SLF001
+    return tensor.layout is torch.strided and not (is_wrapped or tensor.is_nested)
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]  # noqa: SLF001
+
+
+VMAP_CALL = torch._functorch.apis, "vmap_impl"  # what a function from `torch.vmap` calls  # noqa: SLF001

@@ -6,31 +6,30 @@ examined, uncompiled, throughout the first pass of each kind, and is trusted aft
 """
 
 import logging
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import nn
 
 from hvtrain import internals
-from hvtrain.internals import CALL_SLOT, no_function_modes, python_references
+from hvtrain.internals import CALL_SLOT
 from hvtrain.pipeline.partition.split_points import blocks_within_stages
 from hvtrain.pipeline.passes import Pass
-from hvtrain.pipeline.slots import tensors_of
 from hvtrain.pipeline.unmodified.checkpoints import before_checkpoints
-from hvtrain.pipeline.unmodified.python_state import surroundings
-from hvtrain.tree import ATOMS, flatten
+from hvtrain.pipeline.unmodified.examiner import Arguments, Examiner, Verdict, are_plain
+from hvtrain.pipeline.unmodified.late_effects import Effects, LateEffects
+from hvtrain.pipeline.unmodified.python_state import held_by, held_by_hooks, switches
 
 log = logging.getLogger("hvtrain")
 
-# Calls that reach beyond a block: into the graph around it, or to memory that NumPy can edit.
-GRAPH_CALLS = frozenset({"register_hook", "retain_grad", "grad", "backward"})
-NUMPY_CALLS = frozenset({"numpy", "__array__"})
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+class Outcome(NamedTuple):
+    result: Any
+    verdict: Verdict
+    effects: Effects = Effects({})
 
 
 class Follower(Protocol):
@@ -67,7 +66,9 @@ class Blocks:
         own = {block for block, parts in self._parts.items() if any(map(_compiler_of, parts))}
         self.compiled = own | self._compilers.keys()
         self._compiled_calls: dict[nn.Module, Callable[..., Any]] = {}
-        self._verdicts: dict[Any, dict[nn.Module, bool]] = {}
+        self._verdicts: dict[Any, dict[nn.Module, Verdict]] = {}
+        self._hooks: dict[nn.Module, int] = {}  # how many each had when it was last examined
+        self._late_effects: dict[nn.Module, LateEffects] = {}
         self.follower: Follower | None = None
         self._stance: ExitStack | None = None
 
@@ -78,7 +79,7 @@ class Blocks:
             yield
             return
         self._trusted = self._verdicts.setdefault(self._kind_of(current), {})
-        self._found: dict[nn.Module, bool] = {}
+        self._found: dict[nn.Module, Verdict] = {}
         with ExitStack() as stack:
             self._stance = stack.enter_context(ExitStack())
             stack.callback(setattr, self, "_stance", None)
@@ -90,7 +91,8 @@ class Blocks:
             stack.enter_context(before_checkpoints(self._before_checkpoint))
             yield
         self._trusted.update(self._found)
-        for block in self.compiled & {block for block, sealed in self._found.items() if not sealed}:
+        unsealed = {block for block, found in self._found.items() if found is not Verdict.SEALED}
+        for block in self.compiled & unsealed:
             log.warning(
                 "'%s' runs uncompiled, because it takes, returns or keeps more than tensors",
                 self.names[block],
@@ -117,17 +119,42 @@ class Blocks:
         finally:
             self.follower = follower
 
-    def run(self, block: nn.Module, arguments: Arguments, mode: Any) -> tuple[Any, bool]:
-        """The result, and whether the call was sealed. If that is known, `mode` is off for it."""
-        if block not in self._trusted:
-            result, sealed = _Examiner(block, self._self_contained).examine(self.call, arguments)
-            self._found[block] = sealed and self._found.get(block, True)
-            return result, sealed
-        can_seal = self._trusted[block] and _is_plain((*arguments[0], *arguments[1].values()))
-        if not can_seal or internals.current_function_mode() is not mode:
-            return self.call(block, arguments), False
+    def run(self, block: nn.Module, arguments: Arguments, mode: Any) -> Outcome:
+        """If the block is known to be sealed, `mode` is off for it."""
+        if (hooks := self.count_hooks(block)) != self._hooks.get(block):
+            self._trusted.pop(block, None)  # forward() itself may have added one
+            self._hooks[block] = hooks
+        verdict = self._trusted.get(block)
+        if verdict is None:
+            return self._examine(block, arguments)
+        if not are_plain(arguments) or internals.current_function_mode() is not mode:
+            verdict = Verdict.OPEN
+        if verdict is not Verdict.SEALED:
+            return Outcome(self.call(block, arguments), verdict)
+        if block not in self._late_effects:
+            self._late_effects[block] = LateEffects(block)
+        noted = self._late_effects[block].note()
         with internals.without_top_mode():
-            return self._call_sealed(block, arguments), True
+            result = self._call_sealed(block, arguments)
+            effects = self._late_effects[block].found(noted)
+        if effects.has_others:
+            self._trusted[block] = Verdict.OPEN
+        return Outcome(result, verdict, effects)
+
+    def count_hooks(self, block: nn.Module) -> int:
+        return sum(map(internals.count_hooks, self._parts[block]))
+
+    def _examine(self, block: nn.Module, arguments: Arguments) -> Outcome:
+        elsewhere = []
+        if held_by_hooks(self._parts[block]):
+            others = (module for module in self.names if module not in self._parts[block])
+            elsewhere = held_by(self.glue) + held_by_hooks(others)
+        examiner = Examiner(block, elsewhere, self._self_contained)
+        result, verdict = examiner.examine(self.call, arguments)
+        earlier = self._found.get(block, verdict)
+        self._found[block] = max(verdict, earlier, key=lambda found: found.value)
+        self._late_effects.pop(block, None)
+        return Outcome(result, verdict)
 
     def _before_checkpoint(self, modules: list[nn.Module], arguments: Arguments) -> Arguments:
         entries = [module for module in modules if module in self._entries]
@@ -142,8 +169,10 @@ class Blocks:
             return self._calls[module](*args, **kwargs)
         if self.follower is not None:
             return self.follower.call_block(module, (args, kwargs))
-        is_recomputed = self._trusted.get(module) and internals.current_node() is not None
-        return (self._call_sealed if is_recomputed else self.call)(module, (args, kwargs))
+        is_recomputed = internals.current_node() is not None
+        if is_recomputed and self._trusted.get(module) is Verdict.SEALED:
+            return self._call_sealed(module, (args, kwargs))
+        return self.call(module, (args, kwargs))
 
     def _call_sealed(self, block: nn.Module, arguments: Arguments) -> Any:
         if block in self._compilers and block not in self._compiled_calls:
@@ -159,61 +188,14 @@ class Blocks:
     def _kind_of(self, current: Pass) -> Any:
         """What may make a block leak where it did not before, such as `output_attentions=True`."""
         given = (part.inputs for part in current.microbatches if isinstance(part.inputs, Mapping))
-        switches = {(key, value is True) for inputs in given for key, value in inputs.items()}
-        hooks = sum(internals.count_hooks(part) for parts in self._parts.values() for part in parts)
+        flags = {(key, _is_on(value)) for inputs in given for key, value in inputs.items()}
+        hooks = sum(map(self.count_hooks, self._parts))
         modes = tuple(block.training for block in self._parts)
-        return current.training, frozenset(switches), hooks, modes
+        return current.training, frozenset(flags), switches(self.glue), hooks, modes
 
 
-class _Examiner(TorchFunctionMode):
-    def __init__(self, block: nn.Module, self_contained: bool) -> None:
-        super().__init__()
-        self._block, self._self_contained = block, self_contained
-        self._made: dict[int, weakref.ref[Tensor]] = {}
-        self._known = set(map(id, tensors_of([block])))
-        self._is_open = False
-
-    def examine(self, call: Callable[..., Any], arguments: Arguments) -> tuple[Any, bool]:
-        with no_function_modes():
-            inputs = [weakref.ref(tensor) for tensor in flatten(arguments)[0]]
-            self._known |= {id(reference()) for reference in inputs}
-            before = [*map(python_references, inputs)], surroundings(self._block)
-        with self:
-            result = call(self._block, arguments)
-        with no_function_modes():
-            is_plain = _is_plain((*arguments[0], *arguments[1].values(), result))
-            returned = _ids_in(result) if is_plain else []
-
-            def kept(reference: weakref.ref[Tensor]) -> int:
-                return python_references(reference) - returned.count(id(reference()))
-
-            same = before == ([*map(kept, inputs)], surroundings(self._block))
-            leaks = any(map(kept, self._made.values()))
-            return result, is_plain and same and not leaks and not self._is_open
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self._is_open |= getattr(func, "__name__", "") in GRAPH_CALLS | NUMPY_CALLS
-        if self._self_contained:
-            operands = flatten((args, kwargs))[0]
-            self._is_open |= any(
-                id(t) not in self._known and id(t) not in self._made for t in operands
-            )
-        self._made |= {
-            id(t): weakref.ref(t) for t in flatten(result)[0] if id(t) not in self._known
-        }
-        return result
-
-
-def _is_plain(value: Any) -> bool:
-    """Tensors, and nothing that a block could change."""
-    if type(value) is tuple:
-        return all(map(_is_plain, value))
-    return isinstance(value, Tensor | torch.device) or type(value) in ATOMS
-
-
-def _ids_in(plain: Any) -> list[int]:
-    return [i for item in plain for i in _ids_in(item)] if type(plain) is tuple else [id(plain)]
+def _is_on(value: Any) -> bool:
+    return isinstance(value, int | list | tuple) and bool(value)
 
 
 def _compiler_of(module: nn.Module) -> Callable[[Any], Any] | None:

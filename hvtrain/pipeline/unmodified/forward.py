@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +10,22 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hvtrain.errors import InputError
-from hvtrain.internals import no_function_modes, version_of
-from hvtrain.pipeline.unmodified.blocks import GRAPH_CALLS, NUMPY_CALLS, Arguments, Blocks
+from hvtrain.internals import has_storage, no_function_modes, version_of
+from hvtrain.pipeline.unmodified.blocks import Blocks
+from hvtrain.pipeline.unmodified.calls import Call, Operands
 from hvtrain.pipeline.unmodified.checkpoints import require_outside_checkpoint
-from hvtrain.pipeline.unmodified.log import Log, Mark
+from hvtrain.pipeline.unmodified.entries import Entry, Mark, Observed
+from hvtrain.pipeline.unmodified.examiner import (
+    GRAPH_CALLS,
+    NUMPY_CALLS,
+    Arguments,
+    Verdict,
+    are_plain,
+)
+from hvtrain.pipeline.unmodified.late_effects import set_attributes
+from hvtrain.pipeline.unmodified.log import Log
 from hvtrain.pipeline.unmodified.relocation import DEVICE, METADATA, retarget
-from hvtrain.tree import flatten
+from hvtrain.tree import flatten, map_tensors
 
 WAY_ROUND = (
     "Split the model elsewhere, or keep all its stages in one rank under schedule='1f1b', which "
@@ -25,7 +36,7 @@ WAY_ROUND = (
 class Handover(NamedTuple):
     """What goes to the next stage beside the live tensors."""
 
-    entries: list[tuple[str, Any]] = []  # noqa: RUF012
+    entries: list[Entry] = []  # noqa: RUF012
     tensors: int = 0  # how many the entries number
     numbers: tuple[int, ...] = ()  # of the live ones
     on_host: tuple[int, ...] = ()
@@ -46,6 +57,7 @@ class Setting(NamedTuple):
     held: set[str]  # those that this stage may use
     arrive: Callable[[], None]  # called as its own part begins
     state: Callable[[], dict[str, Any]]
+    repeats_blocks: bool  # this rank runs an earlier block's Python more than once a micro-batch
 
 
 class Forward(TorchFunctionMode):
@@ -61,6 +73,8 @@ class Forward(TorchFunctionMode):
         self._reached = 0
         self._watched: dict[Any, tuple[Tensor, int, str]] = {}
         self._exposed: set[int | None] = set()
+        self._earlier_generators: list[torch.Generator] = []
+        self._is_logged = True
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, log, name = kwargs or {}, self.log, getattr(func, "__name__", "a function")
@@ -69,22 +83,52 @@ class Forward(TorchFunctionMode):
                 return torch.device("cpu")
             own = self._setting.device
             return own if args[0].is_meta else retarget(func(*args), own)
+        operands = Operands(name, args, kwargs)
         if self.reading:
-            result = log.read(name)
+            self._earlier_generators += operands.generators
+            on_meta = partial(_on_meta, func, args, kwargs)
+            result = log.read(log.call_to_read(name, operands), on_meta)
             return func(*args, **kwargs) if result is Mark.RUN else result
-        operands = flatten((args, kwargs))[0]
         if func not in METADATA:
             self._guard(name, operands, args)
+        if not (self._writing and self._is_logged):
+            return func(*args, **kwargs)
+        call = log.call_to_write(name, operands)
         result = func(*args, **kwargs)
-        if self._writing:
-            log.write(name, result if operands or flatten(result)[0] else Mark.RUN)
+        log.write(call, result if operands.tensors or flatten(result)[0] else Mark.RUN)
+        return result
+
+    def call_as_one(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """For `vmap`, within which a placeholder cannot stand in for a tensor."""
+        if (
+            torch.compiler.is_compiling()
+            or not self._is_logged
+            or not (self.reading or self._writing)
+        ):
+            return function(*args, **kwargs)
+        log, blocks = self.log, self._setting.blocks
+        with no_function_modes():
+            operands = Operands("vmap", (), kwargs)
+            operands.add_what_it_holds(args)
+            if self.reading:
+                return log.read(log.call_to_read("vmap", operands))
+            call = log.call_to_write("vmap", operands)
+        follower, blocks.follower = blocks.follower, None
+        self._is_logged = False
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            blocks.follower = follower
+            self._is_logged = True
+        with no_function_modes():
+            log.write(call, result)
         return result
 
     def pass_through(self, name: str, value: Any) -> Any:
         """A value that only the first stage has; the others get placeholders."""
         if self.reading:
-            return self.log.read(name)
-        self.log.write(name, value)
+            return self.log.read(Call(name))
+        self.log.write(Call(name), value)
         return value
 
     def enter(self, stage: int) -> None:
@@ -94,33 +138,21 @@ class Forward(TorchFunctionMode):
         require_outside_checkpoint(stage)
         with no_function_modes():
             if not self.reading:
-                self.log.write(f"stage {stage}", Mark.CUT)
-            elif self.log.read(f"stage {stage}") and not self.log.has_unread:
+                self.log.write(Call(f"stage {stage}"), Mark.CUT)
+            elif self.log.read(Call(f"stage {stage}")) and not self.log.has_unread:
                 self._arrive()
             if not self.reading and stage > self._setting.stage:
                 self.sent = self._hand_over()
                 raise Leave
 
     def call_block(self, block: nn.Module, arguments: Arguments) -> Any:
-        blocks, log = self._setting.blocks, self.log
-        name = f"'{blocks.names[block]}'"
+        name = f"'{self._setting.blocks.names[block]}'"
+        # A block that takes more than tensors is open, and its own calls are compared.
+        compared = arguments if are_plain(arguments) else ((), {})
+        operands = Operands(name, *compared)
         if self.reading:
-            with no_function_modes():
-                result = log.read(name)
-            if result is not Mark.RUN:
-                return result
-            self.before_reading_block(block)
-            return blocks.call(block, arguments)
-        with no_function_modes():
-            self._guard(name, flatten(arguments)[0], ())
-        before = len(log.entries), log.count
-        log.write(name, Mark.RUN)
-        result, was_sealed = blocks.run(block, arguments, self)
-        if was_sealed and self._writing:
-            with no_function_modes():
-                log.rewind(*before)
-                log.write(name, result)
-        return result
+            return self._read_block(block, name, operands, arguments)
+        return self._run_block(block, name, operands, arguments)
 
     def bring(self, arguments: Arguments) -> Arguments:
         return arguments  # the placeholders have become real where they were
@@ -130,9 +162,12 @@ class Forward(TorchFunctionMode):
             if version_of(alias) != version:
                 raise self.refusal(f"forward() edits in place {what}")
 
+    def require_same_state_so_far(self) -> None:
+        require_same_state(self, self._handover.state, self._setting.state())
+
     def watch(self, tensor: Tensor, what: str) -> None:
         """An edit of this tensor would not reach all who see it in the unsplit model."""
-        key = id(tensor), id(tensor.untyped_storage()) if tensor.layout is torch.strided else 0
+        key = id(tensor), id(tensor.untyped_storage()) if has_storage(tensor) else 0
         if key not in self._watched:  # an alias, which outlasts it without making it look needed
             self._watched[key] = tensor.detach(), version_of(tensor), what
 
@@ -141,9 +176,66 @@ class Forward(TorchFunctionMode):
             f"The model cannot be cut around stage {self._setting.stage}: {reason}. {remedy}"
         )
 
-    def _guard(self, call: str, operands: list[Tensor], args: Any) -> None:
+    def _read_block(
+        self, block: nn.Module, name: str, operands: Operands, arguments: Arguments
+    ) -> Any:
+        blocks, log = self._setting.blocks, self.log
+        with no_function_modes():
+            found = log.read(log.call_to_read(name, operands))
+            if isinstance(found, Observed):
+                has_same_hooks = found.hooks == blocks.count_hooks(block)
+                found = Mark.RUN if has_same_hooks else log.pass_over(found)
+        if found is Mark.RUN:
+            self.before_reading_block(block)
+            log.compares_settings = not self._setting.repeats_blocks  # its counters may be ahead
+            result = blocks.call(block, arguments)
+            log.compares_settings = True
+            return result
+        if isinstance(found, list):  # no sealed block returns one
+            found, attributes = found
+            self.before_reading_block(block)
+            set_attributes(block, attributes)
+        return found
+
+    def _run_block(
+        self, block: nn.Module, name: str, operands: Operands, arguments: Arguments
+    ) -> Any:
+        blocks, log = self._setting.blocks, self.log
+        with no_function_modes():
+            self._guard(name, operands, ())
+        if not self._writing:
+            return blocks.run(block, arguments, self).result
+        with no_function_modes():
+            call = log.call_to_write(name, operands)
+        position, count = len(log.entries), log.count
+        log.write(call, Mark.RUN)
+        result, verdict, effects = blocks.run(block, arguments, self)
+        if effects.hides_gradient:
+            raise self.refusal(
+                f"{name} has begun to keep a tensor in a list or a dict, which it did not in the "
+                "first step",
+                "Keep one there in every step, if only a zero, or set it as an attribute.",
+            )
+        with no_function_modes():
+            if verdict is Verdict.SEALED:
+                log.rewind(position, count)
+                log.write(call, [result, effects.attributes] if effects.attributes else result)
+            elif verdict is Verdict.OBSERVED:
+                observed = Observed(
+                    blocks.count_hooks(block), len(log.entries), log.describe(result)
+                )
+                log.entries[position] = Entry(call, observed)
+        return result
+
+    def _guard(self, call: str, operands: Operands, args: Any) -> None:
         setting, log = self._setting, self.log
-        for tensor in operands:
+        if any(generator in self._earlier_generators for generator in operands.generators):
+            raise self.refusal(
+                f"{call} draws from a torch.Generator that an earlier stage has drawn from too, "
+                "and each stage would draw the same numbers",
+                "Drop `generator=`, as hvtrain seeds each stage, or give each part its own.",
+            )
+        for tensor in operands.tensors:
             if (weight := log.weight_names.get(id(tensor))) and weight not in setting.held:
                 raise self.refusal(
                     f"it uses '{weight}', which was given to another stage",
@@ -153,14 +245,15 @@ class Forward(TorchFunctionMode):
             if tensor.is_meta:
                 raise self.refusal(
                     f"{call} is given a tensor that an earlier stage made in TorchScript or an "
-                    "extension outside any block, or kept from an earlier micro-batch"
+                    "extension outside any block, kept from an earlier micro-batch, or left over "
+                    "from a loop over a set"
                 )
-            if self._writing and not weight and log.number_of(tensor) is None:
+            if self._writing and self._is_logged and not weight and log.number_of(tensor) is None:
                 self.watch(tensor, "a tensor that no torch call of this pass has made")
         if call in NUMPY_CALLS:
-            self._exposed.add(log.number_of(operands[0]))
+            self._exposed.add(log.number_of(operands.tensors[0]))
         elif call in GRAPH_CALLS and setting.stage:
-            subjects = flatten(args[1])[0] if call == "grad" else operands[:1]
+            subjects = flatten(args[1])[0] if call == "grad" else operands.tensors[:1]
             if call == "backward" or any(
                 log.number_of(t) in self._handover.numbers for t in subjects
             ):
@@ -171,32 +264,33 @@ class Forward(TorchFunctionMode):
         values = dict(zip(handover.numbers, self._received, strict=True))
         values |= {number: values[number].cpu() for number in handover.on_host}
         self._received = []
-        for number, tensor in zip(values, self.log.fill_in(values), strict=True):
+        for number, tensor in self.log.fill_in(values).items():
             if number in handover.aliased:
                 self.watch(tensor, "a tensor that shared its memory with another before the cut")
-        require_same_state(self, handover.state, self._setting.state())
+        self.require_same_state_so_far()
         self._setting.arrive()
 
     def _hand_over(self) -> tuple[Handover, list[Tensor]]:
         live, device = dict(self.log.live()), self._setting.device
         if self._exposed & live.keys():
             raise self.refusal("a tensor that shares its memory with a NumPy array crosses the cut")
-        strided = [
-            t
-            for t in (*live.values(), *self._setting.weights.values())
-            if t.layout is torch.strided
-        ]
+        strided = filter(has_storage, (*live.values(), *self._setting.weights.values()))
         sharers = Counter(id(tensor.untyped_storage()) for tensor in strided)
         aliased = [
             number
             for number, tensor in live.items()
             if number in self._handover.aliased
-            or (tensor.layout is torch.strided and sharers[id(tensor.untyped_storage())] > 1)
+            or (has_storage(tensor) and sharers[id(tensor.untyped_storage())] > 1)
         ]
         on_host = [number for number, t in live.items() if t.is_cpu and device.type != "cpu"]
         tensors = [t.to(device) if n in on_host else t for n, t in live.items()]
         entries, state = list(self.log.entries), self._setting.state()
         return Handover(entries, self.log.count, (*live,), (*on_host,), (*aliased,), state), tensors
+
+
+def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    args, kwargs = map_tensors(partial(torch.empty_like, device="meta"), (args, kwargs))
+    return func(*args, **kwargs)
 
 
 def require_same_state(forward: Forward, theirs: dict[str, Any], ours: dict[str, Any]) -> None:

@@ -21,9 +21,10 @@ from hvtrain.pipeline.randomness import drawing_from, python_randomness
 from hvtrain.pipeline.slots import all_slots, buffer_slots, copies_of, substituted
 from hvtrain.pipeline.stage import Stage
 from hvtrain.pipeline.tied import TiedWeights
-from hvtrain.pipeline.unmodified.blocks import Arguments, Blocks
+from hvtrain.pipeline.unmodified.blocks import Blocks
 from hvtrain.pipeline.unmodified.caches import caches_off, configs_of
 from hvtrain.pipeline.unmodified.checkpoints import require_outside_checkpoint
+from hvtrain.pipeline.unmodified.examiner import Arguments
 from hvtrain.pipeline.unmodified.relocation import Relocation
 from hvtrain.pipeline.unmodified.scope import Forward, StageScope, set_stage, stage_of
 from hvtrain.trace.observer import Crossing
@@ -195,7 +196,7 @@ class FirstStage(Stage):
             slots = [s for s in all_slots([block]) if scope.localise(s.tensor) is not s.tensor]
             borrowed = [scope.localise(slot.tensor) for slot in slots]
         with substituted(slots, borrowed):
-            result, _ = self._blocks.run(block, arguments, mode)
+            result = self._blocks.run(block, arguments, mode).result
         with no_function_modes():
             scope.adopt(result)
         return result

@@ -7,9 +7,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hvtrain.devices.patching import intercepted
 from hvtrain.errors import InputError
 from hvtrain.faults.exceptions import headline
-from hvtrain.internals import NormWithStatistics, can_count_references, editable, tensor_tables
+from hvtrain.internals import (
+    VMAP_CALL,
+    NormWithStatistics,
+    can_count_references,
+    editable,
+    tensor_tables,
+)
 from hvtrain.pipeline.batches import call
 from hvtrain.pipeline.channels.base import Label
 from hvtrain.pipeline.channels.router import Router
@@ -80,7 +87,15 @@ class ReplayStage(LayerStage):
         device, arrive = self.worker.device.torch_device, partial(self.seed, microbatch)
         weights = {name: slot.tensor for name, slot in self._slots.items()}
         setting = Setting(
-            self.index, self._stages, device, self._blocks, weights, self._held, arrive, self._state
+            self.index,
+            self._stages,
+            device,
+            self._blocks,
+            weights,
+            self._held,
+            arrive,
+            self._state,
+            repeats_blocks=self._follows_own_stage or self._recomputes,
         )
         forward = Forward(setting, handover, received)
         del received
@@ -115,6 +130,7 @@ class ReplayStage(LayerStage):
             if self._follows_own_stage:
                 stack.enter_context(self._earlier_blocks_kept(forward))
             stack.callback(setattr, self._blocks, "follower", None)
+            stack.enter_context(intercepted(*VMAP_CALL, forward.call_as_one))
             inputs = self._inputs(forward, microbatch)
             self._blocks.follower = forward
             with suppress(Leave):
@@ -180,7 +196,10 @@ def _refusing_failed_skips(forward: Forward) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not forward.reading or isinstance(error, InputError):
+        if not forward.reading:
+            raise
+        if isinstance(error, InputError):
+            forward.require_same_state_so_far()  # that would be the cause of another path
             raise
         raise forward.refusal(
             "outside its blocks, forward() runs code that cannot be skipped, such as TorchScript "
