@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from hvtrain.devices.patching import intercepted
 from hvtrain.errors import InputError
+from hvtrain.pipeline.partition.guess import keep_guess
 from hvtrain.pipeline.split_model import SplitModel
 
 _SHARD_BYTES = 2**29
@@ -56,7 +57,9 @@ def load_model(
         model = loader(device_map=places, **plain)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
-        return prepare(model)
+        model = prepare(model)
+    keep_guess(prepared, model)
+    return model
 
 
 def _copied_for_use_here(model: nn.Module, loaded: set[Tensor], others: set[Tensor]) -> set[Tensor]:

@@ -23,6 +23,7 @@ from hvtrain.pipeline.partition.assign import (
     partition_layers,
     partition_model,
 )
+from hvtrain.pipeline.partition.guess import guess_profile
 from hvtrain.pipeline.partition.layout import Layout
 from hvtrain.pipeline.partition.placement import Placement
 from hvtrain.pipeline.partition.profile import Profile, measure_layers, profile_model, same_weights
@@ -55,10 +56,7 @@ class SplitModel:
         if sample is not None:
             return partition_model(model, options, world.from_first(lambda: self._timed(sample)))
         self.is_settled = self.layout.cuts_forward
-        if self.is_settled and hasattr(model, "dummy_inputs"):  # as transformers' models do
-            guess = world.from_first(
-                lambda: self.profile(model.dummy_inputs, without_dropping=True)
-            )
+        if self.is_settled and (guess := guess_profile(model, device, world)):
             with suppress(InputError):  # those inputs may not reach the split
                 return partition_model(model, options, guess)
         return partition_model(model, options, None)
@@ -80,10 +78,9 @@ class SplitModel:
                 self._router = Connector(mesh, self.layout, through_host).connect(transport)
         self._runner = Runner(placement, self._router, mesh.progress)
 
-    def profile(self, inputs: Any, *, without_dropping: bool = False) -> Profile | None:
+    def profile(self, inputs: Any) -> Profile | None:
         try:
-            model = same_weights(self.model).eval() if without_dropping else self._copy()
-            return profile_model(model, inputs, self._device, self.precision)
+            return profile_model(self._copy(), inputs, self._device, self.precision)
         except Exception:  # the real pass will meet the same error, and say where it arose
             return None
 
