@@ -17,6 +17,7 @@ from hvtrain.pipeline.partition.split_points import (
     layer_starting_at,
     layers_of,
     units_of,
+    without_cuts_between_branches,
 )
 from hvtrain.pipeline.slots import tensor_names_of, tensors_of
 
@@ -91,6 +92,7 @@ def partition_model(
     if options.split is None:
         units = [unit for unit in units_of(model, options.stages) if unit in entered]
         units.sort(key=entered.__getitem__)
+        units = without_cuts_between_branches(model, units, options.stages)
         costs = _costs_between([entered[unit] for unit in units[1:]], used, profile)
         modules = [units[start] for start in _balanced(costs[: len(units)], options)]
         split = [names[module] for module in modules]

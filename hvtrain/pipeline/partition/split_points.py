@@ -10,6 +10,7 @@ from hvtrain.internals import child_table, count_hooks
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)  # these have no forward pass of their own
 _CONTAINERS = (*_LISTS, nn.Sequential)
+_BRANCHES_TOGETHER = 1.5  # times a stage's fair share of the parameters
 
 
 def find_modules(model: nn.Module, split: Sequence[str]) -> list[nn.Module]:
@@ -74,6 +75,30 @@ def units_of(model: nn.Module, stages: int) -> list[nn.Module]:
         index = units.index(largest)
         units[index : index + 1] = _blocks(largest)
     return list(dict.fromkeys(units))
+
+
+def without_cuts_between_branches(
+    model: nn.Module, units: list[nn.Module], stages: int
+) -> list[nn.Module]:
+    """Named branches, such as one head for each task, have no order: each rank may have its own.
+
+    So only the first of them may begin a stage, unless they are too large to stay together.
+    """
+    largest = _BRANCHES_TOGETHER * _size(model) / stages
+    later: set[nn.Module] = set()
+    for module in model.modules():
+        if _holds_branches(module) and _size(module) <= largest:
+            inside = set(module.modules())
+            later.update([unit for unit in units if unit in inside][1:])
+    kept = [unit for unit in units if unit not in later]
+    return kept if len(kept) >= stages else units
+
+
+def _holds_branches(module: nn.Module) -> bool:
+    if not isinstance(module, nn.ModuleDict):
+        return False
+    is_numbered = any(name[-1].isdigit() for name in module)
+    return not is_numbered and len({type(child) for child in module.values()}) == 1
 
 
 def blocks_within_stages(model: nn.Module, splits: Sequence[nn.Module]) -> list[nn.Module]:

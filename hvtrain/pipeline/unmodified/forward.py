@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hvtrain.errors import InputError
-from hvtrain.internals import has_storage, no_function_modes, version_of
+from hvtrain.internals import has_storage, no_function_modes
 from hvtrain.pipeline.unmodified.blocks import Blocks
 from hvtrain.pipeline.unmodified.calls import Call, Operands
 from hvtrain.pipeline.unmodified.checkpoints import require_outside_checkpoint
+from hvtrain.pipeline.unmodified.edits import Edits
 from hvtrain.pipeline.unmodified.entries import Entry, Mark, Observed
 from hvtrain.pipeline.unmodified.examiner import (
     GRAPH_CALLS,
@@ -71,7 +72,7 @@ class Forward(TorchFunctionMode):
         self.before_reading_block: Callable[[nn.Module], None] = lambda _: None
         self.sent: tuple[Handover, list[Tensor]] | None = None
         self._reached = 0
-        self._watched: dict[Any, tuple[Tensor, int, str]] = {}
+        self._edits = Edits()
         self._exposed: set[int | None] = set()
         self._earlier_generators: list[torch.Generator] = []
         self._is_logged = True
@@ -158,18 +159,15 @@ class Forward(TorchFunctionMode):
         return arguments  # the placeholders have become real where they were
 
     def require_unedited(self) -> None:
-        for alias, version, what in self._watched.values():
-            if version_of(alias) != version:
-                raise self.refusal(f"forward() edits in place {what}")
+        if what := self._edits.found():
+            raise self.refusal(f"forward() edits in place {what}")
 
     def require_same_state_so_far(self) -> None:
         require_same_state(self, self._handover.state, self._setting.state())
 
     def watch(self, tensor: Tensor, what: str) -> None:
         """An edit of this tensor would not reach all who see it in the unsplit model."""
-        key = id(tensor), id(tensor.untyped_storage()) if has_storage(tensor) else 0
-        if key not in self._watched:  # an alias, which outlasts it without making it look needed
-            self._watched[key] = tensor.detach(), version_of(tensor), what
+        self._edits.watch(tensor, what)
 
     def refusal(self, reason: str, remedy: str = WAY_ROUND) -> InputError:
         return InputError(
@@ -249,7 +247,11 @@ class Forward(TorchFunctionMode):
                     "from a loop over a set"
                 )
             if self._writing and self._is_logged and not weight and log.number_of(tensor) is None:
-                self.watch(tensor, "a tensor that no torch call of this pass has made")
+                self._edits.watch(
+                    tensor,
+                    "a tensor that no torch call of this pass has made",
+                    only_while_kept=True,
+                )
         if call in NUMPY_CALLS:
             self._exposed.add(log.number_of(operands.tensors[0]))
         elif call in GRAPH_CALLS and setting.stage:
