@@ -1,0 +1,90 @@
+"""Each architecture and head of transformers trains on two ranks as it does in plain PyTorch."""
+
+import random
+
+import pytest
+import torch
+
+import hvtrain
+from tests.pool import Ranks, on_pool
+
+pytest.importorskip("tests.zoo")
+architectures = pytest.importorskip("tests.architectures")
+
+STEPS = 2  # blocks are examined in the first, and trusted in the second
+RATE = 0.05
+SAMPLED_FOR_EACH_HEAD = 2
+
+
+def cases():
+    """A seeded sample, and with --exhaustive the rest."""
+    everything, draw = architectures.all_cases(), random.Random(0)
+    sample = []
+    for head in architectures.HEADS:
+        of_head = sorted(case for case in everything if case[0] == head)
+        sample += draw.sample(of_head, SAMPLED_FOR_EACH_HEAD)
+    return [
+        pytest.param(*case, marks=[] if case in sample else [pytest.mark.exhaustive])
+        for case in everything
+    ]
+
+
+def plain_weights(head, folder, seed):
+    """Before and after training."""
+    torch.manual_seed(seed)
+    model = architectures.auto_class(head).from_pretrained(folder, dtype=torch.float32)
+    architectures.without_dropout(model).train()
+    before = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    optimizer = torch.optim.SGD(model.parameters(), RATE)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        model(**architectures.batch_for(head, step)).loss.backward()
+        optimizer.step()
+    return before, {name: weight.detach() for name, weight in model.named_parameters()}
+
+
+def differing(before, expected, found):
+    """The weights whose update is off by a thousandth of itself, or of a typical update."""
+    updates = {name: (expected[name] - before[name]).norm() for name in before}
+    typical = torch.stack(list(updates.values())).square().mean().sqrt()
+    rounding = {name: 1e-6 * weight.norm() for name, weight in before.items()}
+    return [
+        name
+        for name, update in updates.items()
+        if not (found[name] - expected[name]).norm() <= 1e-3 * (update + typical) + rounding[name]
+    ]
+
+
+def oracle_for(head, model_type, folder):
+    architectures.small_model(head, model_type).save_pretrained(folder)
+    before, expected = plain_weights(head, folder, seed=1)
+    if differing(before, expected, plain_weights(head, folder, seed=2)[1]):
+        raise ValueError("two plain runs differ")
+    return before, expected
+
+
+@on_pool(Ranks("torchrun", 2, stages=2))
+@pytest.mark.parametrize(("head", "model_type"), cases())
+def test_an_architecture_trains_as_in_plain_pytorch(job, head, model_type, tmp_path, monkeypatch):
+    monkeypatch.setenv("HVTRAIN_CHECK_STREAMS", "0")
+    problem = None
+    if job.rank == 0:
+        try:
+            before, expected = oracle_for(head, model_type, tmp_path)
+        except Exception as error:
+            problem = repr(error)[:200]
+    if problem := job.gather(problem)[0]:
+        pytest.skip(f"there is no small plain run to compare with: {problem}")
+    pipe = hvtrain.Pipeline.from_pretrained(
+        architectures.auto_class(head),
+        tmp_path,
+        model_options={"dtype": torch.float32},
+        prepare=architectures.without_dropout,
+    )
+    trainer = hvtrain.Trainer(pipe, torch.optim.SGD([{"params": list(pipe.parameters())}], RATE))
+    for step in range(STEPS):
+        trainer.step(architectures.batch_for(head, step))
+    found = pipe.state_dict()
+    if job.rank == 0:
+        wrong = differing(before, expected, found)
+        assert not wrong, f"{len(wrong)} weights differ, such as {wrong[:3]}"
