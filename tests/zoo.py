@@ -73,6 +73,58 @@ def bert(head="BertForMaskedLM"):
     return _build(head, vocab_size=WORDS, **ENCODER, **STEADY)
 
 
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"] * 2, "pad_token_id": 0}
+
+
+def gemma3():
+    return _build("Gemma3ForCausalLM", **DECODER, **ALTERNATING, head_dim=8, sliding_window=4)
+
+
+def modernbert():
+    special = dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 1)
+    return _build("ModernBertForMaskedLM", vocab_size=WORDS, **ENCODER, **ALTERNATING, **special)
+
+
+def bart():
+    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 24}
+    both = {f"{half}_{key}": n for half in ("encoder", "decoder") for key, n in sizes.items()}
+    rest = {"vocab_size": WORDS, "max_position_embeddings": 16, "dropout": 0.0}
+    return _build("BartForConditionalGeneration", d_model=16, **both, **rest)
+
+
+IMAGE_TOKEN = WORDS - 1
+VISION = ENCODER | {"image_size": 8, "patch_size": 4, "num_hidden_layers": 2}
+
+
+def illustrated(seed):
+    """Each example has one picture, which takes the place of four tokens."""
+    batch = tokens(seed, length=9)
+    batch["input_ids"].clamp_(max=IMAGE_TOKEN - 1)[:, 1:5] = IMAGE_TOKEN
+    batch["attention_mask"][:, :5] = 1
+    return batch | {"pixel_values": pictures(seed)["pixel_values"]}
+
+
+def illustrated_and_marked(seed):
+    batch = illustrated(seed)
+    return batch | {"token_type_ids": (batch["input_ids"] == IMAGE_TOKEN).long()}
+
+
+def llava():
+    vision = transformers.CLIPVisionConfig(**VISION)
+    parts = {"vision_config": vision, "text_config": transformers.LlamaConfig(**DECODER)}
+    return _build("LlavaForConditionalGeneration", **parts, image_token_id=IMAGE_TOKEN)
+
+
+def gemma3_with_vision():
+    text = DECODER | ALTERNATING | {"head_dim": 8, "sliding_window": 4}
+    image = {"mm_tokens_per_image": 4, "image_token_index": IMAGE_TOKEN}
+    model = _build(
+        "Gemma3ForConditionalGeneration", text_config=text, vision_config=VISION, **image
+    )
+    nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.2)
+    return model
+
+
 def t5():
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2}
     rest = {"vocab_size": WORDS, "decoder_start_token_id": 0, "dropout_rate": 0.0}

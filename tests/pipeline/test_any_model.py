@@ -2,6 +2,7 @@
 
 import copy
 import random
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -14,11 +15,12 @@ import hvtrain
 from hvtrain.comm.job import current_job
 from hvtrain.pipeline.schedule import SCHEDULES
 from tests.faults import assert_fault, break_forward, fault_of, numbered_batch, unchecked
-from tests.launch import launch, on_ranks
+from tests.pool import Ranks, on_pool
 from tests.toys import WIDTH, Oracle, assert_close, make_trainer, vector_batch
 
 zoo = pytest.importorskip("tests.zoo")
 COLLECTED = []
+TWO_RANKS = Ranks("mpi", 2, stages=2)
 
 
 class Layer(nn.Linear):
@@ -144,6 +146,11 @@ def checkpoints_across_the_cut(model, x):
     return checkpoint(model.through, x, use_reentrant=False)
 
 
+def builds_a_module_and_drops_it(model, x):
+    width = Layer().in_features  # which edits its new weights in place
+    return model.through(x) * width
+
+
 def catches_everything(model, x):
     try:
         return model.through(x)
@@ -159,6 +166,7 @@ TRAPS = {
     branches_on_a_value: (None, None),
     skips_the_layer_that_the_split_names: (None, "never called 'layers.2'"),
     edits_a_skip_in_place: (None, None),
+    builds_a_module_and_drops_it: (None, None),
     edits_a_view_of_a_skip: ("edits in place a tensor that shared", None),
     edits_what_numpy_made: ("edits in place a tensor that no torch call", None),
     hooks_a_skip_later: ("calls register_hook", None),
@@ -234,7 +242,8 @@ def test_a_model_without_labels_is_told_to_get_some():
         trainer.step({"input_ids": zoo.tokens(0)["input_ids"]})
 
 
-def keeps_the_routers_loss():
+@on_pool(TWO_RANKS)
+def test_the_routers_loss_is_kept(job):
     """It is taken for each micro-batch, so the plain loop is too."""
     model = zoo.mixtral(output_router_logits=True, router_aux_loss_coef=0.5)
     oracle = Oracle(model, loss_fn := lambda output, _: output.loss)
@@ -302,42 +311,52 @@ def test_the_model_is_left_as_it_was_between_steps():
     assert copy.deepcopy(pipe.model)(**zoo.tokens(0)).loss > 0
 
 
-def on_real_ranks(stages, everything=""):
-    job, schedules = hvtrain.init(stages=int(stages)), sorted(SCHEDULES)
-    for index, name in enumerate(zoo.ZOO):
-        for schedule in schedules if everything else [schedules[index % len(schedules)]]:
-            options = {"schedule": schedule, "recompute": index % 2 == 0}
-            if job.stages * SCHEDULES[schedule].stages_per_worker > 4:
-                # A stage begins within one of the four layers, where only a run shows the order.
-                if "checkpointed" in name:
-                    continue
-                options["sample"] = zoo.ZOO[name][1](0)
-            pipe = follows_a_plain_loop(name, **options)
-            assert any(parameter.is_meta for parameter in pipe.model.parameters())
-    if job.size == 2:
-        keeps_the_routers_loss()
-        for body, (refusal, _) in TRAPS.items():
-            is_right_or_refused(body, refusal)
-        train_trap(uses_an_early_weight_again, sample=vector_batch(0)[0])
-        runs_compiled("model")
-        runs_compiled("blocks")
-        with pytest.raises(hvtrain.InputError, match="save_pretrained"):
-            hvtrain.Pipeline(zoo.gpt2()).model.generate()
-    print("all match")
+def follows_a_plain_loop_across_ranks(job, name, schedule):
+    options = {"schedule": schedule, "recompute": list(zoo.ZOO).index(name) % 2 == 0}
+    if job.stages * SCHEDULES[schedule].stages_per_worker > 4:
+        if "checkpointed" in name:
+            pytest.skip("a stage would begin within a checkpointed layer")
+        # A stage begins within one of the four layers, where only a run shows the order.
+        options["sample"] = zoo.ZOO[name][1](0)
+    pipe = follows_a_plain_loop(name, **options)
+    assert any(parameter.is_meta for parameter in pipe.model.parameters())
 
 
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize(
-    ("launcher", "ranks", "arguments"),
-    [
-        ("mpi", 2, [2]),
-        pytest.param("torchrun", 4, [2, "all"], marks=pytest.mark.exhaustive),
-        pytest.param("gloo", 3, [3, "all"], marks=pytest.mark.exhaustive),
-    ],
-)
-def test_one_rank_per_stage(launcher, ranks, arguments):
-    ended = launch(launcher, ranks, *on_ranks(on_real_ranks, *arguments), timeout=600)
-    assert ended.output.count("all match") == ranks
+@on_pool(TWO_RANKS)
+@pytest.mark.parametrize(("name", "schedule"), list(zip(zoo.ZOO, cycle(sorted(SCHEDULES)))))
+def test_one_rank_per_stage(job, name, schedule):
+    follows_a_plain_loop_across_ranks(job, name, schedule)
+
+
+@pytest.mark.exhaustive
+@on_pool(Ranks("torchrun", 4, stages=2), Ranks("gloo", 3, stages=3))
+@pytest.mark.parametrize("name", zoo.ZOO)
+@pytest.mark.parametrize("schedule", sorted(SCHEDULES))
+def test_one_rank_per_stage_under_every_schedule(job, name, schedule):
+    follows_a_plain_loop_across_ranks(job, name, schedule)
+
+
+@on_pool(TWO_RANKS)
+@pytest.mark.parametrize("body", TRAPS)
+def test_a_trap_across_ranks(job, body):
+    is_right_or_refused(body, TRAPS[body][0])
+
+
+@on_pool(TWO_RANKS)
+def test_a_sample_shows_that_a_weight_is_used_again(job):
+    train_trap(uses_an_early_weight_again, sample=vector_batch(0)[0])
+
+
+@on_pool(TWO_RANKS)
+@pytest.mark.parametrize("how", ["model", "blocks"])
+def test_compiled_blocks_across_ranks(job, how):
+    runs_compiled(how)
+
+
+@on_pool(TWO_RANKS)
+def test_generate_is_refused_across_ranks(job):
+    with pytest.raises(hvtrain.InputError, match="save_pretrained"):
+        hvtrain.Pipeline(zoo.gpt2()).model.generate()
 
 
 def test_functional_dropout_between_blocks_is_the_same_under_every_schedule():

@@ -1,14 +1,17 @@
 """Loading and saving through transformers, and the meta device."""
 
 import json
-from functools import partial
+import os
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import hvtrain
 from tests.launch import ROOT, launch, on_ranks
+from tests.pool import Ranks, on_pool
 from tests.toys import assert_close, assert_identical
 
 zoo = pytest.importorskip("tests.zoo")
@@ -24,8 +27,33 @@ def lora(model):
     return get_peft_model(model, config)
 
 
-def round_trip(job, build, batch_of, folder, prepare=None):
-    kind, given, saved = type(build()), folder / "given", folder / "saved"
+def tied_llama():
+    return zoo.llama(tie_word_embeddings=True)
+
+
+ROUND_TRIPS = {
+    "tied": (zoo.gpt2, zoo.tokens, None),
+    "merged experts": (zoo.mixtral, zoo.tokens, None),
+    "renamed keys": (zoo.vit, zoo.pictures, None),
+    "integer buffers": (zoo.bert, zoo.masked_tokens, None),
+    "tied thrice": (zoo.t5, zoo.pairs, None),
+    "dummy inputs on the meta device": (zoo.bart, zoo.pairs, None),
+    "a selected vision layer": (zoo.llava, zoo.illustrated, None),
+    "masks made under vmap": (zoo.gemma3_with_vision, zoo.illustrated_and_marked, None),
+    "adapters": (tied_llama, zoo.tokens, lora),
+}
+LAYOUTS = (
+    Ranks("torchrun", 2, stages=2),
+    Ranks("alone", 1, exhaustive=True),
+    Ranks("mpi", 4, stages=2, exhaustive=True),
+)
+
+
+@on_pool(*LAYOUTS)
+@pytest.mark.parametrize("case", ROUND_TRIPS)
+def test_what_is_loaded_and_saved_is_what_transformers_gives(job, case, tmp_path):
+    build, batch_of, prepare = ROUND_TRIPS[case]
+    kind, given, saved = type(build()), tmp_path / "given", tmp_path / "saved"
     if job.rank == 0:
         build().save_pretrained(given, max_shard_size=6000)
     job.barrier()
@@ -47,7 +75,9 @@ def round_trip(job, build, batch_of, folder, prepare=None):
     assert_identical(loaded.state_dict(), pipe.state_dict())
 
 
-def saves_the_master_weights(job, folder):
+@on_pool(*LAYOUTS)
+def test_the_master_weights_are_saved(job, tmp_path):
+    folder = tmp_path / "masters"
     pipe = hvtrain.Pipeline(zoo.llama())
     optimizer = torch.optim.AdamW(pipe.parameters())
     options = {"opt_level": "O2", "loss_scale": 8, "shard_optimizer": True}
@@ -56,32 +86,6 @@ def saves_the_master_weights(job, folder):
     loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
     assert_identical(loaded.state_dict(), pipe.state_dict())
     assert not loaded.lm_head.weight.equal(loaded.lm_head.weight.half().float())
-
-
-def load_and_save(stages, folder):
-    job, folder = hvtrain.init(stages=int(stages)), Path(folder)
-    round_trip(job, zoo.gpt2, zoo.tokens, folder / "tied")
-    round_trip(job, zoo.mixtral, zoo.tokens, folder / "merged experts")
-    round_trip(job, zoo.vit, zoo.pictures, folder / "renamed keys")
-    round_trip(job, zoo.bert, zoo.masked_tokens, folder / "integer buffers")
-    round_trip(job, zoo.t5, zoo.pairs, folder / "tied thrice")
-    tied = partial(zoo.llama, tie_word_embeddings=True)
-    round_trip(job, tied, zoo.tokens, folder / "adapters", lora)
-    saves_the_master_weights(job, folder / "masters")
-    print("all open")
-
-
-@pytest.mark.parametrize(
-    ("launcher", "ranks", "stages"),
-    [
-        ("torchrun", 2, 2),
-        pytest.param("alone", 1, 1, marks=pytest.mark.exhaustive),
-        pytest.param("mpi", 4, 2, marks=pytest.mark.exhaustive),
-    ],
-)
-def test_what_is_loaded_and_saved_is_what_transformers_gives(launcher, ranks, stages, tmp_path):
-    ended = launch(launcher, ranks, *on_ranks(load_and_save, stages, tmp_path))
-    assert ended.output.count("all open") == ranks
 
 
 @pytest.mark.parametrize(("build", "name"), [(zoo.bert, "position_ids"), (zoo.llama, "inv_freq")])
@@ -175,3 +179,71 @@ def test_a_pretrained_model_on_two_stages_by_two_replicas(name, tmp_path):
     models = (kind.from_pretrained(tmp_path), plain.eval())
     ours, theirs = (model.generate(**prompt, max_new_tokens=8, do_sample=False) for model in models)
     assert ours.equal(theirs)
+
+
+# ModernBERT loops over a set, and BART's modules do not run in the order of their definition.
+HARD_TO_CUT = {
+    "answerdotai/ModernBERT-base": ("AutoModelForMaskedLM", {}),
+    "facebook/bart-large-cnn": ("AutoModelForSeq2SeqLM", {"dropout": 0.0}),
+}
+SENTENCES = [
+    "Paris is the capital of France, and lies on the river Seine.",
+    "A pipeline splits a model into stages.",
+    "The cat sat on the mat.",
+    "Water boils at a lower temperature on a high mountain.",
+]
+RATE = 1e-3
+
+
+def sentences_for(name, step):
+    """Every third token is hidden, and is to be predicted."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    batch = dict(tokenizer(SENTENCES, padding=True, return_tensors="pt"))
+    ids = batch["input_ids"]
+    hidden = (torch.arange(ids.size(1)) % 3 == 1 + step) & batch["attention_mask"].bool()
+    batch["input_ids"] = ids.masked_fill(hidden, tokenizer.mask_token_id)
+    return batch | {"labels": ids.masked_fill(~hidden, -100)}
+
+
+def two_steps_under_other_hash_seeds(name, folder):
+    seed = ("1", "3")[int(os.environ["RANK"])]
+    if os.environ.get("PYTHONHASHSEED") != seed:
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": seed})
+    job, (kind, options) = hvtrain.init(stages=2), HARD_TO_CUT[name]
+    first, second = job.gather(list({"sliding_attention", "full_attention"}))
+    assert first != second, "these seeds no longer give two orders"
+    pipe = hvtrain.Pipeline.from_pretrained(
+        getattr(transformers, kind), name, model_options=options
+    )
+    trainer = hvtrain.Trainer(pipe, torch.optim.SGD(pipe.parameters(), RATE))
+    losses = [trainer.step(sentences_for(name, step)).loss for step in range(2)]
+    gradients = {name: weight.grad.clone() for name, weight in pipe.named_parameters()}
+    save_file(gradients | {"losses": torch.tensor(losses)}, Path(folder, f"{job.rank}.safetensors"))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize("name", HARD_TO_CUT)
+def test_a_real_model_on_two_ranks_whose_hash_seeds_differ(name, tmp_path):
+    kind, options = HARD_TO_CUT[name]
+    try:
+        plain = getattr(transformers, kind).from_pretrained(name, **options).train()
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error}")
+    job = on_ranks(two_steps_under_other_hash_seeds, name, tmp_path)
+    launch("torchrun", 2, *job, env={"HVTRAIN_CHECK_STREAMS": "0"}, timeout=1200)
+    optimizer, losses = torch.optim.SGD(plain.parameters(), RATE), []
+    for step in range(2):
+        optimizer.zero_grad()
+        (loss := plain(**sentences_for(name, step)).loss).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    found = load_file(tmp_path / "0.safetensors") | load_file(tmp_path / "1.safetensors")
+    assert_close(found.pop("losses").tolist(), losses, "losses", 1e-4)
+    expected = {name: weight.grad for name, weight in plain.named_parameters()}
+    assert found.keys() == expected.keys()
+    norm = torch.nn.utils.get_total_norm(expected.values())
+    errors = {name: (found[name] - gradient).norm() for name, gradient in expected.items()}
+    print(f"losses {losses}; gradient off by {torch.stack([*errors.values()]).norm() / norm:.1e}")
+    for name, gradient in expected.items():
+        assert errors[name] <= 1e-3 * gradient.norm() + 1e-6 * norm, name
