@@ -115,6 +115,11 @@ def stacked_and_averaged(model, x):
     return dict.fromkeys(KINDS, torch.stack([model.branches[k](x) for k in kinds()]).mean(dim=0))
 
 
+def joined_and_averaged(model, x):
+    joined = torch.cat([model.branches[kind](x) for kind in kinds()], dim=1)
+    return dict.fromkeys(KINDS, joined.mean(1)[:, None])
+
+
 LOOPS = [
     by_module,
     by_argument,
@@ -128,6 +133,7 @@ LOOPS = [
     summed,
     summed_in_place,
     stacked_and_averaged,
+    joined_and_averaged,
 ]
 
 

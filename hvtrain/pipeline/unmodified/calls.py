@@ -2,6 +2,7 @@
 
 import zlib
 from contextlib import suppress
+from enum import Enum
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -30,6 +31,13 @@ class Call(NamedTuple):
         if len(arguments) > 12:
             arguments[12:] = ["..."]
         return f"{self.name}({', '.join(arguments)})"
+
+
+def name_of(function: Any) -> str:
+    name = getattr(function, "__name__", "a function")
+    if name == "__get__":  # as for `shape` and `T`
+        return "." + getattr(function.__self__, "__name__", name)
+    return name
 
 
 class Operands:
@@ -100,6 +108,8 @@ class Operands:
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             step = 1 + value.size // _CHECKSUM_ELEMENTS
             self.settings.append(f"array {zlib.crc32(value.flat[::step].tobytes()):08x}")
+        elif isinstance(value, range | Enum):
+            self.settings.append(repr(value))
         elif isinstance(value, dict):
             self.add(value[key] for key in sorted(value, key=str))
         else:

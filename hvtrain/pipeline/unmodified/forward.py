@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from hvtrain.errors import InputError
 from hvtrain.internals import has_storage, no_function_modes
 from hvtrain.pipeline.unmodified.blocks import Blocks
-from hvtrain.pipeline.unmodified.calls import Call, Operands
+from hvtrain.pipeline.unmodified.calls import Call, Operands, name_of
 from hvtrain.pipeline.unmodified.checkpoints import require_outside_checkpoint
 from hvtrain.pipeline.unmodified.edits import Edits
 from hvtrain.pipeline.unmodified.entries import Entry, Mark, Observed
@@ -78,7 +78,7 @@ class Forward(TorchFunctionMode):
         self._is_logged = True
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, log, name = kwargs or {}, self.log, getattr(func, "__name__", "a function")
+        kwargs, log, name = kwargs or {}, self.log, name_of(func)
         if func == DEVICE:
             if id(args[0]) in log.on_host:
                 return torch.device("cpu")

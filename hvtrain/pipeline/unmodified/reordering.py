@@ -30,7 +30,7 @@ _COMMUTATIVE = {
     "minimum": "min",
 }
 _REDUCTIONS = frozenset({"sum", "mean", "prod", "amax", "amin", "logsumexp"})
-_ALONG_THE_FIRST = ((), (0,), ("dim", 0))
+_JOINS = frozenset({"stack", "cat"})
 _MOST_TERMS = 256  # `x = x + x` in a loop would double them each time
 
 
@@ -54,7 +54,7 @@ class _Node(NamedTuple):
     @property
     def is_partial(self) -> bool:
         """Whether the other order may do without it."""
-        return self.combines is not None or self.call.name == "stack"
+        return self.combines is not None or self.call.name in _JOINS
 
 
 class _Graph:
@@ -96,11 +96,12 @@ class _Graph:
         inputs = [self.values[n] for n in call.operands if isinstance(n, int)]
         weights = [n for n in call.operands if isinstance(n, str)]
         scalars = tuple(item for item in call.settings if item is not TENSOR)
-        if call.name in _REDUCTIONS and len(inputs) == 1 and scalars in _ALONG_THE_FIRST:
-            stack = self.nodes[inputs[0].node]
-            if _is_along_the_first(stack.call):
-                stacked = sorted(n for n in stack.call.operands if isinstance(n, str))
-                return f"{call.name}{scalars}", list(stack.inputs), tuple(stacked)
+        if call.name in _REDUCTIONS and len(inputs) == 1:
+            join = self.nodes[inputs[0].node]
+            if join.call.name in _JOINS and _dimension(call) in ((), _dimension(join.call) or (0,)):
+                joined = sorted(n for n in join.call.operands if isinstance(n, str))
+                how = f"{join.call.name}{_dimension(join.call)}.{call.name}{scalars}"
+                return how, list(join.inputs), tuple(joined)
         combines = _COMMUTATIVE.get(call.name)
         if combines is None or len(call.settings) != 2:
             return None, inputs, ()
@@ -251,8 +252,9 @@ class Reordering:
         return inputs == other.inputs and is_same_answer
 
 
-def _is_along_the_first(call: Call) -> bool:
-    return call.name == "stack" and call.settings[len(call.operands) :] in _ALONG_THE_FIRST
+def _dimension(call: Call) -> tuple[Any, ...]:
+    """With any further settings, and empty if none is given."""
+    return tuple(item for item in call.settings if item is not TENSOR and item != "dim")
 
 
 def _following(indexes: list[int], latest: int) -> int:
