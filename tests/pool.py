@@ -31,6 +31,8 @@ _START_SECONDS = 180
 _CALL_SECONDS = 240
 _STRAGGLER_SECONDS = 3  # after one rank has failed, for the others to do so too
 _RANKS_KEPT = 16  # each takes about 300 MB
+# As a pool's `env`: its ranks call `hvd.init` or `init_process_group` before hvtrain sees them.
+JOINED_BY_THE_USER = {"HVTRAIN_TEST_JOINED_BY": "user"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def on_pool(*places):
     """Run the test on the ranks of each of these `Ranks`, which it gets as `job`.
 
     Its other arguments are sent to the ranks, so they must be plain values, such as `tmp_path`.
-    Each rank gets a `monkeypatch` of its own.
+    Each rank gets a `monkeypatch` of its own, and the HVTRAIN_ variables that fixtures have set.
     """
     cases = []
     for ranks in places:
@@ -84,7 +86,8 @@ class Pool:
     def __init__(self, launcher, size, env, inherited=os.environ):
         self.size = size
         self.outputs = []  # what each rank printed during the latest call
-        self._description = launcher, size, env
+        self._launcher = launcher
+        self._env = env
         self._inherited = inherited
         self._cleanup = None
         self._pids = []
@@ -96,7 +99,7 @@ class Pool:
 
     def send(self, call, timeout=_CALL_SECONDS):
         __tracebackhide__ = True
-        message = pickle.dumps(call)
+        message = pickle.dumps((call, self._settings()))
         try:
             if self._cleanup is None:
                 self._start()
@@ -125,8 +128,20 @@ class Pool:
         self._cleanup = None
         self._pids = []
 
+    def start_jobs(self, arguments, env):
+        """The launchers of the ranks."""
+        return [RunningJob(self._launcher, self.size, arguments, env, self._inherited)]
+
+    def _settings(self):
+        """The variables of hvtrain's that the running test or its fixtures have set."""
+        return {
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith("HVTRAIN_") and value != self._inherited.get(name)
+        }
+
     def _start(self):
-        launcher, size, env = self._description
+        size = self.size
         self._cleanup = cleanup = contextlib.ExitStack()
         folder = Path(tempfile.mkdtemp(prefix="hvtrain-pool-"))
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -134,14 +149,14 @@ class Pool:
         listener.bind(str(folder / "socket"))
         listener.listen(size)
         # A killed launcher leaves its temporary files, so they go into the folder.
-        env = {"PYTHONHASHSEED": "random", "OMPI_MCA_orte_tmpdir_base": str(folder)} | env
-        arguments = ["-m", "tests.pool_rank", folder]
-        self._job = RunningJob(launcher, size, arguments, env, self._inherited)
-        cleanup.enter_context(self._job)
+        env = {"PYTHONHASHSEED": "random", "OMPI_MCA_orte_tmpdir_base": str(folder)} | self._env
+        self._jobs = self.start_jobs(["-m", "tests.pool_rank", folder], env)
+        for job in self._jobs:
+            cleanup.enter_context(job)
 
         joined = {}
         for _ in range(size):
-            self._job.wait_until(lambda: wait([listener], 0.1), _START_SECONDS)
+            self._jobs[0].wait_until(lambda: wait([listener], 0.1), _START_SECONDS)
             line = cleanup.enter_context(Connection(listener.accept()[0].detach()))
             rank, pid = line.recv()
             joined[rank] = line, pid
@@ -151,7 +166,7 @@ class Pool:
             cleanup.enter_context((folder / f"rank-{rank}.log").open(errors="replace"))
             for rank in range(size)
         ]
-        self._pids = self._job.pids()
+        self._pids = [pid for job in self._jobs for pid in job.pids()]
 
         # If pytest is killed, this wakes the ranks, which find their lines closed and exit.
         wake = ["sh", "-c", 'read -r _; kill -s CONT "$@"', "sh", *map(str, self._pids)]
@@ -199,7 +214,7 @@ class Pool:
         ]
         if problems:
             parts = [f"--- rank {rank} ---\n{problem}" for rank, problem in problems.items()]
-            if launcher_output := self._job.output():
+            if launcher_output := "".join(job.output() for job in self._jobs):
                 printed.append(f"--- output of the launcher ---\n{launcher_output}")
             pytest.fail("\n".join(parts + printed), pytrace=False)
         print(*printed, sep="\n", end="")

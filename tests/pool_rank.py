@@ -22,12 +22,23 @@ import hvtrain
 from hvtrain.comm.job import current_job, find_launcher
 from hvtrain.faults.exceptions import note_leak
 from hvtrain.faults.watchdog import start_watchdog
-from tests.pool import Reply
+from tests.pool import JOINED_BY_THE_USER, Reply
+
+
+def join():
+    engine, size = find_launcher(os.environ)
+    if not JOINED_BY_THE_USER.items() <= os.environ.items():
+        # Horovod allows other layouts later only if the first has several stages.
+        return hvtrain.init(stages=size)
+    if engine == "torch":
+        torch.distributed.init_process_group("gloo")
+    else:
+        import_module("horovod.torch").init()
+    return hvtrain.init()
 
 
 def serve(folder):
-    # Horovod allows other layouts later only if the first has several stages.
-    job = hvtrain.init(stages=find_launcher(os.environ)[1])
+    job = join()
     with (folder / f"rank-{job.rank}.log").open("a") as log:
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
@@ -46,9 +57,10 @@ def serve(folder):
 
 def answer(message):
     try:
-        call = pickle.loads(message)
+        call, settings = pickle.loads(message)
         function = getattr(import_module(call.module), call.name)
         with clean_state(), pytest.MonkeyPatch.context() as monkeypatch:
+            os.environ.update(settings)
             made = {"job": hvtrain.init(stages=call.stages), "monkeypatch": monkeypatch}
             fixtures = {name: made[name] for name in call.fixtures}
             result = function(*call.arguments, **call.keywords, **fixtures)

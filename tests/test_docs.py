@@ -1,38 +1,40 @@
 """The manual's samples run, its links lead somewhere, and its reference is the real surface."""
 
 import inspect
+import os
 import re
+import runpy
 
 import pytest
 
 import hvtrain
-from tests.launch import ROOT, launch
+from tests.launch import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLE = re.compile(r"(<!-- not run: .+ -->\n)?```python\n((?s:.*?))```")
-# One process for all pages, since each would spend longer importing torch than running.
-RUNNER = """
-import os, runpy, sys
-for script in sys.argv[1:]:
-    os.chdir(os.path.dirname(script))
-    runpy.run_path(script, run_name="__main__")
-    print("ran", script)
-"""
 
 
-def test_each_pages_samples_run_as_one_script(tmp_path):
-    scripts = []
-    for page in PAGES:
-        samples = SAMPLE.findall(page.read_text())
-        for _, code in samples:
-            compile(code, page.name, "exec")
-        if runnable := [code for exempt, code in samples if not exempt]:
-            (tmp_path / page.stem).mkdir()
-            scripts.append(tmp_path / page.stem / "sample.py")
-            scripts[-1].write_text("\n".join(runnable))
-    output = launch("alone", 1, "-c", RUNNER, *scripts, env={"HVTRAIN_CHECK_STREAMS": "0"}).output
-    assert len(scripts) >= 5
-    assert [script for script in scripts if f"ran {script}" not in output] == []
+def script_of(page):
+    return "\n".join(code for exempt, code in SAMPLE.findall(page.read_text()) if not exempt)
+
+
+def run_script(script):
+    os.chdir(script.parent)
+    runpy.run_path(str(script), run_name="__main__")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_samples_run_as_one_script(page, pool, tmp_path, monkeypatch):
+    for _, code in SAMPLE.findall(page.read_text()):
+        compile(code, page.name, "exec")
+    script = tmp_path / "sample.py"
+    script.write_text(script_of(page))
+    monkeypatch.setenv("HVTRAIN_CHECK_STREAMS", "0")
+    pool("alone", 1).run(run_script, script)
+
+
+def test_several_pages_have_samples_that_run():
+    assert len([page for page in PAGES if script_of(page)]) >= 5
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -4,13 +4,12 @@ import warnings
 from contextlib import nullcontext
 
 import pytest
-import torch
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 import hvtrain
 from hvtrain import amp
-from tests.launch import launch, on_ranks
+from tests.pool import JOINED_BY_THE_USER, Ranks, on_pool
 from tests.toys import Oracle, assert_close, mlp, sgd, vector_batch
 
 STEPS, OVERFLOW_STEP = 8, 2
@@ -36,8 +35,14 @@ def assert_like_one_device(model, optimizer, take_step):
     assert_close(model.state_dict(), oracle.model.state_dict(), tolerance=1e-3)
 
 
-def horovod_recipe(hvd, level, style):
-    rank, model = hvd.rank(), mlp(seed=hvd.rank())
+@on_pool(Ranks("mpi", 2))
+@pytest.mark.parametrize("style", ["synchronize", "no synchronize", "own allreduce"])
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_horovods_ranks_skip_together_and_train_like_one_device(job, level, style):
+    import horovod.torch as hvd
+
+    rank = job.rank
+    model = mlp(seed=rank)
     optimizer = sgd(model.parameters())
     if style != "own allreduce":
         named = model.named_parameters()
@@ -64,21 +69,19 @@ def horovod_recipe(hvd, level, style):
     assert_like_one_device(model, optimizer, take_step)
 
 
-def with_horovod():
-    import horovod.torch as hvd
-
-    hvd.init()
-    for level in ("O1", "O2"):
-        for style in ("synchronize", "no synchronize", "own allreduce"):
-            horovod_recipe(hvd, level, style)
+@on_pool(Ranks("mpi", 2))
+def test_one_ranks_overflow_halves_every_ranks_scale(job):
     model = mlp()
     model, optimizer = amp.initialize(model, sgd(model.parameters()), verbosity=0)
-    with amp.scale_loss(loss_of(model, OVERFLOW_STEP, hvd.rank(), 1), optimizer) as scaled:
+    with amp.scale_loss(loss_of(model, OVERFLOW_STEP, job.rank, 1), optimizer) as scaled:
         scaled.backward()  # never reduced, so only the agreement tells rank 0
     assert amp.state_dict()["loss_scaler0"]["loss_scale"] == 2**15
 
 
-def ddp_recipe(rank, level):
+@on_pool(Ranks("torchrun", 2, env=JOINED_BY_THE_USER))
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_ddps_ranks_skip_together_and_train_like_one_device(job, level):
+    rank = job.rank
     model = mlp(seed=rank)
     model, optimizer = amp.initialize(model, sgd(model.parameters()), opt_level=level, verbosity=0)
     amp.initialize(mlp(), opt_level=level, verbosity=0)  # such as a teacher
@@ -94,14 +97,3 @@ def ddp_recipe(rank, level):
         optimizer.step()
 
     assert_like_one_device(model, optimizer, take_step)
-
-
-def with_ddp():
-    torch.distributed.init_process_group("gloo")
-    for level in ("O1", "O2"):
-        ddp_recipe(torch.distributed.get_rank(), level)
-
-
-@pytest.mark.parametrize(("launcher", "recipes"), [("mpi", with_horovod), ("torchrun", with_ddp)])
-def test_all_ranks_skip_together_and_train_like_one_device(launcher, recipes):
-    launch(launcher, 2, *on_ranks(recipes))

@@ -17,7 +17,7 @@ from hvtrain.cli.report.reading import read_faults
 from hvtrain.faults.report import make_report, write_report
 from tests.cli.in_process import hvtrain_command
 from tests.faults import unchecked
-from tests.launch import ROOT, launch, on_ranks
+from tests.launch import ROOT
 from tests.toys import make_trainer, mlp, vector_batch
 
 MARKUP = '<img src=x onerror="document.title=1"> [red]{{ 7*7 }}\x1b[2J'
@@ -28,7 +28,7 @@ class Logarithm(nn.Module):
         return torch.log(x + 50)
 
 
-def train_until_a_fault(folder, stages_are_ranks=""):
+def train_until_a_fault(folder, stages_are_ranks=False):
     """A NaN input at step 3 is dropped. At step 6, stage 1 makes one in micro-batch 2."""
     hvtrain.init(stages=3 if stages_are_ranks else 1)
     torch.manual_seed(0)
@@ -108,9 +108,8 @@ def test_a_real_fault_is_shown_where_it_was_born(run):
     assert "cost model" in events[0]["args"]["name"]
 
 
-@pytest.mark.exhaustive
-def test_the_evidence_of_several_ranks_makes_the_same_page(tmp_path):
-    launch("gloo", 3, *on_ranks(train_until_a_fault, tmp_path, "yes"))
+def test_the_evidence_of_several_ranks_makes_the_same_page(pool, tmp_path):
+    pool("mpi", 3).run(train_until_a_fault, tmp_path, stages_are_ranks=True)
     assert_shows_the_fault(tmp_path, ranks=3)
 
 

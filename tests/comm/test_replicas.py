@@ -1,4 +1,4 @@
-"""Data parallelism on real launchers. One job runs many checks, because starting it is slow."""
+"""Data parallelism on real launchers."""
 
 import os
 
@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 import hvtrain
 from hvtrain.comm.job import find_launcher
 from hvtrain.optim import buckets
-from tests.launch import launch, on_ranks
+from tests.launch import launch
+from tests.pool import Ranks, on_pool
 from tests.toys import (
     WIDTH,
     LanguageModel,
@@ -23,6 +24,11 @@ from tests.toys import (
     text_loss,
     text_loss_sum,
     vector_batch,
+)
+
+on_two_replicas = on_pool(Ranks("mpi", 2), Ranks("torchrun", 2), Ranks("gloo", 2))
+on_mpi_first = on_pool(
+    Ranks("mpi", 2), Ranks("torchrun", 2, exhaustive=True), Ranks("gloo", 2, exhaustive=True)
 )
 
 
@@ -45,20 +51,35 @@ def gradients_after_a_step(first, second, dtype=torch.float32, **options):
     return [parameter.grad.item() for parameter in model.parameters()]
 
 
-def matches_one_device(job):
-    for stages in (1, 2, 3, 4):
-        for schedule in ("gpipe", "1f1b"):
-            pipeline = {"devices": ["cpu"] * stages, "schedule": schedule, "microbatches": 3}
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setenv("HVTRAIN_CHECK_STREAMS", str(int(stages == 2)))
-                assert_trains_like_one_device(LanguageModel(), text_loss, pipeline, grad_norm=1.0)
-    for schedule in ("zero-bubble", "interleaved", "zbv"):
-        model = LanguageModel(tied=True)
-        assert_trains_like_one_device(model, text_loss_sum, {"schedule": schedule}, steps=2)
+@on_two_replicas
+def test_each_rank_is_a_replica(job):
+    engine = "torch" if "TORCHELASTIC_RUN_ID" in os.environ else "horovod"
+    assert (job.engine, job.size, job.replicas, job.replica) == (engine, 2, 2, job.rank)
+
+
+@on_mpi_first
+@pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
+@pytest.mark.parametrize("stages", [1, 2, 3, 4])
+def test_any_number_of_stages_matches_one_device(job, stages, schedule, monkeypatch):
+    monkeypatch.setenv("HVTRAIN_CHECK_STREAMS", str(int(stages == 2)))
+    pipeline = {"devices": ["cpu"] * stages, "schedule": schedule, "microbatches": 3}
+    assert_trains_like_one_device(LanguageModel(), text_loss, pipeline, grad_norm=1.0)
+
+
+@on_mpi_first
+@pytest.mark.parametrize("schedule", ["zero-bubble", "interleaved", "zbv"])
+def test_a_tied_weight_matches_one_device(job, schedule):
+    model = LanguageModel(tied=True)
+    assert_trains_like_one_device(model, text_loss_sum, {"schedule": schedule}, steps=2)
+
+
+@on_two_replicas
+def test_an_unmodified_model_matches_one_device(job):
     assert_trains_like_one_device(Unmodified(tied=True), text_loss_sum, {}, steps=2)
 
 
-def starts_from_rank_zero(job):
+@on_two_replicas
+def test_replicas_start_from_rank_zero(job):
     def build(seed):
         model = nn.Sequential(mlp(seed=seed), nn.BatchNorm1d(WIDTH)).bfloat16()
         model[1].num_batches_tracked += seed
@@ -68,12 +89,14 @@ def starts_from_rank_zero(job):
     assert_identical(make_trainer(build(job.rank)).pipe.state_dict(), build(0).state_dict())
 
 
-def reduces_narrow_types_without_overflow(job):
+@on_two_replicas
+def test_narrow_types_are_reduced_without_overflow(job):
     assert gradients_after_a_step(40000.0, 60000.0, opt_level="O3") == [40000, 60000]
     assert gradients_after_a_step(1.0 + job.rank, 2.0**40, torch.bfloat16) == [1.5, 2.0**40]
 
 
-def clips_once_after_reducing(job):
+@on_two_replicas
+def test_gradients_are_clipped_once_after_reducing(job):
     assert gradients_after_a_step(3.0, 4.0, grad_norm=1.0) == pytest.approx([0.6, 0.8])
     mine = (10.0, -1.0)[job.rank]
     assert gradients_after_a_step(mine, 0.0, grad_norm=1.0) == pytest.approx([1, 0])
@@ -84,7 +107,8 @@ class Sometimes(nn.Linear):
         return super().forward(x) if len(x) == self.size else x
 
 
-def averages_layers_that_only_some_ranks_use(job):
+@on_two_replicas
+def test_layers_that_only_some_ranks_use_are_averaged(job):
     model = nn.Sequential(mlp(1), Sometimes(WIDTH, WIDTH), Sometimes(WIDTH, WIDTH))
     model[1].size, model[2].size = 3, 99
     oracle = Oracle(model)
@@ -97,7 +121,8 @@ def averages_layers_that_only_some_ranks_use(job):
     oracle.assert_same_weights(trainer.pipe)
 
 
-def overlaps_the_last_backward_pass(job):
+@on_two_replicas
+def test_the_sums_overlap_the_last_backward_pass(job):
     model, events = mlp(), []
     for index in (0, 2):
         model[index][0].weight.register_hook(lambda _, index=index: events.append(index))
@@ -124,7 +149,8 @@ class Reentrant(nn.Linear):
         return x
 
 
-def refuses_a_gradient_that_arrives_after_its_allreduce(job):
+@on_two_replicas
+def test_a_gradient_that_arrives_after_its_allreduce_is_refused(job):
     trainer = make_trainer(
         nn.Sequential(mlp(1), Reentrant(WIDTH, WIDTH)), pipeline={"split": ["1"]}
     )
@@ -132,7 +158,8 @@ def refuses_a_gradient_that_arrives_after_its_allreduce(job):
         trainer.step(*vector_batch(0))
 
 
-def skips_and_halves_together(job):
+@on_two_replicas
+def test_replicas_skip_and_halve_the_scale_together(job):
     model = mlp()
     trainer = make_trainer(model, opt_level="O2")
     before = trainer.pipe.state_dict()
@@ -146,7 +173,8 @@ def skips_and_halves_together(job):
     assert (second.skipped, second.loss_scale) == (False, 2**15)
 
 
-def uses_each_batch_once(job):
+@on_two_replicas
+def test_each_batch_is_used_once(job):
     for shares in ((3, 2), (0, 2)):
         model = mlp()
         oracle, trainer = Oracle(model), make_trainer(model)
@@ -159,36 +187,12 @@ def uses_each_batch_once(job):
         oracle.assert_same_weights(trainer.pipe)
 
 
-def refuses_ranks_with_different_models(job):
+@on_two_replicas
+def test_ranks_with_different_models_are_refused(job):
     with pytest.raises(
         hvtrain.InputError, match=r"disagree on parameter '2.0.weight': rank 0 has N"
     ):
         make_trainer(mlp(2 + job.rank), pipeline={"split": ["1"]})
-
-
-def replica_checks(engine):
-    job = hvtrain.init()
-    assert (job.engine, job.size, job.replicas, job.replica) == (engine, 2, 2, job.rank)
-    matches_one_device(job)
-    starts_from_rank_zero(job)
-    reduces_narrow_types_without_overflow(job)
-    clips_once_after_reducing(job)
-    averages_layers_that_only_some_ranks_use(job)
-    overlaps_the_last_backward_pass(job)
-    refuses_a_gradient_that_arrives_after_its_allreduce(job)
-    skips_and_halves_together(job)
-    uses_each_batch_once(job)
-    refuses_ranks_with_different_models(job)
-    print("all checks passed")
-
-
-@pytest.mark.parametrize(
-    "launcher",
-    ["mpi", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("torchrun", "gloo"))],
-)
-def test_two_replicas(launcher):
-    engine = "torch" if launcher == "torchrun" else "horovod"
-    assert launch(launcher, 2, *on_ranks(replica_checks, engine)).output.count("all checks") == 2
 
 
 @pytest.mark.parametrize("launcher", ["mpi", "gloo"])

@@ -15,10 +15,13 @@ import uuid
 
 import pytest
 
+from hvtrain.pipeline.schedule import SCHEDULES
 from tests.cli.fake_tools import write_tool
 from tests.faults import assert_fault
-from tests.launch import LAUNCHERS, RunningJob, launcher_command, on_ranks
-from tests.pipeline.test_ranks import stage_checks
+from tests.launch import LAUNCHERS, RunningJob, launcher_command, module_of, on_ranks
+from tests.pipeline import test_ranks
+from tests.pool import Call, Pool
+from tests.toys import LanguageModel, Unmodified
 from tests.training.test_accidents import TIMEOUT, reports_in, train
 
 pytestmark = pytest.mark.exhaustive
@@ -78,8 +81,8 @@ class Hosts:
         return ["ip", "netns", "exec", name, *rename]
 
 
-@pytest.fixture
-def hosts(tmp_path_factory):
+@contextlib.contextmanager
+def two_hosts(tmp_path_factory):
     if os.geteuid() != 0 or not all(map(shutil.which, ("ip", "unshare", "hostname"))):
         pytest.skip("making network namespaces needs root, ip, unshare and hostname")
     namespaces = {address: f"hvtrain-{uuid.uuid4().hex[:8]}" for address in ADDRESSES}
@@ -99,6 +102,35 @@ def hosts(tmp_path_factory):
         yield Hosts(namespaces, tmp_path_factory.mktemp("tools"), cleanup)
 
 
+@pytest.fixture
+def hosts(tmp_path_factory):
+    with two_hosts(tmp_path_factory) as made:
+        yield made
+
+
+class PoolOnHosts(Pool):
+    """Two replicas of two stages, one on each host."""
+
+    def __init__(self, hosts, launcher):
+        super().__init__(launcher, 4, {})
+        self._hosts = hosts
+
+    def start_jobs(self, arguments, env):
+        return self._hosts.start(self._launcher, 2, arguments, env)
+
+    def run_test(self, test, **arguments):
+        self.send(Call(module_of(test), test.__name__, (), arguments, 2, ("job",)))
+
+
+@pytest.fixture(scope="module", params=LAUNCHERS)
+def ranks(request, tmp_path_factory):
+    with (
+        two_hosts(tmp_path_factory) as hosts,
+        contextlib.closing(PoolOnHosts(hosts, request.param)) as pool,
+    ):
+        yield pool
+
+
 def wait_for_all(jobs, timeout):
     endings = [job.wait(timeout) for job in jobs]
     output = "\n".join(ended.output for ended in endings)
@@ -106,11 +138,27 @@ def wait_for_all(jobs, timeout):
     return [ended.returncode for ended in endings], output
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_two_stages_by_two_replicas_with_a_tied_weight(hosts, launcher, tmp_path):
-    codes, output = wait_for_all(hosts.start(launcher, 2, on_ranks(stage_checks, 2, tmp_path)), 280)
-    assert not any(codes), output
-    assert output.count("all checks passed") == 4
+@pytest.mark.parametrize("build", [LanguageModel, Unmodified])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_tied_weight_matches_one_device(ranks, schedule, build):
+    ranks.run_test(test_ranks.test_a_tied_weight_matches_one_device, schedule=schedule, build=build)
+
+
+def test_a_rank_keeps_only_its_own_stage(ranks, tmp_path):
+    ranks.run_test(test_ranks.test_a_rank_keeps_only_its_own_stage, tmp_path=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        test_ranks.test_consecutive_ranks_hold_a_replica,
+        test_ranks.test_the_forward_pass_runs_alone,
+        test_ranks.test_long_descriptions_and_odd_tensors_cross,
+        test_ranks.test_ranks_agree_on_a_measured_split,
+    ],
+)
+def test_what_works_on_one_host(ranks, test):
+    ranks.run_test(test)
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)

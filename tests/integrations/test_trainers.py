@@ -1,9 +1,8 @@
-"""`watch` under accelerate, transformers' Trainer and Lightning. One job tries all three."""
+"""`watch` under accelerate, transformers' Trainer and Lightning."""
 
 import gc
 import json
 from contextlib import nullcontext
-from pathlib import Path
 
 import lightning
 import pytest
@@ -19,7 +18,8 @@ from torch.utils.data import DataLoader
 import hvtrain
 from hvtrain.integrations.lightning import WatchCallback as LightningWatch
 from hvtrain.integrations.transformers import WatchCallback as TransformersWatch
-from tests.launch import launch, on_ranks
+from tests.launch import launch
+from tests.pool import JOINED_BY_THE_USER, Ranks, on_pool
 from tests.toys import WIDTH, assert_identical, mlp, sgd
 from tests.watching.loops import assert_report, batches, log_of_negative, root_of_zero
 
@@ -283,18 +283,28 @@ def test_lightning_with_two_optimizers(tmp_path):
         assert_report(caught.value.report, f"nonfinite-{phase}", step=4, module="maker.2.0")
 
 
-def run_all(folder):
-    folder = Path(folder)
-    Accelerator(cpu=True)  # it joins the ranks
+on_two_ranks = on_pool(Ranks("torchrun", 2, env=JOINED_BY_THE_USER))
+
+
+@on_two_ranks
+def test_accelerate_on_two_ranks(job):
     test_accelerate()
-    test_transformers(folder / "transformers")
-    for whole in (True, False):
-        test_lightning(folder / f"lightning-{whole}", whole)
-    test_lightning_with_two_optimizers(folder / "adversarial")
 
 
-def test_on_two_ranks(tmp_path):
-    launch("torchrun", 2, *on_ranks(run_all, tmp_path))
+@on_two_ranks
+def test_transformers_on_two_ranks(job, tmp_path):
+    test_transformers(tmp_path)
+
+
+@on_two_ranks
+@pytest.mark.parametrize("whole", [True, False])
+def test_lightning_on_two_ranks(job, tmp_path, whole):
+    test_lightning(tmp_path, whole)
+
+
+@on_two_ranks
+def test_lightning_with_two_optimizers_on_two_ranks(job, tmp_path):
+    test_lightning_with_two_optimizers(tmp_path)
 
 
 def test_watch_imports_none_of_these_libraries():

@@ -10,7 +10,7 @@ from torch import nn
 
 import hvtrain
 from hvtrain.pipeline.schedule import SCHEDULES
-from tests.launch import launch, on_ranks
+from tests.pool import Ranks, on_pool
 from tests.toys import (
     LanguageModel,
     Unmodified,
@@ -25,21 +25,37 @@ from tests.toys import (
     vector_batch,
 )
 
+TWO_BY_TWO = [
+    Ranks("torchrun", 4, stages=2),
+    Ranks("mpi", 4, stages=2, exhaustive=True),
+    Ranks("gloo", 4, stages=2, exhaustive=True),
+]
+on_two_stages = on_pool(*TWO_BY_TWO, Ranks("mpi", 2, stages=2), Ranks("gloo", 2, stages=2))
+on_any_stages = on_pool(*TWO_BY_TWO, Ranks("mpi", 3, stages=3))
+on_two_by_two_first = on_pool(*TWO_BY_TWO, Ranks("mpi", 3, stages=3, exhaustive=True))
 
-def matches_one_device(job):
-    for schedule in SCHEDULES:
-        pipeline = {"schedule": schedule, "microbatches": 3, "recompute": schedule == "gpipe"}
-        model, steps = LanguageModel(blocks=6, tied=True), 10 if schedule == "1f1b" else 2
-        assert_trains_like_one_device(model, text_loss_sum, pipeline, steps, grad_norm=1.0)
-        model = Unmodified(blocks=6, tied=True)
-        assert_trains_like_one_device(model, text_loss_sum, pipeline, 2, grad_norm=1.0)
+
+@on_any_stages
+def test_consecutive_ranks_hold_a_replica(job):
+    assert (job.replica, job.stage) == divmod(job.rank, job.stages)
 
 
-def keeps_only_its_own_stage(job, folder):
+@on_two_by_two_first
+@pytest.mark.parametrize("build", [LanguageModel, Unmodified])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_tied_weight_matches_one_device(job, schedule, build):
+    pipeline = {"schedule": schedule, "microbatches": 3, "recompute": schedule == "gpipe"}
+    steps = 10 if (schedule, build) == ("1f1b", LanguageModel) else 2
+    model = build(blocks=6, tied=True)
+    assert_trains_like_one_device(model, text_loss_sum, pipeline, steps, grad_norm=1.0)
+
+
+@on_two_stages
+def test_a_rank_keeps_only_its_own_stage(job, tmp_path):
     expected = LanguageModel(tied=True).state_dict()
     if job.rank == 0:
         del (untied := dict(expected))["head.decoder.weight"]
-        save_file(untied, folder / "model.safetensors")
+        save_file(untied, tmp_path / "model.safetensors")
     job.barrier()
     for device in ("cpu", "meta"):
         with torch.device(device):
@@ -48,11 +64,12 @@ def keeps_only_its_own_stage(job, folder):
         held = [not block.query.weight.is_meta for block in model.blocks]
         assert held == [job.stage == 0] * 2 + [job.stage == 1] * 2
         assert not any(parameter.is_meta for parameter in pipe.parameters())
-        pipe.load_state_dict(folder)
+        pipe.load_state_dict(tmp_path)
         assert_identical(pipe.state_dict(), expected)
 
 
-def runs_forward_only(job):
+@on_any_stages
+def test_the_forward_pass_runs_alone(job):
     model, (inputs, target) = LanguageModel(), text_batch(job.replica)
     expected = model(**inputs).detach()
     trainer = make_trainer(model, text_loss)
@@ -77,45 +94,21 @@ class Listener(nn.Linear):
         return super().forward(hidden)
 
 
-def carries_long_descriptions_and_odd_tensors(job):
+@on_two_stages
+def test_long_descriptions_and_odd_tensors_cross(job):
     trainer = make_trainer(nn.Sequential(Chatty(8, 8), Listener(8, 8)))
     assert trainer.step(*vector_batch(0)).grad_norm > 0
 
 
-def agrees_on_a_measured_split(job):
+@on_any_stages
+def test_ranks_agree_on_a_measured_split(job):
     pipe = hvtrain.Pipeline(mlp(8), ["cpu"], balance="time", sample=vector_batch(0)[0])
     assert job.gather(pipe.split) == [pipe.split] * job.size
 
 
-def keeps_gloos_threads_from_interrupting():
+@on_pool(Ranks("torchrun", 4, stages=2))
+def test_gloos_threads_do_not_interrupt(job):
     threads = Path("/proc/self/task").iterdir()
     gloos = [int(t.name) for t in threads if (t / "comm").read_text().startswith("gloo_tcp")]
     assert os.SCHED_BATCH in map(os.sched_getscheduler, gloos)
     assert os.sched_getscheduler(0) == os.sched_getscheduler(os.getppid())
-
-
-def stage_checks(stages, folder):
-    job = hvtrain.init(stages=int(stages))
-    assert (job.replica, job.stage) == divmod(job.rank, job.stages)
-    matches_one_device(job)
-    runs_forward_only(job)
-    agrees_on_a_measured_split(job)
-    if job.engine == "torch":
-        keeps_gloos_threads_from_interrupting()
-    if job.stages == 2:
-        keeps_only_its_own_stage(job, Path(folder))
-        carries_long_descriptions_and_odd_tensors(job)
-    print("all checks passed")
-
-
-@pytest.mark.parametrize(
-    "launcher",
-    ["torchrun", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("mpi", "gloo"))],
-)
-def test_two_stages_by_two_replicas_with_a_tied_weight(launcher, tmp_path):
-    assert launch(launcher, 4, *on_ranks(stage_checks, 2, tmp_path)).output.count("all checks") == 4
-
-
-@pytest.mark.exhaustive
-def test_three_stages(tmp_path):
-    assert launch("mpi", 3, *on_ranks(stage_checks, 3, tmp_path)).output.count("all checks") == 3

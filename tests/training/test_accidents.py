@@ -75,7 +75,6 @@ def train(stages, folder, accident="", victim="-1"):
         if here != place or job.rank != int(victim) or trainer.steps_done < 2:
             return False
         if not (folder / "struck").exists():
-            time.sleep(0.6)  # so that a heartbeat has carried this position
             (folder / "struck").write_text(str(time.monotonic()))
         return happen is None or happen()
 

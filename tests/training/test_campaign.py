@@ -22,6 +22,7 @@ from tests.faults import (
     unchecked,
 )
 from tests.launch import launch, on_ranks
+from tests.pool import Ranks, on_pool
 from tests.toys import (
     WIDTH,
     LanguageModel,
@@ -91,7 +92,33 @@ FAMILIES = [
 ]
 
 
-def locate_one_fault(job, seed):
+def seeded_cases():
+    """Two hundred seeds, shared among the layouts."""
+    layouts = [
+        (Ranks("mpi", 3), range(15)),
+        (Ranks("gloo", 4, stages=2), range(15, 30)),
+        (Ranks("gloo", 2), range(30, 85)),
+        (Ranks("mpi", 4, stages=2), range(85, 140)),
+        (Ranks("mpi", 4, stages=4), range(140, 170)),
+        (Ranks("torchrun", 4, stages=2), range(170, 200)),
+    ]
+    for ranks, seeds in layouts:
+        for seed in seeds:
+            marks = [pytest.mark.exhaustive] if seed >= 30 else []
+            yield pytest.param(ranks, seed, id=f"{ranks}-{seed}", marks=marks)
+
+
+TWO_BY_TWO = [
+    Ranks("gloo", 4, stages=2),
+    Ranks("mpi", 4, stages=2, exhaustive=True),
+    Ranks("torchrun", 4, stages=2, exhaustive=True),
+]
+on_two_stages = on_pool(*TWO_BY_TWO)
+on_both_executors = on_pool(Ranks("mpi", 3), Ranks("gloo", 2, exhaustive=True), *TWO_BY_TWO)
+
+
+@pytest.mark.parametrize(("job", "seed"), list(seeded_cases()))
+def test_a_fault_is_located_exactly(job, seed):
     draw = random.Random(seed)
     build, prefix, inner = FAMILIES[seed % len(FAMILIES)]
     schedule = sorted(SCHEDULES)[seed % len(SCHEDULES)]
@@ -130,24 +157,24 @@ def locate_one_fault(job, seed):
     assert job.gather(report) == [report] * job.size
 
 
-def names_a_nudged_weight(job):
+@on_both_executors
+@pytest.mark.parametrize(("level", "role"), [("O0", "parameter"), ("O2", "master weight")])
+def test_a_nudged_weight_is_named(job, level, role):
     last = job.size - 1
-    for level, role in (("O0", "parameter"), ("O2", "master weight")):
-        trainer = make_trainer(mlp(), opt_level=level)
-        for step in range(2):
-            trainer.step(*vector_batch(job.replica + step))
-        if job.rank == last:
-            weight = trainer.optimizer.param_groups[0]["params"][-2]
-            weight.data[1, 1] = weight.data[1, 1].nextafter(torch.tensor(9.0))
-        report = fault_of(trainer.step, *vector_batch(0))
-        ranks = [last] if job.replicas > 2 else [last - job.stages, last]
-        assert_fault(
-            report, "replica-divergence", module="3.0.weight", step=3, ranks=ranks, stage=1
-        )
-        assert role in report["message"]
+    trainer = make_trainer(mlp(), opt_level=level)
+    for step in range(2):
+        trainer.step(*vector_batch(job.replica + step))
+    if job.rank == last:
+        weight = trainer.optimizer.param_groups[0]["params"][-2]
+        weight.data[1, 1] = weight.data[1, 1].nextafter(torch.tensor(9.0))
+    report = fault_of(trainer.step, *vector_batch(0))
+    ranks = [last] if job.replicas > 2 else [last - job.stages, last]
+    assert_fault(report, "replica-divergence", module="3.0.weight", step=3, ranks=ranks, stage=1)
+    assert role in report["message"]
 
 
-def names_tied_copies_that_drift(job):
+@on_two_stages
+def test_tied_copies_that_drift_are_named(job):
     model = LanguageModel(tied=True)
     trainer = make_trainer(model, text_loss)
     if job.stage == 1:
@@ -157,7 +184,8 @@ def names_tied_copies_that_drift(job):
     assert "tied" in report["message"]
 
 
-def names_stages_that_read_different_data(job):
+@on_two_stages
+def test_stages_that_read_different_data_are_named(job):
     trainer = make_trainer(mlp())
     for batch in (
         vector_batch(job.rank),
@@ -172,7 +200,8 @@ def names_stages_that_read_different_data(job):
     assert not trainer.step(*vector_batch(0)).skipped
 
 
-def names_a_rank_that_is_at_another_step(job):
+@on_both_executors
+def test_a_rank_that_is_at_another_step_is_named(job):
     trainer = make_trainer(mlp())
     trainer.step(*vector_batch(0))
     trainer._stepper.steps_done += job.replica == 1  # as if it had resumed alone
@@ -181,7 +210,8 @@ def names_a_rank_that_is_at_another_step(job):
     assert f"rank {job.stages} has step 3" in report["message"]
 
 
-def raises_no_alarm_for_statistics_that_differ_by_replica(job):
+@on_both_executors
+def test_statistics_that_differ_by_replica_raise_no_alarm(job):
     trainer = make_trainer(nn.Sequential(*mlp(), nn.BatchNorm1d(WIDTH)))
     trainer.fit([vector_batch(job.replica)], steps=3)
     means = job.gather(trainer.pipe.state_dict()["4.running_mean"].tolist())
@@ -200,32 +230,33 @@ def run_out_of_memory(module, phase, when):
     module.register_forward_hook(hook)
 
 
-def survives_running_out_of_memory(job, folder):
-    cases = [
-        (r, s, p) for r in (0, job.replicas - 1) for s in (0, 1) for p in ("forward", "backward")
-    ]
-    for index, (replica, stage, phase) in enumerate(cases):
-        model, rank = mlp(), rank_of(job, replica, stage)
-        oracle = Oracle(model)
-        # The last micro-batch of step 2, when buckets and sends are in flight.
-        failing = iter([False] * 7 + [job.rank == rank])
-        run_out_of_memory(model[2 * stage][0], phase, lambda _, calls=failing: next(calls, False))
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("hvtrain.optim.buckets.BUCKET_BYTES", 1)
-            trainer = make_trainer(model, output_dir=folder / str(index))
-            for step in range(3):
-                batches = [vector_batch(10 * step + r, 16) for r in range(job.replicas)]
-                assert not trainer.step(*batches[job.replica]).skipped
-                oracle.step(*batches)
-        oracle.assert_same_weights(trainer.pipe, tolerance=1e-6)
-        (path,) = (folder / str(index)).glob("faults/*.json")
-        report = json.loads(path.read_text())
-        where = {"ranks": [rank], "stage": stage, "microbatch": 3, "phase": phase, "step": 2}
-        assert_fault(report, "out-of-memory", fatal=False, **where)
-        assert "into 8 micro-batches" in report["advice"]
+@on_both_executors
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize("stage", [0, 1])
+@pytest.mark.parametrize("replica", [0, -1], ids=["first", "last"])
+def test_a_step_survives_running_out_of_memory(job, replica, stage, phase, tmp_path, monkeypatch):
+    model = mlp()
+    rank = rank_of(job, replica % job.replicas, stage)
+    oracle = Oracle(model)
+    # The last micro-batch of step 2, when buckets and sends are in flight.
+    failing = iter([False] * 7 + [job.rank == rank])
+    run_out_of_memory(model[2 * stage][0], phase, lambda _: next(failing, False))
+    monkeypatch.setattr("hvtrain.optim.buckets.BUCKET_BYTES", 1)
+    trainer = make_trainer(model, output_dir=tmp_path)
+    for step in range(3):
+        batches = [vector_batch(10 * step + r, 16) for r in range(job.replicas)]
+        assert not trainer.step(*batches[job.replica]).skipped
+        oracle.step(*batches)
+    oracle.assert_same_weights(trainer.pipe, tolerance=1e-6)
+    (path,) = tmp_path.glob("faults/*.json")
+    report = json.loads(path.read_text())
+    where = {"ranks": [rank], "stage": stage, "microbatch": 3, "phase": phase, "step": 2}
+    assert_fault(report, "out-of-memory", fatal=False, **where)
+    assert "into 8 micro-batches" in report["advice"]
 
 
-def skips_and_then_stops_if_memory_never_suffices(job):
+@on_both_executors
+def test_steps_are_skipped_and_then_stop_if_memory_never_suffices(job):
     model, last = nn.Sequential(nn.BatchNorm1d(WIDTH), *mlp()), job.size - 1
     run_out_of_memory(model[-1], "backward", lambda tensor: job.rank == last and len(tensor) > 2)
     trainer = make_trainer(model)
@@ -237,7 +268,8 @@ def skips_and_then_stops_if_memory_never_suffices(job):
     assert_fault(fault_of(trainer.step, *vector_batch(0, 128)), "out-of-memory", ranks=[last])
 
 
-def reports_an_exception_on_every_rank(job):
+@on_both_executors
+def test_an_exception_is_reported_on_every_rank(job):
     model, last = mlp(), job.size - 1
     model[3][0].register_forward_hook(lambda *_: 1 / (job.rank != last) and None)
     trainer = make_trainer(model)
@@ -248,57 +280,21 @@ def reports_an_exception_on_every_rank(job):
     assert_fault(report, "rank-error", ranks=[last], phase="evaluation")
 
 
-def campaign(stages, first, count, folder):
-    job = hvtrain.init(stages=int(stages))
-    for seed in range(int(first), int(first) + int(count)):
-        locate_one_fault(job, seed)
-    if job.stages < 3:
-        names_a_nudged_weight(job)
-        raises_no_alarm_for_statistics_that_differ_by_replica(job)
-        survives_running_out_of_memory(job, Path(folder))
-        skips_and_then_stops_if_memory_never_suffices(job)
-        reports_an_exception_on_every_rank(job)
-        names_a_rank_that_is_at_another_step(job)
-    if job.stages == 2:
-        names_tied_copies_that_drift(job)
-        names_stages_that_read_different_data(job)
-    print(f"located {count} faults")
-
-
-exhaustive = pytest.mark.exhaustive
-
-
-@pytest.mark.parametrize(
-    ("launcher", "ranks", "stages", "first", "count"),
-    [
-        ("mpi", 3, 1, 0, 15),
-        ("gloo", 4, 2, 15, 6),
-        pytest.param("gloo", 4, 2, 21, 9, marks=exhaustive),
-        pytest.param("gloo", 2, 1, 30, 55, marks=exhaustive),
-        pytest.param("mpi", 4, 2, 85, 55, marks=exhaustive),
-        pytest.param("mpi", 4, 4, 140, 30, marks=exhaustive),
-        pytest.param("torchrun", 4, 2, 170, 30, marks=exhaustive),
-    ],
-)
-def test_every_fault_is_located_exactly(launcher, ranks, stages, first, count, tmp_path):
-    ended = launch(launcher, ranks, *on_ranks(campaign, stages, first, count, tmp_path))
-    assert ended.output.count(f"located {count} faults") == ranks
-
-
 def nan_in_stage_one_of_rank_one(folder):
     model = mlp()
     break_forward(model[2][0], rank=1, microbatch=2)
     try:
         make_trainer(model, output_dir=folder).fit([numbered_batch(0, 4)], steps=100)
     except hvtrain.TrainingFault:
-        print("this rank stopped", flush=True)
+        Path(folder, f"stopped-{current_job().rank}").touch()
         hvtrain.init().barrier()
         raise
 
 
 def test_a_nan_on_one_rank_stops_both_with_one_report(tmp_path):
     ended = launch("mpi", 2, *on_ranks(nan_in_stage_one_of_rank_one, tmp_path), check=False)
-    assert (ended.returncode, ended.output.count("this rank stopped")) == (1, 2)
+    assert ended.returncode == 1, ended.output
+    assert sorted(path.name for path in tmp_path.glob("stopped-*")) == ["stopped-0", "stopped-1"]
     (path,) = tmp_path.glob("faults/*.json")
     report = json.loads(path.read_text())
     assert_fault(report, "nonfinite-forward", ranks=[1], stage=1, microbatch=2, module="2.0")

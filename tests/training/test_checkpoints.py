@@ -18,7 +18,6 @@ import hvtrain
 from hvtrain import InputError
 from hvtrain.checkpoint import files as checkpoint_files
 from hvtrain.checkpoint.encoding import decode, encode
-from tests.launch import launch, on_ranks
 from tests.toys import (
     WIDTH,
     LanguageModel,
@@ -263,39 +262,41 @@ def test_a_request_to_stop_saves_at_the_next_step_and_exits_cleanly(request_by, 
 
 
 def claim(folder):
-    noisy_trainer(folder)
+    with pytest.raises(InputError) as refusal:
+        noisy_trainer(folder)
+    return str(refusal.value)
 
 
-def test_two_jobs_cannot_share_an_output_folder_even_after_a_backup(tmp_path):
+def test_two_jobs_cannot_share_an_output_folder_even_after_a_backup(pool, tmp_path):
     owner = noisy_trainer(tmp_path / "run")
     shutil.copytree(tmp_path / "run", tmp_path / "backup")
-    ended = launch("alone", 1, *on_ranks(claim, tmp_path / "run"), check=False)
-    assert f"Another job (process {os.getpid()} on" in ended.output
+    [refusal] = pool("alone", 1).run(claim, tmp_path / "run")
+    assert f"Another job (process {os.getpid()} on" in refusal
     assert owner.steps_done == 0
 
 
 def continue_text_run(stages, folder, last_step, checkpoint=None):
     """Whatever the layout, a step's batch is the same twelve examples."""
-    job = hvtrain.init(stages=int(stages))
+    job = hvtrain.init(stages=stages)
     model = LanguageModel(tied=True)
     oracle = Oracle(model, text_loss_sum)
     trainer = make_trainer(model, text_loss_sum, {"devices": ["cpu"]})
     if checkpoint:
         trainer.load(checkpoint)
-    for step in range(int(last_step)):
+    for step in range(last_step):
         inputs, target = text_batch(step, 12)
         oracle.step((inputs, target))
         if step >= trainer.steps_done:
             share = slice(job.replica, None, job.replicas)
             trainer.step(inputs | {"ids": inputs["ids"][share]}, target[share])
-    assert trainer.steps_done == int(last_step)
+    assert trainer.steps_done == last_step
     oracle.assert_same_weights(trainer.pipe)
     trainer.save(folder)
 
 
-def test_a_checkpoint_continues_under_other_numbers_of_stages_and_replicas(tmp_path):
+def test_a_checkpoint_continues_under_other_numbers_of_stages_and_replicas(pool, tmp_path):
     first, second = tmp_path / "2x2", tmp_path / "3x1"
-    launch("gloo", 4, *on_ranks(continue_text_run, 2, first, 3))
-    launch("torchrun", 3, *on_ranks(continue_text_run, 3, second, 6, first))
+    pool("torchrun", 4).run(continue_text_run, 2, first, 3)
+    pool("mpi", 3).run(continue_text_run, 3, second, 6, first)
     continue_text_run(1, tmp_path / "1x1", 6, first)
     continue_text_run(1, tmp_path / "1x1", 9, second)

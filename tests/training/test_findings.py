@@ -3,7 +3,6 @@
 import json
 import random
 import time
-from collections import Counter
 
 import pytest
 import torch
@@ -14,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import hvtrain
 from tests.faults import assert_fault, fault_of, unchecked
 from tests.launch import launch, on_ranks
+from tests.pool import Ranks, on_pool
 from tests.toys import WIDTH, assert_identical, make_trainer, mlp, sgd, vector_batch
 
 UNTIMED = {"straggler": "ignore"}  # CI's cores are shared
@@ -320,8 +320,21 @@ class Averaging(nn.Module):
         return x - self.centre
 
 
-def place_one_fault(job, seed):
-    """Its kind, and whether the first finding has the right place."""
+def seeded_cases():
+    """Two hundred seeds, shared among the layouts."""
+    layouts = [
+        (Ranks("torchrun", 2), range(9)),
+        (Ranks("mpi", 3), range(9, 100)),
+        (Ranks("mpi", 4, stages=2), range(100, 200)),
+    ]
+    for ranks, seeds in layouts:
+        for seed in seeds:
+            marks = [pytest.mark.exhaustive] if seed >= 9 else []
+            yield pytest.param(ranks, seed, id=f"{ranks}-{seed}", marks=marks)
+
+
+@pytest.mark.parametrize(("job", "seed"), list(seeded_cases()))
+def test_the_first_finding_places_a_seeded_fault(job, seed):
     draw = random.Random(seed)
     kinds = [
         "card",
@@ -402,10 +415,8 @@ def place_one_fault(job, seed):
     options = {"on_finding": {} if kind == "slow" else UNTIMED, "pipeline": pipeline}
     findings = with_trainer(model, arming(loader, step, armed, here), loss_fn, **options)
     first = findings[0] | findings[0]["evidence"] if findings else {}
-    is_right = {key: first.get(key) for key in expected} == expected
-    if not is_right and job.rank == 0:
-        print("missed:", seed, kind, expected, [finding["message"] for finding in findings])
-    return kind, is_right
+    found = {key: first.get(key) for key in expected}
+    assert found == expected, (kind, expected, [finding["message"] for finding in findings])
 
 
 class Skip(nn.Sequential):
@@ -422,57 +433,52 @@ def flipping_a_bit_of(weight):
     return flip
 
 
-def watch_on_ranks(job):
+on_two_replicas = on_pool(Ranks("torchrun", 2))
+
+
+@on_two_replicas
+def test_watch_names_the_rank_whose_gradient_does_not_repeat(job):
     armed, model = [], mlp()
     model[1][0].weight.register_hook(once(armed, lambda gradient: gradient * 1e5))
     [finding] = with_watch(model, arming(batches(35, job.rank), 30, armed, job.rank == 1))[:1]
     assert_fault(finding, "unrepeatable-result", step=30, ranks=[1], module="1.0.weight")
-    for train in (with_watch, with_trainer):
-        (model := mlp())[1][0].weight.register_hook(once(armed, lambda g: g * torch.nan))
-        report = fault_of(train, model, arming(batches(5, job.rank), 3, armed, job.rank == 1))
-        assert_fault(report, "unrepeatable-result", step=3, ranks=[1], module="1.0", fatal=True)
-        (model := mlp())[0][0].weight.register_hook(
-            once(armed, flipping_a_bit_of(model[3][0].bias))
-        )
-        report = fault_of(train, model, arming(batches(5, job.rank), 3, armed, job.rank == 1))
-        assert_fault(report, "replica-divergence", step=3, ranks=[1], module="3.0.bias")
-        assert "does not repeat" in report["message"]
+
+
+@on_two_replicas
+@either
+def test_a_nan_that_does_not_repeat_is_laid_on_its_rank(job, train):
+    armed, model = [], mlp()
+    model[1][0].weight.register_hook(once(armed, lambda gradient: gradient * torch.nan))
+    report = fault_of(train, model, arming(batches(5, job.rank), 3, armed, job.rank == 1))
+    assert_fault(report, "unrepeatable-result", step=3, ranks=[1], module="1.0", fatal=True)
+
+
+@on_two_replicas
+@either
+def test_a_flipped_bit_in_a_weight_is_laid_on_its_rank(job, train):
+    armed, model = [], mlp()
+    model[0][0].weight.register_hook(once(armed, flipping_a_bit_of(model[3][0].bias)))
+    report = fault_of(train, model, arming(batches(5, job.rank), 3, armed, job.rank == 1))
+    assert_fault(report, "replica-divergence", step=3, ranks=[1], module="3.0.bias")
+    assert "does not repeat" in report["message"]
+
+
+@on_two_replicas
+def test_buffers_are_compared_before_an_evaluation(job):
     trainer = make_trainer(nn.Sequential(*mlp(), Averaging(follows=True)))
     trainer.step(*vector_batch(job.rank))
     trainer.evaluate([], lambda *_: {})
     assert_fault(*trainer.findings, "buffer-divergence", step=1, module="4.centre")
+
+
+@on_two_replicas
+def test_watch_names_replicas_that_read_the_same_data(job):
     [finding] = with_watch(mlp(), batches(5) * 4)
     assert_fault(finding, "duplicate-data", phase="input", ranks=list(range(job.size)))
-    for train, count in ((with_watch, 1), (with_trainer, 0)):
-        findings = train(nn.Sequential(*mlp(), nn.Dropout()), batches(20, job.rank))
-        assert ["same dropout masks" in finding["message"] for finding in findings] == [
-            True
-        ] * count
 
 
-def campaign(stages, first, count):
-    job = hvtrain.init(stages=int(stages))
-    if job.engine == "torch" and job.stages == 1:
-        torch.distributed.is_initialized() or torch.distributed.init_process_group("gloo")
-        watch_on_ranks(job)
-    placed = Counter(
-        place_one_fault(job, seed) for seed in range(int(first), int(first) + int(count))
-    )
-    if job.rank == 0:
-        print(f"placed {sum(n for (_, is_right), n in placed.items() if is_right)} of {count}")
-
-
-@pytest.mark.timeout(1300)
-@pytest.mark.parametrize(
-    ("launcher", "ranks", "stages", "first", "count"),
-    [
-        ("torchrun", 2, 1, 0, 9),
-        pytest.param("mpi", 3, 1, 9, 91, marks=pytest.mark.exhaustive),
-        pytest.param("mpi", 4, 2, 100, 100, marks=pytest.mark.exhaustive),
-    ],
-)
-def test_seeded_faults_are_placed(launcher, ranks, stages, first, count):
-    output = launch(launcher, ranks, *on_ranks(campaign, stages, first, count), timeout=1200).output
-    placed = int(output.split("placed ")[-1].split()[0])
-    print(output)
-    assert placed >= 0.95 * count, output
+@on_two_replicas
+@pytest.mark.parametrize(("train", "expected"), [(with_watch, [True]), (with_trainer, [])])
+def test_replicas_draw_the_same_dropout_masks_only_in_the_users_own_loop(job, train, expected):
+    findings = train(nn.Sequential(*mlp(), nn.Dropout()), batches(20, job.rank))
+    assert ["same dropout masks" in finding["message"] for finding in findings] == expected

@@ -19,9 +19,11 @@ from hvtrain.faults.exceptions import is_device_error, is_out_of_memory
 from hvtrain.training.replicas import require_own_gpus
 from tests.faults import assert_fault, fault_of
 from tests.launch import ROOT, launch, on_ranks
+from tests.pool import Ranks, on_pool
 from tests.toys import WIDTH, make_trainer, mlp, vector_batch
 
 UNCHECKED = {"HVTRAIN_CHECK_STREAMS": "0"}
+on_two_replicas = on_pool(Ranks("torchrun", 2))
 
 
 class Hoard(nn.Linear):
@@ -44,13 +46,21 @@ def operations_in_a_step(tensors):
     return counter.counts
 
 
-def refuses_replicas_on_one_gpu(job):
+@on_two_replicas
+def test_checks_do_not_grow_with_the_tensors(job, monkeypatch):
+    monkeypatch.setenv("HVTRAIN_CHECK_STREAMS", "0")
+    assert operations_in_a_step(2) == operations_in_a_step(60)
+
+
+@on_two_replicas
+def test_replicas_on_one_gpu_are_refused(job):
     require_own_gpus(job.mesh, [job.mesh.world], [f"GPU-{job.rank}"])
     with pytest.raises(hvtrain.InputError, match=r"Ranks 0 and 1 must sum .* share a GPU"):
         require_own_gpus(job.mesh, [job.mesh.world], ["GPU-0"])
 
 
-def refuses_a_wrong_trial_sum(job):
+@on_two_replicas
+def test_a_wrong_trial_sum_is_refused(job):
     allreduce = job.mesh.backend.allreduce
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(job.mesh.backend, "allreduce", lambda t, *a: allreduce(t.add_(job.rank), *a))
@@ -61,12 +71,8 @@ def stuck_in_autograds_thread():
     time.sleep(3600)
 
 
-def on_two_replicas():
+def hang_in_the_backward_pass():
     job = hvtrain.init()
-    assert operations_in_a_step(2) == operations_in_a_step(60)
-    refuses_replicas_on_one_gpu(job)
-    refuses_a_wrong_trial_sum(job)
-    print("all checks passed", flush=True)
 
     def hang(*_):
         start_new_thread(stuck_in_autograds_thread, ())
@@ -78,9 +84,8 @@ def on_two_replicas():
     trainer.step(*vector_batch(0))
 
 
-def test_checks_do_not_grow_with_the_tensors_and_a_hang_shows_autograds_thread():
-    ended = launch("torchrun", 2, *on_ranks(on_two_replicas), check=False, env=UNCHECKED)
-    assert ended.output.count("all checks passed") == 2, ended.output
+def test_a_hang_shows_autograds_thread():
+    ended = launch("torchrun", 2, *on_ranks(hang_in_the_backward_pass), check=False, env=UNCHECKED)
     assert re.search(r"hang: step 1, rank 1(.|\n)*stuck_in_autograds_thread", ended.output)
 
 

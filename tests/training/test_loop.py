@@ -6,7 +6,6 @@ import os
 import pty
 import random
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +15,7 @@ from torch.nn import functional
 import hvtrain
 from hvtrain.comm.job import current_job
 from tests.faults import assert_fault, break_forward, fault_of
-from tests.launch import launch, on_ranks
+from tests.pool import Ranks, on_pool
 from tests.toys import WIDTH, Oracle, assert_close, make_trainer, mlp, sgd, vector_batch
 
 
@@ -181,15 +180,10 @@ def test_in_one_process(recipe, tmp_path):
     recipe(hvtrain.init(), tmp_path)
 
 
-def all_recipes(folder):
-    for stages in (1, 2):
-        for recipe in RECIPES:
-            recipe(hvtrain.init(stages), Path(folder, str(stages)))
-    print("all match")
-
-
-def test_on_two_replicas_and_on_two_stages(tmp_path):
-    assert launch("mpi", 2, *on_ranks(all_recipes, tmp_path)).output.count("all match") == 2
+@on_pool(Ranks("mpi", 2), Ranks("mpi", 2, stages=2))
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.__name__)
+def test_on_two_ranks(job, recipe, tmp_path):
+    recipe(job, tmp_path)
 
 
 def test_the_whole_batch_loss_sees_the_dropout_and_statistics_of_the_training_pass():

@@ -4,8 +4,6 @@ import random
 import warnings
 from contextlib import suppress
 from functools import partial
-from itertools import product
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,12 +16,12 @@ from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, TensorDataset
 
 import hvtrain
-from tests.launch import launch, on_ranks
+from tests.pool import Ranks, on_pool
 from tests.toys import WIDTH, assert_close, assert_identical, make_trainer, mlp, vector_batch
 
 DATA = TensorDataset(*vector_batch(0, 12))
 BATCHES = [vector_batch(n) for n in range(3)]
-UNCHECKED = {"HVTRAIN_CHECK_STREAMS": "0"}
+on_both_layouts = on_pool(Ranks("torchrun", 4), Ranks("torchrun", 4, stages=2))
 
 
 @pytest.fixture(autouse=True)
@@ -178,24 +176,14 @@ def test_what_a_run_has_changed_stays_changed(opt_level, again, tmp_path, caplog
     assert [message for message in caplog.messages if "float16" not in message] == []
 
 
-def across_layouts(folder):
-    """Every replica has the same batches, so all layouts train alike."""
-    names = (Path(folder) / str(number) for number in range(99))
-    for opt_level in ("O0", "O2"):
-        run = partial(eventful_run, opt_level=opt_level)
-        for stages in (1, 2):
-            broken, layout = next(names), {"stages": stages, "shard_optimizer": True}
-            unbroken = run(next(names), stop=8, **layout)
-            run(broken, crash_at=5, **layout)
-            run(broken, stop=6, stages=stages)  # not sharded
-            assert_identical(run(broken, stop=8, **layout), unbroken)
-    for opt_level, stages in product(("O0", "O2"), (1, 2)):
-        saved, options = next(names), {"opt_level": opt_level, "shard_optimizer": True}
-        averaged_run(saved, 3, stages, **options)
-        moved = averaged_run(saved, 6, 3 - stages, **options)
-        unbroken = averaged_run(None, 6, 3 - stages, opt_level=opt_level)
-        assert_close(moved, unbroken, tolerance=1e-5 if opt_level == "O0" else 2e-3)
-    reshaped_buffers(next(names), stages=2)
+@on_both_layouts
+@pytest.mark.parametrize("opt_level", ["O0", "O2"])
+def test_checkpoints_move_between_sharded_and_whole_optimizers(job, opt_level, tmp_path):
+    run = partial(eventful_run, opt_level=opt_level, stages=job.stages)
+    unbroken = run(tmp_path / "unbroken", stop=8, shard_optimizer=True)
+    run(tmp_path / "broken", crash_at=5, shard_optimizer=True)
+    run(tmp_path / "broken", stop=6)
+    assert_identical(run(tmp_path / "broken", stop=8, shard_optimizer=True), unbroken)
 
 
 def averaged_run(folder, steps, stages, **options):
@@ -211,8 +199,16 @@ def averaged_run(folder, steps, stages, **options):
     return pipe.state_dict() | {f"ema.{k}": v for k, v in ema.state_dict().items() if not v.is_meta}
 
 
-def test_checkpoints_move_between_sharded_and_whole_optimizers_and_between_layouts(tmp_path):
-    launch("torchrun", 4, *on_ranks(across_layouts, tmp_path), env=UNCHECKED)
+@on_both_layouts
+@pytest.mark.parametrize("opt_level", ["O0", "O2"])
+def test_checkpoints_move_between_layouts(job, opt_level, tmp_path):
+    """Every replica has the same batches, so all layouts train alike."""
+    other = 3 - job.stages
+    options = {"opt_level": opt_level, "shard_optimizer": True}
+    averaged_run(tmp_path, 3, job.stages, **options)
+    moved = averaged_run(tmp_path, 6, other, **options)
+    unbroken = averaged_run(None, 6, other, opt_level=opt_level)
+    assert_close(moved, unbroken, tolerance=1e-5 if opt_level == "O0" else 2e-3)
 
 
 class Remembers(nn.Module):
@@ -225,9 +221,7 @@ class Remembers(nn.Module):
         return x * self.seen.mean()
 
 
-def reshaped_buffers(folder, stages=1):
-    hvtrain.init(stages)
-
+def reshaped_buffers(folder):
     def run(folder, steps):
         (model := mlp(2)).qconfig = quantization.get_default_qat_qconfig("x86")
         with warnings.catch_warnings(action="ignore"):
@@ -242,6 +236,11 @@ def reshaped_buffers(folder, stages=1):
 
 
 def test_buffers_that_change_shape_resume(tmp_path):
+    reshaped_buffers(tmp_path)
+
+
+@on_pool(Ranks("torchrun", 4, stages=2))
+def test_buffers_that_change_shape_resume_on_ranks(job, tmp_path):
     reshaped_buffers(tmp_path)
 
 

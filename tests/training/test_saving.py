@@ -1,12 +1,13 @@
 """Saving costs little, and whatever is loaded has been checked."""
 
+import logging
 import os
 import resource
-import signal
 import threading
 import time
 import weakref
 from contextlib import suppress
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import numpy as np
@@ -99,9 +100,11 @@ def test_training_goes_on_while_a_slow_disk_takes_the_snapshot(tmp_path, monkeyp
 
 
 def one_rank_cannot_write(folder):
+    """Returns what this rank has logged."""
     job = hvtrain.init()
+    log = BufferingHandler(capacity=100)  # the limit on files would also cut the output short
+    logging.getLogger("hvtrain").addHandler(log)
     trainer = make_trainer(mlp(), output_dir=folder, save_every=2, shard_optimizer=True)
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def limit_files(rank):
@@ -116,11 +119,12 @@ def one_rank_cannot_write(folder):
     assert not any(Path(folder).glob("checkpoints/*"))
     trainer.fit(BATCHES, 9)
     assert sorted(path.name[-1] for path in Path(folder).glob("checkpoints/*")) == ["8", "9"]
+    return [record.getMessage() for record in log.buffer]
 
 
-def test_a_write_that_fails_on_one_rank_fails_on_all_and_leaves_nothing(tmp_path):
-    output = launch("mpi", 2, *on_ranks(one_rank_cannot_write, tmp_path)).output
-    assert output.count("could not save") >= 2
+def test_a_write_that_fails_on_one_rank_fails_on_all_and_leaves_nothing(pool, tmp_path):
+    warnings = pool("mpi", 2).run(one_rank_cannot_write, tmp_path)
+    assert sum("could not save" in message for own in warnings for message in own) >= 2
 
 
 def test_frozen_weights_are_written_again_only_when_they_change(tmp_path):

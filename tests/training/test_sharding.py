@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import hvtrain
-from tests.launch import launch, on_ranks
+from tests.pool import Ranks, on_pool
 from tests.toys import (
     LanguageModel,
     assert_close,
@@ -26,7 +26,9 @@ def state_size(trainer):
     return sum(state[key].numel() for state in states for key in ("exp_avg", "exp_avg_sq"))
 
 
-def matches_an_unsharded_run(job, level):
+@on_pool(Ranks("mpi", 3), Ranks("torchrun", 4, stages=2))
+@pytest.mark.parametrize("level", ["O0", "O1", "O2", "O3", "bf16"])
+def test_it_matches_an_unsharded_run(job, level):
     def train(sharded):
         options = {"opt_level": level, "grad_norm": 1.0, "shard_optimizer": sharded}
         options |= {"loss_scale": 16} if level in ("O1", "O2") else {}
@@ -54,7 +56,8 @@ class Lopsided(nn.Module):
         return (self.rare(x) if rare else x) @ self.table.T @ self.table * self.gain / 1000
 
 
-def shares_are_even(job):
+@on_pool(Ranks("mpi", 3))
+def test_shares_are_even(job):
     trainers = [
         make_trainer(Lopsided(), pipeline={"devices": ["cpu"]}, optimizer=adamw, shard_optimizer=s)
         for s in (False, True)
@@ -66,23 +69,6 @@ def shares_are_even(job):
     assert_close(*(trainer.pipe.state_dict() for trainer in trainers))
     sizes = job.gather(state_size(trainers[1]))
     assert max(sizes) < 1.01 * min(sizes)
-
-
-def shard(stages):
-    job = hvtrain.init(stages=int(stages))
-    for level in ("O0", "O1", "O2", "O3", "bf16"):
-        matches_an_unsharded_run(job, level)
-    if job.stages == 1:
-        shares_are_even(job)
-    print("all match")
-
-
-@pytest.mark.parametrize(
-    ("launcher", "ranks", "stages"),
-    [("mpi", 3, 1), pytest.param("torchrun", 4, 2, marks=pytest.mark.exhaustive)],
-)
-def test_every_opt_level(launcher, ranks, stages):
-    assert launch(launcher, ranks, *on_ranks(shard, stages)).output.count("all match") == ranks
 
 
 def test_an_optimizer_that_uses_whole_tensors_is_refused_by_name():

@@ -1,7 +1,4 @@
-"""Results that the original UNITER computed, and the same cases run here.
-
-As a script under a launcher, it checks every case with one rank per stage.
-"""
+"""Results that the original UNITER computed, and the same cases run here."""
 
 import json
 import os
@@ -119,12 +116,3 @@ class Case:
 
 def _unmasked(tokens, labels):
     return [token if label == -1 else label for token, label in zip(tokens, labels, strict=True)]
-
-
-if __name__ == "__main__":
-    job = hvtrain.init(stages=3)
-    for name in CASES:
-        case = Case(name)
-        owned = job.gather([name for name, _ in case.check_through().named_parameters()])
-        assert {name for names in owned for name in names} == set(case.spec["grad_norms"])
-        print(f"{name} matches on stage {job.stage}")

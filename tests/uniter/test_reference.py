@@ -18,8 +18,7 @@ from hvtrain.uniter.data.loader import Update
 from hvtrain.uniter.data.prefetch import as_tensors
 from hvtrain.uniter.data.source import Draw
 from hvtrain.uniter.optim import learning_rate
-from tests.launch import launch
-from tests.uniter import reference
+from tests.pool import Ranks, on_pool
 from tests.uniter.reference import CASES, REFERENCE, ROOT, Case, needs_reference, task_of
 
 pytestmark = needs_reference
@@ -76,9 +75,13 @@ def test_scores_loss_and_gradients_are_the_originals(name, stages):
     assert {name for name, _ in pipe.named_parameters()} == set(case.spec["grad_norms"])
 
 
-def test_every_case_matches_with_one_rank_per_stage():
-    ended = launch("mpi", 3, reference.__file__, env={"HVTRAIN_CHECK_STREAMS": "0"})
-    assert ended.output.count("matches on stage") == 3 * len(CASES)
+@on_pool(Ranks("mpi", 3, stages=3))
+@pytest.mark.parametrize("name", CASES)
+def test_they_are_the_originals_with_one_rank_per_stage(job, name, monkeypatch):
+    monkeypatch.setenv("HVTRAIN_CHECK_STREAMS", "0")
+    case = Case(name)
+    owned = job.gather([name for name, _ in case.check_through().named_parameters()])
+    assert {name for names in owned for name in names} == set(case.spec["grad_norms"])
 
 
 def test_transport_distances_are_the_originals():

@@ -4,6 +4,7 @@ import math
 import pickle
 import re
 import shutil
+from functools import cache
 from pathlib import Path
 
 import lmdb
@@ -20,12 +21,13 @@ from hvtrain.uniter.commands.run_folder import RunFolder
 from hvtrain.uniter.commands.train import train
 from hvtrain.uniter.config.inference import load_inference
 from hvtrain.uniter.config.loading import load_options
+from hvtrain.uniter.logs import log_to_terminal
 from hvtrain.uniter.model.network import PooledHead
+from tests.faults import unchecked
 from tests.launch import launch, on_ranks
 from tests.toys import assert_identical
 from tests.uniter.small_data import IMAGES, TEXTS, VARIANTS, dump, options_of, task_of
 
-TRAIN_ALL = Path(__file__).with_name("train_all.py")
 UNCHECKED = {"HVTRAIN_CHECK_STREAMS": "0"}
 ALL_IDS = {str(n) for n in range(TEXTS)}
 
@@ -41,27 +43,44 @@ def last_validation(run):
     return {name: value for name, value in scalars.items() if "ex_per_s" not in name}
 
 
-def train_all(data, runs, launcher, ranks, *flags):
-    return launch(launcher, ranks, TRAIN_ALL, data, runs, *flags, env=UNCHECKED)
+def train_and_predict(data, variant, folder, **flags):
+    flags |= {"pipeline_stages": 2}
+    options = options_of(data, variant, output_dir=str(folder), dropout=0, **flags)
+    with unchecked():
+        train(options)
+        if not variant.startswith("pretrain"):
+            request = {"txt_db": options.val_txt_db, "img_db": options.val_img_db, "n_workers": 0}
+            request |= {"checkpoint": "best" if options.task == "re" else "3", "save_logits": True}
+            infer(load_inference(request | flags | {"output_dir": options.output_dir}))
+
+
+def train_and_predict_aloud(*arguments, **flags):
+    log_to_terminal()
+    train_and_predict(*arguments, **flags)
 
 
 @pytest.fixture(scope="module")
-def runs(data, tmp_path_factory):
-    """Every task, as two replicas of two stages."""
-    folder = tmp_path_factory.mktemp("runs")
-    train_all(data, folder, "mpi", 2, "--pipeline_stages", 2)
-    return folder
+def runs(data, pool, tmp_path_factory):
+    """`runs(variant)` is the folder of that task's run, as two replicas of two stages."""
+
+    @cache
+    def run(variant):
+        folder = tmp_path_factory.mktemp(variant)
+        pool("mpi", 2).run(train_and_predict_aloud, data, variant, folder)
+        return folder
+
+    return run
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_each_task_trains_validates_and_saves_under_horovodrun(variant, runs, data):
-    record = read(runs / variant / "log/run.json")
+    record = read(runs(variant) / "log/run.json")
     assert (record["engine"], record["replicas"], record["stages"]) == ("horovod", 2, 2)
-    scalars = last_validation(runs / variant)
+    scalars = last_validation(runs(variant))
     assert scalars
     assert all(map(math.isfinite, scalars.values()))
     initial = task_of(data, variant).build_model().state_dict()
-    saved = torch.load(min((runs / variant / "ckpt").glob("*.pt")), weights_only=True)
+    saved = torch.load(min((runs(variant) / "ckpt").glob("*.pt")), weights_only=True)
     assert saved.keys() == initial.keys()
     assert all(
         not torch.equal(saved[name], initial[name])
@@ -84,7 +103,7 @@ def test_the_files_and_scalars_have_the_originals_names(runs):
         (v, n)
         for v, names in expected.items()
         for n in names.split()
-        if not (runs / v / n).is_file()
+        if not (runs(v) / n).is_file()
     ]
     for variant, tags in {
         "vqa": "lr loss grad_norm valid/loss valid/acc valid/ex_per_s",
@@ -94,45 +113,50 @@ def test_the_files_and_scalars_have_the_originals_names(runs):
         "vcr": "valid/acc_qar valid/vcr_qa_loss",
         "pretrain": "loss/mlm_toy valid_mrc_toy/mrc_toy_acc valid_itm_toy/itm_toy_valid/ot_pos",
     }.items():
-        written = EventAccumulator(str(runs / variant / "log")).Reload().Tags()["scalars"]
+        written = EventAccumulator(str(runs(variant) / "log")).Reload().Tags()["scalars"]
         assert set(tags.split()) <= set(written)
     line = r"\d\d/\d\d/\d{4} [\d:]{8} - INFO - __main__ -   validation finished in \d+ seconds"
-    assert re.search(line, (runs / "vqa/log/log.txt").read_text())
+    assert re.search(line, (runs("vqa") / "log/log.txt").read_text())
 
 
 def test_inference_covers_every_example_and_agrees_with_validation(runs):
-    validated = read(runs / "vqa/results/results_3_rank0.json")
-    validated |= read(runs / "vqa/results/results_3_rank1.json")
-    inferred = read(runs / "vqa/results_test/results_3_all.json")
+    validated = read(runs("vqa") / "results/results_3_rank0.json")
+    validated |= read(runs("vqa") / "results/results_3_rank1.json")
+    inferred = read(runs("vqa") / "results_test/results_3_all.json")
     assert {str(result["question_id"]): result["answer"] for result in inferred} == validated
-    with np.load(runs / "vqa/results_test/logits_3_all.npz") as logits:
+    with np.load(runs("vqa") / "results_test/logits_3_all.npz") as logits:
         assert {key: f"answer {logits[key].argmax()}" for key in ALL_IDS} == validated
 
-    scores, texts, images = pickle.loads((runs / "itm/results.bin").read_bytes())
+    scores, texts, images = pickle.loads((runs("itm") / "results.bin").read_bytes())
     assert (scores.shape, set(texts), len(images)) == ((TEXTS, IMAGES), ALL_IDS, IMAGES)
-    recall = read(runs / "itm/scores.json")["r_mean"]
-    assert recall == pytest.approx(last_validation(runs / "itm")["eval/val_r_mean"])
+    recall = read(runs("itm") / "scores.json")["r_mean"]
+    assert recall == pytest.approx(last_validation(runs("itm"))["eval/val_r_mean"])
 
-    header, *rows = csv.reader((runs / "vcr/results_val/results_3_all.csv").read_text().split())
+    header, *rows = csv.reader((runs("vcr") / "results_val/results_3_all.csv").read_text().split())
     assert (len(header), header[-1]) == (21, "rationale_conditioned_on_a3_3")
     right = [np.argmax([*map(float, row[1:5])]) == int(row[0]) % 4 for row in rows]
-    assert np.mean(right) == pytest.approx(last_validation(runs / "vcr")["valid/acc_qa"])
+    assert np.mean(right) == pytest.approx(last_validation(runs("vcr"))["valid/acc_qa"])
 
-    boxes = read(runs / "re-rank/results_test/results_best_re_on_re_coco_gt_all.json")
-    best = max(v["valid/acc"] for v in read(runs / "re-rank/log/run.json")["validations"].values())
+    boxes = read(runs("re-rank") / "results_test/results_best_re_on_re_coco_gt_all.json")
+    best = max(
+        v["valid/acc"] for v in read(runs("re-rank") / "log/run.json")["validations"].values()
+    )
     assert np.mean([box["pred_box"] == box["tgt_box"] for box in boxes]) == pytest.approx(best)
 
 
-@pytest.mark.parametrize(
-    ("launcher", "ranks"), [("gloo", 2), pytest.param("mpi", 4, marks=pytest.mark.exhaustive)]
-)
-def test_one_rank_per_stage_gives_what_stages_in_one_process_give(launcher, ranks, data, tmp_path):
-    flags = ["--pipeline_stages", 2]
-    train_all(data, tmp_path / "ranks", launcher, ranks, *flags, "--pipeline_executor", "process")
-    train_all(data, tmp_path / "inside", launcher if ranks > 2 else "alone", ranks // 2, *flags)
-    for variant in VARIANTS:
-        inside = last_validation(tmp_path / "inside" / variant)
-        assert last_validation(tmp_path / "ranks" / variant) == pytest.approx(inside, 1e-3, 1e-5)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_one_rank_per_stage_gives_what_stages_in_one_process_give(variant, pool, data, tmp_path):
+    apart, inside = tmp_path / "apart", tmp_path / "inside"
+    pool("gloo", 2).run(train_and_predict_aloud, data, variant, apart, pipeline_executor="process")
+    train_and_predict(data, variant, inside)
+    assert last_validation(apart) == pytest.approx(last_validation(inside), 1e-3, 1e-5)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_so_do_two_replicas_with_one_rank_per_stage(variant, runs, pool, data, tmp_path):
+    pool("mpi", 4).run(train_and_predict, data, variant, tmp_path, pipeline_executor="process")
+    assert last_validation(tmp_path) == pytest.approx(last_validation(runs(variant)), 1e-3, 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +202,7 @@ def test_a_run_that_began_in_the_meantime_keeps_its_settings(data, tmp_path):
 
 def test_inference_takes_unlabelled_data_and_names_the_saved_steps(runs, data, tmp_path):
     flags = {"txt_db": str(data / "unlabelled_nlvr2.db"), "img_db": str(data / "images")}
-    flags |= {"train_dir": str(runs / "nlvr2-paired"), "output_dir": str(tmp_path), "fp16": True}
+    flags |= {"train_dir": str(runs("nlvr2-paired")), "output_dir": str(tmp_path), "fp16": True}
     with pytest.raises(InputError, match=r"'4' is neither .* \(it has: 3\)"):
         load_inference(flags | {"ckpt": "4"})
     assert infer(load_inference(flags | {"ckpt": "3", "n_workers": 1})) == [{}]
@@ -189,7 +213,11 @@ def test_inference_takes_unlabelled_data_and_names_the_saved_steps(runs, data, t
 
 def test_zero_shot_retrieval_needs_no_run_and_spares_a_users_config(runs, data, tmp_path):
     flags = {"txt_db": str(data / "captions.db"), "img_db": str(data / "images"), "n_workers": 0}
-    flags |= {"checkpoint": str(runs / "pretrain/ckpt/model_step_12.pt"), "max_bb": 5, "min_bb": 2}
+    flags |= {
+        "checkpoint": str(runs("pretrain") / "ckpt/model_step_12.pt"),
+        "max_bb": 5,
+        "min_bb": 2,
+    }
     flags |= {"model_config": str(data / "model.json"), "output_dir": str(tmp_path)}
     mine = dump(tmp_path / "config.json", "mine")
     with pytest.raises(InputError, match="would replace"):

@@ -1,4 +1,4 @@
-"""`watch` around Horovod's and DDP's own loops. One job runs many checks: starting it is slow."""
+"""`watch` around Horovod's and DDP's own loops."""
 
 import copy
 import json
@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import hvtrain
 from tests.launch import launch, on_ranks
+from tests.pool import JOINED_BY_THE_USER, Ranks, on_pool
 from tests.toys import assert_identical, mlp, sgd, vector_batch
 from tests.watching.loops import (
     Apply,
@@ -31,6 +32,11 @@ LAUNCHERS = [
     "mpi",
     *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("torchrun", "gloo")),
 ]
+on_replicas = on_pool(
+    Ranks("mpi", 3, env=JOINED_BY_THE_USER),
+    Ranks("torchrun", 2, env=JOINED_BY_THE_USER),
+    Ranks("gloo", 2, env=JOINED_BY_THE_USER, exhaustive=True),
+)
 
 
 def join_as_a_user_would():
@@ -78,7 +84,9 @@ def scaled_loop(model, optimizer, rank, count=1, watched=False):
     assert 2**14 < scaler.get_scale() <= 2**21
 
 
-def check_healthy_loops(rank):
+@on_replicas
+def test_healthy_loops_keep_their_bits(job):
+    rank = job.rank
     ends = []
     for watched in (False, True):
         model, optimizer = distribute(mlp(seed=rank).append(torch.nn.BatchNorm1d(8)), count=2)
@@ -93,19 +101,35 @@ def check_healthy_loops(rank):
     assert_identical(*ends)
 
 
-def check_numerical_faults(rank, folder):
+@on_replicas
+@pytest.mark.parametrize(
+    ("trap", "phase"), [(log_of_negative, "forward"), (root_of_zero, "backward")]
+)
+def test_a_nan_is_traced_to_its_rank_and_module(job, trap, phase):
+    rank = job.rank
     marked = (2, 1) if rank == 1 else None
-    for trap, phase in ((log_of_negative, "forward"), (root_of_zero, "backward")):
-        report = shared_fault(trapped(trap), count=2, rank=rank, marked=marked)
-        assert_report(report, f"nonfinite-{phase}", step=2, ranks=[1], microbatch=1, module="2.2")
+    report = shared_fault(trapped(trap), count=2, rank=rank, marked=marked)
+    assert_report(report, f"nonfinite-{phase}", step=2, ranks=[1], microbatch=1, module="2.2")
+
+
+@on_replicas
+def test_a_bad_input_is_saved_by_its_rank(job, tmp_path):
+    rank = job.rank
 
     def data(step, count):
         for inputs, target in batches(step, count, rank):
             inputs[2, 2] = torch.nan if (rank, step) == (1, 3) else 0
             yield inputs, target
 
-    report = shared_fault(mlp(), data=data, output_dir=folder)
+    report = shared_fault(mlp(), data=data, output_dir=tmp_path)
     assert_report(report, "bad-input", step=3, ranks=[1], module=None)
+    names = sorted(path.name for path in (tmp_path / "faults").iterdir())
+    assert names == ["step-00000003-bad-input.json", "step-00000003-rank-1.batch.pt"], names
+
+
+@on_replicas
+def test_a_nan_is_told_from_an_overflow_of_the_scaled_loss(job):
+    rank = job.rank
     model = mlp().append(Apply(root_of_zero if rank == 1 else torch.clone))
     report = shared_fault(model, scaled_loop, rank=rank)
     assert_report(report, "nonfinite-backward", step=3, ranks=[1], module="4")
@@ -127,32 +151,54 @@ def last_micro_batch_unreduced(model, optimizer, count, rank):
         getattr(optimizer, "_handles", {}).clear()
 
 
-def check_replica_faults(rank, size):
-    odd = [1] if size > 2 else [0, 1]
+def odd_ones(job):
+    """Rank 1, unless there is no majority to tell it by."""
+    return [1] if job.size > 2 else [0, 1]
+
+
+@on_replicas
+def test_a_missing_broadcast_is_named(job):
+    rank = job.rank
     report = shared_fault(mlp(seed=int(rank == 1)), broadcast=False, rank=rank)
-    assert_report(report, "replica-divergence", step=0, ranks=odd, module="0.0.weight")
+    assert_report(report, "replica-divergence", step=0, ranks=odd_ones(job), module="0.0.weight")
     assert "broadcast" in report["advice"]
 
+
+@on_replicas
+def test_gradients_that_were_never_reduced_are_named(job):
+    rank = job.rank
     report = shared_fault(mlp(), last_micro_batch_unreduced, count=3, rank=rank)
     assert_report(report, "replica-divergence", step=2, module="0.0.weight")
     assert "never reduced" in report["message"]
     assert ("under no_sync()" in report["message"]) == torch.distributed.is_initialized()
+
+
+@on_replicas
+def test_replicas_are_compared_when_the_block_ends(job):
+    rank = job.rank
 
     def nudge_at_the_end(model, optimizer, count):
         train(model, optimizer, rank=rank)
         list(model.parameters())[3].data[0] += 1e-6 * (rank == 1)
 
     report = shared_fault(mlp(), nudge_at_the_end)
-    assert_report(report, "replica-divergence", step=4, ranks=odd, module="1.0.bias")
+    assert_report(report, "replica-divergence", step=4, ranks=odd_ones(job), module="1.0.bias")
     assert "settings were the same" in report["advice"]
 
+
+@on_replicas
+def test_replicas_may_differ_if_the_user_says_so(job):
+    rank = job.rank
     model = mlp(seed=rank)
     optimizer = sgd(model.parameters())
     with hvtrain.watch(model, optimizer, compare_replicas=False):
         train(model, optimizer, rank=rank)
 
 
-def check_causes_of_divergence(rank):
+@on_replicas
+def test_a_learning_rate_that_differs_is_named(job):
+    rank = job.rank
+
     def halve_one_rate(model, optimizer, count):
         train(model, optimizer, steps=2, rank=rank)
         optimizer.param_groups[0]["lr"] /= 1 + (rank == 1)
@@ -162,6 +208,11 @@ def check_causes_of_divergence(rank):
     assert_report(report, "replica-divergence", step=3)
     assert "the learning rate of parameter group 0 was 0.02 on rank" in report["message"]
     assert "but 0.01 on rank 1" in report["message"]
+
+
+@on_replicas
+def test_a_bypassed_ddp_or_a_layer_frozen_on_one_rank_is_named(job):
+    rank = job.rank
 
     def freeze_on_one(model, optimizer, count):
         train(model, optimizer, steps=2, rank=rank)
@@ -177,13 +228,20 @@ def check_causes_of_divergence(rank):
         assert_report(report, "replica-divergence", step=3, ranks=[1], module="1.0.weight")
         assert "frozen on rank 1 only" in report["message"]
 
+
+@on_replicas
+def test_a_layer_frozen_on_one_rank_from_the_start_is_refused(job):
+    rank = job.rank
     model = mlp()
     model[2].requires_grad_(rank != 1)
     with pytest.raises(hvtrain.InputError, match=r"2\.0\.weight.*rank 1 has \[8, 8\] frozen"):
         fault_in(model)
 
 
-def check_mismatches(rank):
+@on_replicas
+def test_a_skipped_batch_is_a_mismatch(job):
+    rank = job.rank
+
     def skip_a_batch(model, optimizer, count):
         for step in range(1, 6):
             inputs, target = vector_batch(step)
@@ -198,28 +256,13 @@ def check_mismatches(rank):
     assert_report(report, "collective-mismatch", step=4, ranks=[1])
     assert report["evidence"]["places"]["1"] == "optimizer.step() of step 5"
 
+
+@on_replicas
+def test_a_shorter_loop_is_a_mismatch(job):
+    rank = job.rank
     model = mlp()
     report = fault_in(model, steps=2 if rank == 1 else 3)
     assert_report(report, "collective-mismatch", step=3, ranks=[1])
-
-
-def run_checks(folder):
-    rank = join_as_a_user_would()
-    check_healthy_loops(rank)
-    check_numerical_faults(rank, folder)
-    check_replica_faults(rank, hvtrain.init().size)
-    check_causes_of_divergence(rank)
-    check_mismatches(rank)
-
-
-@pytest.mark.parametrize(
-    ("launcher", "ranks"),
-    [("mpi", 3), ("torchrun", 2), pytest.param("gloo", 2, marks=pytest.mark.exhaustive)],
-)
-def test_every_rank_gets_the_same_verdict(launcher, ranks, tmp_path):
-    launch(launcher, ranks, *on_ranks(run_checks, tmp_path))
-    names = sorted(path.name for path in (tmp_path / "faults").iterdir())
-    assert names == ["step-00000003-bad-input.json", "step-00000003-rank-1.batch.pt"]
 
 
 def run_out_of_memory():
@@ -247,7 +290,6 @@ def meet_accident(accident, folder, victim):
 
     def sleepy_loader(step, count):
         if (rank, step) == (int(victim), 3) and accident in ACCIDENTS:
-            time.sleep(0.6)  # so that a heartbeat has carried this position
             ACCIDENTS[accident][0]()
         return batches(step, count, rank)
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import hvtrain
 from hvtrain.watching import passes
-from tests.launch import launch, on_ranks
+from tests.pool import JOINED_BY_THE_USER, Ranks, on_pool
 from tests.toys import WIDTH, assert_identical, mlp, sgd, vector_batch
 from tests.watching.loops import (
     Apply,
@@ -24,6 +24,8 @@ from tests.watching.loops import (
     train,
     trapped,
 )
+
+on_two_ranks = on_pool(Ranks("torchrun", 2, env=JOINED_BY_THE_USER))
 
 
 def sharded(model, dtype=None):
@@ -60,58 +62,66 @@ def scaled(model, optimizer, rank):
     assert 2**14 < scaler.get_scale() <= 2**21  # so there was a replay, and then an update
 
 
-def check_healthy_loops(rank):
-    for loop, dtype in ((accumulate, None), (accumulate, torch.bfloat16), (scaled, torch.float16)):
-        ends = []
-        for watched in (False, True):
-            model = sharded(mlp(), dtype)
-            optimizer = sgd(model.parameters())
-            with hvtrain.watch(model, optimizer) if watched else nullcontext():
-                loop(model, optimizer, rank)
-            ends.append({name: value.to_local() for name, value in model.state_dict().items()})
-        assert_identical(*ends)
+@on_two_ranks
+@pytest.mark.parametrize(
+    ("loop", "dtype"),
+    [(accumulate, None), (accumulate, torch.bfloat16), (scaled, torch.float16)],
+    ids=["float32", "bfloat16", "float16"],
+)
+def test_a_healthy_run_keeps_its_bits(job, loop, dtype):
+    ends = []
+    for watched in (False, True):
+        model = sharded(mlp(), dtype)
+        optimizer = sgd(model.parameters())
+        with hvtrain.watch(model, optimizer) if watched else nullcontext():
+            loop(model, optimizer, job.rank)
+        ends.append({name: value.to_local() for name, value in model.state_dict().items()})
+    assert_identical(*ends)
 
 
-def check_faults(rank):
-    for trap, phase in ((log_of_negative, "forward"), (root_of_zero, "backward")):
-        for index, dtype in enumerate((None, torch.bfloat16)):
-            model, marked = sharded(trapped(trap), dtype), (2, index) if rank == 1 else None
-            report = fault_in(model, accumulate, rank=rank, marked=marked)
-            where = {"step": 2, "ranks": [1], "microbatch": index, "module": "2.2"}
-            assert_report(report, f"nonfinite-{phase}", **where)
-            assert all(p.to_local().isfinite().all() for p in model.parameters())
+@on_two_ranks
+@pytest.mark.parametrize(("microbatch", "dtype"), [(0, None), (1, torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("trap", "phase"), [(log_of_negative, "forward"), (root_of_zero, "backward")]
+)
+def test_a_nan_is_traced_to_its_rank_and_module(job, trap, phase, microbatch, dtype):
+    model = sharded(trapped(trap), dtype)
+    marked = (2, microbatch) if job.rank == 1 else None
+    report = fault_in(model, accumulate, rank=job.rank, marked=marked)
+    where = {"step": 2, "ranks": [1], "microbatch": microbatch, "module": "2.2"}
+    assert_report(report, f"nonfinite-{phase}", **where)
+    assert all(p.to_local().isfinite().all() for p in model.parameters())
 
+
+@on_two_ranks
+def test_a_nan_is_traced_to_the_loss_function(job):
     def loss_fn(output, _):
-        return (root_of_zero(output) if rank == 1 else output).mean()
+        return (root_of_zero(output) if job.rank == 1 else output).mean()
 
-    report = fault_in(sharded(mlp()), rank=rank, loss_fn=loss_fn)
+    report = fault_in(sharded(mlp()), rank=job.rank, loss_fn=loss_fn)
     assert_report(report, "nonfinite-backward", ranks=[1], module=None)
     assert "loss function" in report["advice"]
 
+
+@on_two_ranks
+def test_a_nan_is_traced_to_one_ranks_slice_of_the_update(job):
     model = sharded(mlp())
     optimizer = sgd(model.parameters())
-    optimizer.register_step_post_hook(lambda *_: model[1][0].bias.data.to_local().div_(1 - rank))
-    report = fault_in(model, optimizer=optimizer, rank=rank)
+    divisor = 1 - job.rank
+    optimizer.register_step_post_hook(lambda *_: model[1][0].bias.data.to_local().div_(divisor))
+    report = fault_in(model, optimizer=optimizer, rank=job.rank)
     assert_report(report, "nonfinite-update", step=1, ranks=[1], module="1.0.bias")
 
 
-def check_ranks_that_kept_different_passes(rank):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(passes, "PASSES_KEPT", 1 + rank)
-        report = fault_in(sharded(mlp().append(Apply(root_of_zero))), train, count=3, rank=rank)
+@on_two_ranks
+def test_ranks_that_kept_different_passes_agree(job, monkeypatch):
+    monkeypatch.setattr(passes, "PASSES_KEPT", 1 + job.rank)
+    report = fault_in(sharded(mlp().append(Apply(root_of_zero))), train, count=3, rank=job.rank)
     assert_report(report, "nonfinite-backward", ranks=[0, 1], microbatch=2, module="4")
 
 
-def run_checks():
-    torch.distributed.init_process_group("gloo")
-    rank = torch.distributed.get_rank()
-    check_healthy_loops(rank)
-    check_faults(rank)
-    check_ranks_that_kept_different_passes(rank)
+@on_two_ranks
+def test_a_tensor_parallel_model_is_refused(job):
     model = parallelize_module(mlp(), init_device_mesh("cpu", (2,)), {"0.0": ColwiseParallel()})
     with pytest.raises(hvtrain.InputError, match="tensor-parallel"):
         fault_in(model)
-
-
-def test_a_healthy_run_keeps_its_bits_and_a_nan_is_traced_to_its_rank_and_module():
-    launch("torchrun", 2, *on_ranks(run_checks), timeout=120)
