@@ -66,6 +66,7 @@ class RunningJob:
         loopback = {"GLOO_SOCKET_IFNAME": "lo", "OMPI_MCA_btl_tcp_if_include": "lo"}
         path = os.pathsep.join(filter(None, [str(ROOT), inherited.get("PYTHONPATH")]))
         own = {_MARK: self._mark, "PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
+        own["PYTHONDONTWRITEBYTECODE"] = ""  # or every rank would compile hvtrain again
         self.process = subprocess.Popen(
             [*launcher_command(launcher, ranks), *map(str, arguments)],
             env=inherited | loopback | own | (env or {}),

@@ -1,21 +1,33 @@
-"""Long healthy runs of different kinds of model, in which no finding may arise."""
+"""Healthy runs of different kinds of model, in which no finding may arise."""
 
 import json
+from functools import cache
 
 import pytest
 import torch
 
 import hvtrain
-from tests.launch import ROOT, launch, on_ranks
+from hvtrain.faults.findings import spike, stalled_parameter, straggler
+from tests.launch import launch
+from tests.pool import Ranks
+from tests.prose import prose
 
 zoo = pytest.importorskip("tests.zoo")
 pytestmark = pytest.mark.timeout(1900)
 STEPS = 2000
+# Past the longest window of any finding, and then long enough for a straggler to show.
+SHORT_STEPS = max(spike.WINDOW, stalled_parameter.PATIENCE) + 2 * straggler.WINDOW
+SHORT_RUNS = {("lora", "O0"), ("experts", "bf16"), ("resnet", "O2")}
+
+
+@cache
+def all_letters():
+    return torch.tensor(list(prose().encode())) % zoo.WORDS
 
 
 def text(seed):
-    """Padded stretches of the manual, by letters."""
-    letters = torch.tensor(list((ROOT / "docs/architecture.md").read_bytes())) % zoo.WORDS
+    """Padded stretches of prose, by letters."""
+    letters = all_letters()
     batch, generator = zoo.tokens(seed, rows=8, length=12), torch.Generator().manual_seed(seed)
     ids = letters.unfold(0, 12, 1)[torch.randint(len(letters) - 12, (8,), generator=generator)]
     return batch | {"input_ids": ids, "labels": ids.masked_fill(batch["labels"] < 0, -100)}
@@ -52,33 +64,36 @@ MODELS = {
 }
 
 
-def train(name, level, steps):
-    (build, batch_of), job = MODELS[name], hvtrain.init()
+def cases():
+    for name in MODELS:
+        for level in ("O0", "O1", "O2", "bf16"):
+            ranks = Ranks("mpi", 2) if level == "O0" else Ranks("alone", 1)
+            case = f"{ranks}-{name}-{level}"
+            if (name, level) in SHORT_RUNS:
+                yield pytest.param(ranks, name, level, SHORT_STEPS, id=f"{case}-short")
+            yield pytest.param(ranks, name, level, STEPS, id=case, marks=pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(("job", "name", "level", "steps"), list(cases()))
+def test_no_finding_arises(job, name, level, steps, monkeypatch):
+    monkeypatch.setenv("HVTRAIN_CHECK_STREAMS", "0")
+    build, batch_of = MODELS[name]
     pipe = hvtrain.Pipeline(build(), microbatches=2 if level == "O0" else 1)
     optimizer = torch.optim.AdamW([p for p in pipe.parameters() if p.requires_grad], 2e-3)
     warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, step / 150))
     trainer, losses = hvtrain.Trainer(pipe, optimizer, None, level, 1.0, warm_up), []
-    loader = (batch_of(job.replicas * step + job.replica) for step in range(int(steps)))
-    trainer.fit(loader, int(steps), lambda result: losses.append(result.loss))
+    loader = (batch_of(job.replicas * step + job.replica) for step in range(steps))
+    trainer.fit(loader, steps, lambda result: losses.append(result.loss))
     assert sum(losses[-50:]) < sum(losses[:50])
-    assert [finding["message"] for finding in trainer.findings] == []
+    assert not trainer.findings, [finding["message"] for finding in trainer.findings]
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("level", ["O0", "O1", "O2", "bf16"])
-@pytest.mark.parametrize("name", MODELS)
-def test_no_finding_arises(name, level):
-    launcher, ranks = ("mpi", 2) if level == "O0" else ("alone", 1)
-    unchecked = {"HVTRAIN_CHECK_STREAMS": "0"}
-    launch(launcher, ranks, *on_ranks(train, name, level, STEPS), env=unchecked, timeout=1800)
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("level", ["O0", "O1", "O2", "bf16"])
-@pytest.mark.parametrize("job", ["demo", "pretrain"])
-def test_no_finding_arises_in_uniter(job, level, tmp_path):
+@pytest.mark.parametrize("task", ["demo", "pretrain"])
+def test_no_finding_arises_in_uniter(task, level, tmp_path):
     command = ["demo"]
-    if job == "pretrain":
+    if task == "pretrain":
         from tests.uniter.small_data import write_all
 
         write_all(tmp_path)
