@@ -1,5 +1,6 @@
 import inspect
 import os
+import re
 
 import pytest
 import torch
@@ -42,6 +43,21 @@ def pytest_pyfunc_call(pyfuncitem):
     limit = pyfuncitem.get_closest_marker("timeout")
     _pools.run_test(pyfuncitem.function, arguments, limit.args[0] if limit else None)
     return True
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """Gives all the tests of one pool to one worker, so that its ranks start only once."""
+    from xdist.scheduler import LoadFileScheduling
+
+    class ByPoolOrFile(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            if found := re.search(r"\b(mpi|gloo|torchrun)-(\d+)x(\d+)\b", nodeid):
+                launcher, replicas, stages = found.groups()
+                return f"{launcher}-{int(replicas) * int(stages)}"
+            return super()._split_scope(nodeid)
+
+    return ByPoolOrFile(config, log) if config.getoption("dist") == "loadfile" else None
 
 
 def pytest_sessionfinish():

@@ -104,7 +104,7 @@ def seeded_cases():
     ]
     for ranks, seeds in layouts:
         for seed in seeds:
-            marks = [pytest.mark.exhaustive] if seed >= 30 else []
+            marks = [pytest.mark.exhaustive] if seed >= 21 else []
             yield pytest.param(ranks, seed, id=f"{ranks}-{seed}", marks=marks)
 
 
