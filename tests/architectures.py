@@ -18,7 +18,7 @@ HEADS = {
     "ImageClassification": "IMAGE_CLASSIFICATION",
 }
 WORDS, PAD, START, END = 80, 0, 1, 2
-PIXELS = 32
+PIXELS = 64
 MOST_PARAMETERS = 5_000_000
 
 # The first pattern that matches the whole name of a setting gives its value.
@@ -117,4 +117,6 @@ def _shrunk(config, head):
                 settings[name] = sizes[0]
     if head == "CausalLM" and getattr(config, "is_decoder", True) is False:
         settings["is_decoder"] = True
+    if getattr(config, "is_encoder_decoder", False):
+        settings["decoder_start_token_id"] = START
     return type(config)(**settings)

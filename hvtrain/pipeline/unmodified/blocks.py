@@ -121,7 +121,7 @@ class Blocks:
 
     def run(self, block: nn.Module, arguments: Arguments, mode: Any) -> Outcome:
         """If the block is known to be sealed, `mode` is off for it."""
-        if (hooks := self.count_hooks(block)) != self._hooks.get(block):
+        if (hooks := self._count_hooks(block)) != self._hooks.get(block):
             self._trusted.pop(block, None)  # forward() itself may have added one
             self._hooks[block] = hooks
         verdict = self._trusted.get(block)
@@ -141,12 +141,16 @@ class Blocks:
             self._trusted[block] = Verdict.OPEN
         return Outcome(result, verdict, effects)
 
-    def count_hooks(self, block: nn.Module) -> int:
+    def has_hooks(self, block: nn.Module) -> bool:
+        """Other than hvtrain's own."""
+        return bool(held_by_hooks(self._parts[block]))
+
+    def _count_hooks(self, block: nn.Module) -> int:
         return sum(map(internals.count_hooks, self._parts[block]))
 
     def _examine(self, block: nn.Module, arguments: Arguments) -> Outcome:
         elsewhere = []
-        if held_by_hooks(self._parts[block]):
+        if self.has_hooks(block):
             others = (module for module in self.names if module not in self._parts[block])
             elsewhere = held_by(self.glue) + held_by_hooks(others)
         examiner = Examiner(block, elsewhere, self._self_contained)
@@ -189,7 +193,7 @@ class Blocks:
         """What may make a block leak where it did not before, such as `output_attentions=True`."""
         given = (part.inputs for part in current.microbatches if isinstance(part.inputs, Mapping))
         flags = {(key, _is_on(value)) for inputs in given for key, value in inputs.items()}
-        hooks = sum(map(self.count_hooks, self._parts))
+        hooks = sum(map(self._count_hooks, self._parts))
         modes = tuple(block.training for block in self._parts)
         return current.training, frozenset(flags), switches(self.glue), hooks, modes
 

@@ -31,7 +31,6 @@ class Nest(NamedTuple):
 class Observed(NamedTuple):
     """A block that would be sealed but for its hooks, which need not be on every rank."""
 
-    hooks: int
     end: int  # the position after its own entries
     result: Any
 

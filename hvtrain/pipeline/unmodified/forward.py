@@ -101,11 +101,8 @@ class Forward(TorchFunctionMode):
 
     def call_as_one(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """For `vmap`, within which a placeholder cannot stand in for a tensor."""
-        if (
-            torch.compiler.is_compiling()
-            or not self._is_logged
-            or not (self.reading or self._writing)
-        ):
+        is_wanted = self._is_logged and (self.reading or self._writing)
+        if torch.compiler.is_compiling() or not is_wanted:
             return function(*args, **kwargs)
         log, blocks = self.log, self._setting.blocks
         with no_function_modes():
@@ -181,8 +178,7 @@ class Forward(TorchFunctionMode):
         with no_function_modes():
             found = log.read(log.call_to_read(name, operands))
             if isinstance(found, Observed):
-                has_same_hooks = found.hooks == blocks.count_hooks(block)
-                found = Mark.RUN if has_same_hooks else log.pass_over(found)
+                found = Mark.RUN if blocks.has_hooks(block) else log.pass_over(found)
         if found is Mark.RUN:
             self.before_reading_block(block)
             log.compares_settings = not self._setting.repeats_blocks  # its counters may be ahead
@@ -219,9 +215,7 @@ class Forward(TorchFunctionMode):
                 log.rewind(position, count)
                 log.write(call, [result, effects.attributes] if effects.attributes else result)
             elif verdict is Verdict.OBSERVED:
-                observed = Observed(
-                    blocks.count_hooks(block), len(log.entries), log.describe(result)
-                )
+                observed = Observed(len(log.entries), log.describe(result))
                 log.entries[position] = Entry(call, observed)
         return result
 
@@ -247,11 +241,8 @@ class Forward(TorchFunctionMode):
                     "from a loop over a set"
                 )
             if self._writing and self._is_logged and not weight and log.number_of(tensor) is None:
-                self._edits.watch(
-                    tensor,
-                    "a tensor that no torch call of this pass has made",
-                    only_while_kept=True,
-                )
+                what = "a tensor that no torch call of this pass has made"
+                self._edits.watch(tensor, what, only_while_kept=True)
         if call in NUMPY_CALLS:
             self._exposed.add(log.number_of(operands.tensors[0]))
         elif call in GRAPH_CALLS and setting.stage:

@@ -52,14 +52,15 @@ def held_by(modules: Iterable[nn.Module]) -> list[Any]:
 def held_by_hooks(modules: Iterable[nn.Module]) -> list[Any]:
     held: list[Any] = []
     for hook in (hook for module in modules for hook in forward_hooks(module)):
+        bound: list[Any] = []
         if isinstance(hook, partial):
-            held += [hook.args, hook.keywords]
+            bound += [hook.args, hook.keywords]
             hook = hook.func
         if isinstance(hook, MethodType):
-            held.append(hook.__self__)
+            bound.append(hook.__self__)
             hook = hook.__func__
         if not _is_ours(hook):
-            held += [hook, getattr(hook, "__defaults__", None), *_named_by([hook], depth=2)]
+            held += [*bound, hook, getattr(hook, "__defaults__", None), *_named_by([hook], depth=2)]
     return held
 
 
