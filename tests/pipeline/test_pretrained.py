@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import hvtrain
-from tests.launch import ROOT, launch, on_ranks
+from tests.launch import launch, on_ranks
 from tests.pool import Ranks, on_pool
+from tests.prose import prose
 from tests.toys import assert_close, assert_identical
 
 zoo = pytest.importorskip("tests.zoo")
@@ -117,9 +119,8 @@ PRETRAINED = {
 
 
 def real_batch(name, tokenizer, number):
-    """Lines of the manual, of which T5 gets the first half and must give the second."""
-    lines = (ROOT / "docs/architecture.md").read_text().splitlines()
-    lines = [line.split() for line in lines if line[:1].isalpha() and len(line) > 40]
+    """Lines of prose, of which T5 gets the first half and must give the second."""
+    lines = [line.split() for line in textwrap.wrap(prose(), 90)]
     lines = lines[4 * number : 4 * number + 4]
 
     def encode(part):

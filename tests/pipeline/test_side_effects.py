@@ -1,6 +1,7 @@
 """What a forward pass keeps beside its tensors, and results that must not depend on layout."""
 
 import copy
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ transformers = pytest.importorskip("transformers")
 
 TWO_RANKS = Ranks("mpi", 2, stages=2)
 CLOCK = {"step": 0, "calls": 0}
+POSITION = 0
 
 
 def train(model, steps=3, **pipeline):
@@ -63,17 +65,50 @@ class Tapped(Stack):
         def tap(_module, _inputs, output):
             taps.append(output if len(taps) == 2 else None)
 
-        hooks = [layer.register_forward_hook(tap) for layer in self.layers]
-        try:
+        with ExitStack() as hooks:
+            for layer in self.layers:
+                hooks.enter_context(layer.register_forward_hook(tap))
             return super().forward(x) + taps[2]
-        finally:
-            for hook in hooks:
-                hook.remove()
+
+
+class Weighted(Stack):
+    """Hooks share a counter, and scale each layer by its position."""
+
+    def forward(self, x):
+        position = 0
+
+        def scale(_module, _inputs, output):
+            nonlocal position
+            position += 1
+            return output * position
+
+        with ExitStack() as hooks:
+            for layer in self.layers:
+                hooks.enter_context(layer.register_forward_hook(scale))
+            return super().forward(x)
+
+
+class Numbering(nn.Linear):
+    def forward(self, x):
+        global POSITION
+        POSITION += 1
+        return super().forward(x) * POSITION
+
+
+class Numbered(Stack):
+    def __init__(self):
+        super().__init__(Numbering)
+
+    def forward(self, x):
+        global POSITION
+        POSITION = 0
+        return super().forward(x)
 
 
 @on_pool(TWO_RANKS)
-def test_hooks_that_count_the_layers(job):
-    train(Tapped(), split=["layers.2"])
+@pytest.mark.parametrize("kind", [Tapped, Weighted, Numbered])
+def test_layers_that_are_counted_as_they_run(job, kind):
+    train(kind(), split=["layers.2"])
 
 
 @on_pool(TWO_RANKS)

@@ -149,16 +149,19 @@ class Blocks:
         return sum(map(internals.count_hooks, self._parts[block]))
 
     def _examine(self, block: nn.Module, arguments: Arguments) -> Outcome:
-        elsewhere = []
-        if self.has_hooks(block):
-            others = (module for module in self.names if module not in self._parts[block])
-            elsewhere = held_by(self.glue) + held_by_hooks(others)
-        examiner = Examiner(block, elsewhere, self._self_contained)
+        examiner = Examiner(block, partial(self._held_elsewhere, block), self._self_contained)
         result, verdict = examiner.examine(self.call, arguments)
         earlier = self._found.get(block, verdict)
         self._found[block] = max(verdict, earlier, key=lambda found: found.value)
         self._late_effects.pop(block, None)
         return Outcome(result, verdict)
+
+    def _held_elsewhere(self, block: nn.Module) -> list[Any]:
+        """What its hooks may share with the rest of the forward pass."""
+        if not self.has_hooks(block):
+            return []
+        own = set(self._parts[block])
+        return held_by(self.glue) + held_by_hooks(m for m in self.names if m not in own)
 
     def _before_checkpoint(self, modules: list[nn.Module], arguments: Arguments) -> Arguments:
         entries = [module for module in modules if module in self._entries]

@@ -1,7 +1,7 @@
 """Watch one call of a block, to see whether it leaves any trace beside its result."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
@@ -28,9 +28,11 @@ class Verdict(Enum):
 
 
 class Examiner(TorchFunctionMode):
-    """`elsewhere` is what the rest of the forward pass holds, which the block's hooks may edit."""
+    """`elsewhere` lists what the rest of the forward pass holds, which the block's hooks may edit."""
 
-    def __init__(self, block: nn.Module, elsewhere: Sequence[Any], self_contained: bool) -> None:
+    def __init__(
+        self, block: nn.Module, elsewhere: Callable[[], list[Any]], self_contained: bool
+    ) -> None:
         super().__init__()
         self._block, self._elsewhere, self._self_contained = block, elsewhere, self_contained
         self._made: dict[int, weakref.ref[Tensor]] = {}
@@ -42,7 +44,7 @@ class Examiner(TorchFunctionMode):
             inputs = [weakref.ref(tensor) for tensor in flatten(arguments)[0]]
             self._known |= {id(reference()) for reference in inputs}
             before = [*map(python_references, inputs)], surroundings(self._block)
-            elsewhere = state_within_reach(self._elsewhere)
+            elsewhere = state_within_reach(self._elsewhere())
         with self:
             result = call(self._block, arguments)
         with no_function_modes():
@@ -56,7 +58,7 @@ class Examiner(TorchFunctionMode):
             after = [*map(kept, inputs)], surroundings(self._block)
             if before != after or any(map(kept, self._made.values())):
                 return result, Verdict.OPEN
-            if elsewhere != state_within_reach(self._elsewhere):
+            if elsewhere != state_within_reach(self._elsewhere()):
                 return result, Verdict.OBSERVED
             return result, Verdict.SEALED
 

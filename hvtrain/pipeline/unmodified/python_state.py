@@ -64,8 +64,8 @@ def held_by_hooks(modules: Iterable[nn.Module]) -> list[Any]:
     return held
 
 
-def state_within_reach(roots: Iterable[Any]) -> list[Any]:
-    return [_own_state(value) for value in _within_reach(roots)]
+def state_within_reach(roots: list[Any]) -> list[Any]:
+    return [*(_state(root, 0) for root in roots), *map(_own_state, _within_reach(roots))]
 
 
 def containers_of(block: nn.Module) -> list[Any]:
