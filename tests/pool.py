@@ -148,9 +148,12 @@ class Pool:
         listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(str(folder / "socket"))
         listener.listen(size)
-        # A killed launcher leaves its temporary files, so they go into the folder.
-        env = {"PYTHONHASHSEED": "random", "OMPI_MCA_orte_tmpdir_base": str(folder)} | self._env
-        self._jobs = self.start_jobs(["-m", "tests.pool_rank", folder], env)
+        env = {
+            "PYTHONHASHSEED": "random",
+            "OMPI_MCA_orte_tmpdir_base": str(folder),  # a killed launcher leaves its files
+            "HOROVOD_CYCLE_TIME": "1",  # Horovod's own, since tiny models mostly wait for it
+        }
+        self._jobs = self.start_jobs(["-m", "tests.pool_rank", folder], env | self._env)
         for job in self._jobs:
             cleanup.enter_context(job)
 
