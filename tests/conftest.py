@@ -1,3 +1,4 @@
+import gc
 import inspect
 import os
 import re
@@ -25,6 +26,11 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or each full collection would walk through all of torch and transformers
 
 
 @pytest.fixture(scope="session")

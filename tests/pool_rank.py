@@ -7,6 +7,7 @@ import logging
 import os
 import pickle
 import random
+import shutil
 import signal
 import sys
 import traceback
@@ -52,7 +53,9 @@ def serve(folder):
             sys.stdout.flush()
             sys.stderr.flush()
             line.send_bytes(reply)
-    os._exit(1)  # pytest has gone, and Horovod's exit hook might wait for a peer
+    # pytest has gone without clearing up.
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)  # Horovod's exit hook might wait for a peer
 
 
 def answer(message):

@@ -23,7 +23,7 @@ def place(word):
     return job.rank, job.stage, os.getpid(), hash("text")
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", LAUNCHERS, ids=lambda launcher: str(Ranks(launcher, 2)))
 def test_the_same_ranks_serve_any_layout_and_rest_in_between(pool, launcher):
     ranks = pool(launcher, 2)
     first = ranks.run(place, "first", stages=2)
@@ -86,6 +86,14 @@ def is_gone(pid):
         return True
 
 
+def assert_ends(pid):
+    """A killed process takes a moment to give its memory back."""
+    deadline = time.monotonic() + 30
+    while not is_gone(pid):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 @pytest.mark.parametrize(
     ("launcher", "size", "how", "expected"),
     [
@@ -99,7 +107,8 @@ def test_a_failure_fails_the_test_and_ends_the_job(pool, launcher, size, how, ex
     pids = ranks.run(pid)
     with pytest.raises(pytest.fail.Exception, match=expected):
         ranks.run(go_wrong, how, timeout=1 if how == "hang" else 60)
-    assert all(map(is_gone, pids))
+    for rank in pids:
+        assert_ends(rank)
 
 
 def pid():
@@ -117,5 +126,4 @@ def test_no_rank_outlives_a_killed_pytest():
         job.wait_until(lambda: job.output().endswith("\n"))
         rank = int(job.output().split()[-1])
         job.process.kill()
-        while not is_gone(rank):
-            time.sleep(0.05)
+        assert_ends(rank)

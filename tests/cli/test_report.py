@@ -18,6 +18,7 @@ from hvtrain.faults.report import make_report, write_report
 from tests.cli.in_process import hvtrain_command
 from tests.faults import unchecked
 from tests.launch import ROOT
+from tests.pool import Ranks, on_pool
 from tests.toys import make_trainer, mlp, vector_batch
 
 MARKUP = '<img src=x onerror="document.title=1"> [red]{{ 7*7 }}\x1b[2J'
@@ -108,9 +109,11 @@ def test_a_real_fault_is_shown_where_it_was_born(run):
     assert "cost model" in events[0]["args"]["name"]
 
 
-def test_the_evidence_of_several_ranks_makes_the_same_page(pool, tmp_path):
-    pool("mpi", 3).run(train_until_a_fault, tmp_path, stages_are_ranks=True)
-    assert_shows_the_fault(tmp_path, ranks=3)
+@on_pool(Ranks("mpi", 3, stages=3))
+def test_the_evidence_of_several_ranks_makes_the_same_page(job, tmp_path):
+    train_until_a_fault(tmp_path, stages_are_ranks=True)
+    if job.rank == 0:
+        assert_shows_the_fault(tmp_path, ranks=3)
 
 
 def test_charts_plot_the_recorded_values(run):

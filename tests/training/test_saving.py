@@ -8,7 +8,6 @@ import time
 import weakref
 from contextlib import suppress
 from logging.handlers import BufferingHandler
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,6 +20,7 @@ from hvtrain import InputError
 from hvtrain.checkpoint.tensors import Deferred, Snapshot, file_pieces, values_of
 from tests.cli.in_process import hvtrain_command
 from tests.launch import launch, on_ranks
+from tests.pool import Ranks, on_pool
 from tests.toys import assert_identical, make_trainer, mlp, vector_batch
 
 BATCHES = [vector_batch(0)]
@@ -99,12 +99,11 @@ def test_training_goes_on_while_a_slow_disk_takes_the_snapshot(tmp_path, monkeyp
         assert_identical(weights_in(checkpoint(tmp_path, step)), states[step])
 
 
-def one_rank_cannot_write(folder):
-    """Returns what this rank has logged."""
-    job = hvtrain.init()
+@on_pool(Ranks("mpi", 2))
+def test_a_write_that_fails_on_one_rank_fails_on_all_and_leaves_nothing(job, tmp_path):
     log = BufferingHandler(capacity=100)  # the limit on files would also cut the output short
     logging.getLogger("hvtrain").addHandler(log)
-    trainer = make_trainer(mlp(), output_dir=folder, save_every=2, shard_optimizer=True)
+    trainer = make_trainer(mlp(), output_dir=tmp_path, save_every=2, shard_optimizer=True)
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def limit_files(rank):
@@ -116,15 +115,11 @@ def one_rank_cannot_write(folder):
             trainer.fit(BATCHES, trainer.steps_done + 3)
         limit_files(None)
     job.barrier()
-    assert not any(Path(folder).glob("checkpoints/*"))
+    assert not any(tmp_path.glob("checkpoints/*"))
     trainer.fit(BATCHES, 9)
-    assert sorted(path.name[-1] for path in Path(folder).glob("checkpoints/*")) == ["8", "9"]
-    return [record.getMessage() for record in log.buffer]
-
-
-def test_a_write_that_fails_on_one_rank_fails_on_all_and_leaves_nothing(pool, tmp_path):
-    warnings = pool("mpi", 2).run(one_rank_cannot_write, tmp_path)
-    assert sum("could not save" in message for own in warnings for message in own) >= 2
+    assert sorted(path.name[-1] for path in tmp_path.glob("checkpoints/*")) == ["8", "9"]
+    warnings = sum("could not save" in record.getMessage() for record in log.buffer)
+    assert sum(job.gather(warnings)) >= 2
 
 
 def test_frozen_weights_are_written_again_only_when_they_change(tmp_path):
