@@ -67,6 +67,14 @@ def tensor_names(structure: Structure, root: str) -> list[str]:
     return list(names.values())
 
 
+def order_by_name(structure: Structure) -> list[int]:
+    """The tensors' numbers, in an order that does not depend on that of any mapping's keys."""
+    slots = [
+        (path, leaf.number) for path, leaf in _leaves(structure, "") if isinstance(leaf, _Slot)
+    ]
+    return list(dict.fromkeys(number for _, number in sorted(slots)))
+
+
 def plain_values(structure: Structure) -> list[tuple[str, Any]]:
     """The numbers, strings and the like, each with its place."""
     leaves = ((path, leaf) for path, leaf in _leaves(structure, "") if isinstance(leaf, _Constant))

@@ -179,6 +179,29 @@ def test_a_result_that_depends_on_the_order_is_refused(prepare):
         make_trainer(Model(prepare), pipeline=pipeline).step(*vector_batch(0))
 
 
+class TwoInputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x, gain, shift):
+        self.lengths = {kind: len(kind) for kind in kinds()}
+        return self.second(self.first(x)) * gain + shift
+
+
+@on_pool(Ranks("mpi", 2, stages=2))
+def test_inputs_and_attributes_whose_keys_are_in_another_order_on_each_rank(job):
+    SHUFFLER.seed(job.rank)
+    (x, target), (gain, shift) = vector_batch(0), vector_batch(1)
+    named = [("gain", gain), ("shift", shift)]
+    inputs = {"x": x} | dict(reversed(named) if job.rank else named)
+    oracle = Oracle(model := TwoInputs())
+    trainer = make_trainer(model)
+    assert_close(trainer.step(inputs, target).loss, oracle.step((inputs, target))[0])
+    oracle.assert_same_gradients(trainer.pipe)
+
+
 class Tasks(nn.Module):
     """By parameters alone, the best cut would be between two of its heads."""
 

@@ -28,7 +28,7 @@ class Verdict(Enum):
 
 
 class Examiner(TorchFunctionMode):
-    """`elsewhere` lists what the rest of the forward pass holds, which the block's hooks may edit."""
+    """`elsewhere` lists what the rest of the forward pass holds, and hooks may edit."""
 
     def __init__(
         self, block: nn.Module, elsewhere: Callable[[], list[Any]], self_contained: bool

@@ -187,5 +187,5 @@ def _state(value: Any, depth: int = 3, *, by_identity: bool = True) -> Any:
         return (type(value).__name__, id(value) * by_identity)
     if not depth or len(value) > _LARGEST_CONTAINER or isinstance(value, set):
         return len(value)
-    items = value.values() if isinstance(value, dict) else value
+    items = [value[key] for key in sorted(value, key=str)] if isinstance(value, dict) else value
     return [_state(item, depth - 1, by_identity=by_identity) for item in items]

@@ -37,7 +37,7 @@ from hvtrain.pipeline.unmodified.forward import (
 )
 from hvtrain.pipeline.unmodified.python_state import attributes, changes
 from hvtrain.trace.observer import Crossing
-from hvtrain.tree import flatten, unflatten
+from hvtrain.tree import flatten, order_by_name, unflatten
 
 
 def replay_stages(placement: Placement, router: Router, tied: TiedWeights) -> dict[int, Stage]:
@@ -158,10 +158,13 @@ class ReplayStage(LayerStage):
         else:
             inputs = self.current.microbatches[microbatch].inputs
         tensors, structure = flatten(inputs)
-        given = forward.pass_through("the inputs", tensors)
+        order = order_by_name(structure)  # a collator may loop over a set of keys
+        given = forward.pass_through("the inputs", [tensors[number] for number in order])
         if len(given) != len(tensors):
             raise InputError("The ranks of one replica must read the same batches.")
-        return unflatten(given, structure)
+        for number, tensor in zip(order, given, strict=True):
+            tensors[number] = tensor
+        return unflatten(tensors, structure)
 
     @contextmanager
     def _earlier_blocks_kept(self, forward: Forward) -> Iterator[None]:
