@@ -6,6 +6,12 @@ from torch import Tensor
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+def has_storage(tensor: Tensor) -> bool:
+    """Sparse and nested tensors have none of their own, nor has one that `torch.func` wraps."""
+    is_wrapped = torch.func.debug_unwrap(tensor, recurse=False) is not tensor
+    return tensor.layout is torch.strided and not (is_wrapped or tensor.is_nested)
+
+
 def is_dense(tensor: Tensor) -> bool:
     """Whether it fills a block of memory, in any order. A copy then has the same strides."""
     return tensor.is_contiguous() or (

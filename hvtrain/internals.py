@@ -19,6 +19,8 @@ from torch._C import _are_functorch_transforms_active as inside_functorch
 from torch._C import _current_autograd_node as current_node
 from torch._C import _DisableTorchDispatch as no_dispatch
 from torch._C import _is_fwd_grad_enabled, _len_torch_dispatch_stack
+from torch._C import _swap_tensor_impl as swap_contents
+from torch._functorch import apis as functorch_apis
 from torch.autograd import _get_sequence_nr as next_node_number
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.batchnorm import _NormBase as NormWithStatistics
@@ -42,6 +44,7 @@ __all__ = [
     "no_dispatch",
     "no_function_modes",
     "promise_compiler",
+    "swap_contents",
     "without_top_mode",
 ]
 
@@ -86,8 +89,9 @@ def child_table(module: nn.Module) -> dict[str, Any]:
     return module._modules  # noqa: SLF001
 
 
-def count_hooks(module: nn.Module) -> int:
-    return len([*module._forward_hooks, *module._forward_pre_hooks, *module._backward_hooks])  # noqa: SLF001
+def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks  # noqa: SLF001
+    return [hook for table in tables for hook in table.values()]
 
 
 CALL_SLOT = "_compiled_call_impl"  # an attribute that, if set, is what calling the module calls
@@ -177,19 +181,4 @@ def flash_attention_forward(*arguments: Any) -> Tensor:
     return torch.ops.aten._flash_attention_forward(*arguments)[0]  # noqa: SLF001
 
 
-def swap_contents(first: Tensor, second: Tensor) -> None:
-    """Unlike `torch.utils.swap_tensors`, it allows weak references, which recurrent layers keep."""
-    torch._C._swap_tensor_impl(first, second)  # noqa: SLF001
-
-
-def has_storage(tensor: Tensor) -> bool:
-    """Sparse and nested tensors have none of their own, nor has one that `torch.func` wraps."""
-    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)  # noqa: SLF001
-    return tensor.layout is torch.strided and not (is_wrapped or tensor.is_nested)
-
-
-def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]  # noqa: SLF001
-
-
-VMAP_CALL = torch._functorch.apis, "vmap_impl"  # what a function from `torch.vmap` calls  # noqa: SLF001
+VMAP_CALL = functorch_apis, "vmap_impl"  # what a function from `torch.vmap` calls

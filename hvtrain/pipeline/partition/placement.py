@@ -89,4 +89,5 @@ def _marked(tensor: Tensor) -> Tensor:
 
 def _replace(tensor: Tensor, data: Tensor) -> None:
     """Keeps the object, so that tied weights stay tied. `.data =` cannot reach the meta device."""
+    # Not torch.utils.swap_tensors, which refuses the weak references that recurrent layers keep.
     swap_contents(tensor, data.requires_grad_(tensor.requires_grad))

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from torch import nn
 
 from hvtrain.errors import InputError
-from hvtrain.internals import child_table, count_hooks
+from hvtrain.internals import child_table, hooks_of
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)  # these have no forward pass of their own
 _CONTAINERS = (*_LISTS, nn.Sequential)
@@ -137,7 +137,7 @@ def _outermost(layer: nn.Module, own: set[nn.Module]) -> list[nn.Module]:
 def _is_plain_sequential(module: nn.Module) -> bool:
     """Running its layers one by one must be the same as calling it."""
     plain = type(module).forward is nn.Sequential.forward and "forward" not in module.__dict__
-    return plain and not count_hooks(module) and len(child_table(module)) > 0
+    return plain and not hooks_of(module) and len(child_table(module)) > 0
 
 
 def _unrolled(sequence: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:

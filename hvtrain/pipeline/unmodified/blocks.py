@@ -146,7 +146,7 @@ class Blocks:
         return bool(held_by_hooks(self._parts[block]))
 
     def _count_hooks(self, block: nn.Module) -> int:
-        return sum(map(internals.count_hooks, self._parts[block]))
+        return sum(len(internals.hooks_of(part)) for part in self._parts[block])
 
     def _examine(self, block: nn.Module, arguments: Arguments) -> Outcome:
         examiner = Examiner(block, partial(self._held_elsewhere, block), self._self_contained)

@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hvtrain.bits import as_flat, as_words
-from hvtrain.internals import has_storage
+from hvtrain.bits import as_flat, as_words, has_storage
 
 TENSOR = ...  # stands among a call's settings where an operand is
 _AS_THEY_ARE = frozenset({type(None), bool, int, bytes, torch.Size, torch.dtype})

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from hvtrain.internals import has_storage, version_of
+from hvtrain.bits import has_storage
+from hvtrain.internals import version_of
 
 
 class _Watched(NamedTuple):

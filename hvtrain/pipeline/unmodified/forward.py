@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from hvtrain.bits import has_storage
 from hvtrain.errors import InputError
-from hvtrain.internals import has_storage, no_function_modes
+from hvtrain.internals import no_function_modes
 from hvtrain.pipeline.unmodified.blocks import Blocks
 from hvtrain.pipeline.unmodified.calls import Call, Operands, name_of
 from hvtrain.pipeline.unmodified.checkpoints import require_outside_checkpoint

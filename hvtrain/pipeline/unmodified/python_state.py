@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from hvtrain.internals import CALL_SLOT, forward_hooks, version_of
+from hvtrain.internals import CALL_SLOT, hooks_of, version_of
 from hvtrain.tree import ATOMS
 
 _PYTORCHS_OWN = {*vars(nn.Module()), CALL_SLOT} - {"training"}
@@ -51,7 +51,7 @@ def held_by(modules: Iterable[nn.Module]) -> list[Any]:
 
 def held_by_hooks(modules: Iterable[nn.Module]) -> list[Any]:
     held: list[Any] = []
-    for hook in (hook for module in modules for hook in forward_hooks(module)):
+    for hook in (hook for module in modules for hook in hooks_of(module)):
         bound: list[Any] = []
         if isinstance(hook, partial):
             bound += [hook.args, hook.keywords]
