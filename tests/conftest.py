@@ -6,11 +6,13 @@ import re
 import pytest
 import torch
 
+from tests.cuda.races import collect_races, take_races
 from tests.pool import Pools, Ranks
 
 # Every simulated stream in the suite, in launched jobs too, runs under the race checker.
 os.environ.setdefault("HVTRAIN_CHECK_STREAMS", "1")
 torch.set_num_threads(1)
+collect_races()
 _pools = Pools()
 
 
@@ -31,6 +33,12 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish():
     gc.collect()
     gc.freeze()  # or each full collection would walk through all of torch and transformers
+
+
+@pytest.fixture(autouse=True)
+def no_race_on_the_cuda_stand_in():
+    yield
+    assert take_races() == []
 
 
 @pytest.fixture(scope="session")
