@@ -1,8 +1,9 @@
 """Each `backward()` of a step: its loss, what it sent into the model, and what it left behind."""
 
+import sys
 from collections import deque
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +12,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
 from hvtrain.devices.choose import device_of
+from hvtrain.devices.foreach import norms_of
+from hvtrain.devices.patching import intercepted
 from hvtrain.internals import saved_target
+from hvtrain.tree import flatten
 from hvtrain.watching.passes import PASSES_KEPT, Pass, Passes
 from hvtrain.watching.probes import Probe, gradient_norms, unobserved
 
@@ -55,7 +59,7 @@ class Backwards:
             scale is not None and direct and self._take_unscaled(entrances, losses, seeds, scale)
         )
         hooks = _collecting([] if taken else entrances, losses, seeds)
-        with hooks, self._passes.in_backward(direct) as reached:
+        with hooks, self._passes.in_backward(direct) as reached, _before_horovod() as early:
             backward()
         if entrances or bypasses:
             with unobserved():
@@ -63,7 +67,9 @@ class Backwards:
                     Probe.on(device_of(t), t.sum(dtype=torch.float64)) for t in _tensors(losses)
                 ]
                 microbatch = min((e.record.microbatch for e in entrances), default=None)
-                norms = gradient_norms(self._model.parameters())
+                parameters = list(self._model.parameters())
+                norms = gradient_norms(p for p in parameters if p.grad not in early)
+                norms += [early[p.grad] for p in parameters if p.grad in early]
             self.done.append(Backward(microbatch, reached, values, norms))
             self._passes.trim()
 
@@ -141,3 +147,25 @@ def _seed(loss: Any, seed: Tensor | None) -> Tensor:
 
 def _tensors(losses: list[Any]) -> list[Tensor]:
     return [loss for loss in losses if isinstance(loss, Tensor) and loss.numel() == 1]
+
+
+@contextmanager
+def _before_horovod() -> Iterator[dict[Tensor, Probe]]:
+    """The norm of each gradient that Horovod starts to sum, which it does in place and at once.
+
+    Read any later, a gradient might or might not hold another rank's NaN.
+    """
+    norms: dict[Tensor, Probe] = {}
+
+    def measure(start: Callable[..., Any], gradients: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with unobserved():
+            for gradient in flatten(gradients)[0]:
+                if gradient.numel():
+                    norms[gradient] = Probe.on(device_of(gradient), norms_of([gradient])[0])
+        return start(gradients, *args, **kwargs)
+
+    with ExitStack() as stack:
+        if horovod := sys.modules.get("horovod.torch.optimizer"):
+            for name in ("allreduce_async_", "grouped_allreduce_async_"):
+                stack.enter_context(intercepted(horovod, name, measure))
+        yield norms
