@@ -14,7 +14,7 @@ from hvtrain.comm.processes import is_running_here, kill_if_here
 from hvtrain.errors import InputError
 from hvtrain.faults.runs import EXIT_PREEMPTED, Run, newest_run
 
-_ACCIDENTS = ("rank-lost", "hang", "device-error")
+_ACCIDENTS = ("rank-lost", "hang", "device-error", "network-error")
 _LINGER_SECONDS = 10.0  # for ranks that outlive their launcher, to write a report
 
 
@@ -25,7 +25,7 @@ def restart(
         int, typer.Option(min=0, help="How many in a row may bring no new checkpoint.")
     ] = 3,
 ) -> None:
-    """Run a job, and again after a lost rank, a hang, a device error or a pre-emption."""
+    """Run a job, and again after a lost rank, a hang, a device or network error, or pre-emption."""
     job, in_vain = _Job(folder, command), 0
     signal.signal(signal.SIGTERM, job.pass_on)
     signal.signal(signal.SIGINT, job.note)  # the terminal sends it to the launcher too

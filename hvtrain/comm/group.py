@@ -46,6 +46,8 @@ class Group:
 
     def allgather(self, flat: Tensor) -> Tensor:
         """A matrix of every rank's equally long tensor, on its device."""
+        if flat.is_cuda:  # if this rank's own card hangs before it, the peers are not at fault
+            self._progress.issued(torch.cuda.current_stream(flat.device).record_event())
         with self._waiting("allgather"):
             rows = self._backend.allgather(flat.view(torch.uint8), self.ranks, agreed=True)
         return rows.view(flat.dtype)

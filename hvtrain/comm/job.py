@@ -16,6 +16,7 @@ from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.progress import Progress
 from hvtrain.devices.choose import share_of_gpus
 from hvtrain.errors import InputError, require_count, require_timeout
+from hvtrain.internals import has_context
 
 _MPI_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
@@ -139,5 +140,10 @@ def _share_the_host(backend: Backend) -> None:
         torch.set_num_threads(min(fair, torch.get_num_threads()))
     # Otherwise every rank's first pinned buffer opens a context on GPU 0.
     gpus = share_of_gpus(torch.cuda.device_count(), backend.local_rank, backend.local_size)
-    if gpus and not torch.cuda.is_initialized():
+    if gpus and not _has_chosen_a_gpu():
         torch.cuda.set_device(gpus[0])
+
+
+def _has_chosen_a_gpu() -> bool:
+    """A mere question, such as whether bfloat16 is supported, starts CUDA but opens no context."""
+    return torch.cuda.is_initialized() and has_context(torch.cuda.current_device())

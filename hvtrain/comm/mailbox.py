@@ -6,14 +6,13 @@ message so far, so a receive is posted before its message is sent. A longer one 
 
 import struct
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hvtrain.comm.backends.base import Line, Wait
-from hvtrain.comm.progress import Progress
+from hvtrain.comm.progress import Progress, Waiting
 
 ALIGNMENT = 16
 _HEADER = struct.Struct("<8q")
@@ -72,7 +71,7 @@ class Mailbox:
     def remaining(self) -> int:
         return self._messages - self._next
 
-    def waiting(self, call: str) -> AbstractContextManager[None]:
+    def waiting(self, call: str) -> Waiting:
         return self._progress.waiting(call, (self.peer,))
 
     def compose(self, description: bytes, payload_bytes: int = 0) -> Message:

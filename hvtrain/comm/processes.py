@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import sys
+import threading
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -81,13 +82,25 @@ def kill_if_here(identity: Identity | None, number: int = signal.SIGKILL) -> boo
 
 
 def delay_aborts() -> None:
-    """Give the training thread six seconds to report a device error that another thread has met.
+    """Give this rank six seconds to report a device or network error that another thread has met.
 
     Horovod's and NCCL's threads abort the process on one. As a handler, C's `sleep` is given the
     signal's number, which is 6, and when it returns the abort goes on.
     """
     libc = ctypes.CDLL(None)
     libc.signal(signal.SIGABRT.value, libc.sleep)
+
+
+def is_aborting() -> bool:
+    """Whether a thread is in that delay, during which it blocks this one signal more than usual."""
+    abort = 1 << (signal.SIGABRT - 1)
+    masks = {}
+    for status in Path("/proc/self/task").glob("*/status"):
+        with contextlib.suppress(OSError):  # the thread has ended
+            if blocked := re.search(r"SigBlk:\s*(\w+)", status.read_text(errors="replace")):
+                masks[int(status.parent.name)] = int(blocked[1], 16)
+    usual = masks.get(threading.get_native_id(), abort)
+    return not usual & abort and usual | abort in masks.values()
 
 
 def exit_now(code: int) -> NoReturn:

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from hvtrain.comm.backends.base import Ranks
@@ -11,13 +11,19 @@ from hvtrain.comm.board import Board
 from hvtrain.comm.polling import raise_if_ended
 from hvtrain.devices.base import Event
 
-_FOR_NO_ONE = nullcontext()
-
 
 class Position(NamedTuple):
     phase: str
     stage: int | None = None
     microbatch: int | None = None
+
+
+class Issued(NamedTuple):
+    """Work that a device has been given."""
+
+    position: Position
+    event: Event  # which follows it
+    waiting: "Waiting | None"  # if it needs a peer
 
 
 class Progress:
@@ -40,7 +46,7 @@ class Progress:
         # A device runs behind the host, and can no longer be asked once it has failed.
         self.finished: Position | None = None
         self.unfinished: Position | None = None
-        self._issued: deque[tuple[Position, Event, AbstractContextManager[None]]] = deque()
+        self._issued: deque[Issued] = deque()
 
     def at(self, phase: str, stage: int | None = None, microbatch: int | None = None) -> Position:
         self.count_time()
@@ -58,27 +64,31 @@ class Progress:
             self.seconds[self.position.phase] += now - self._counted_until
         self._counted_until = now
 
-    def issued(self, event: Event, waiting: AbstractContextManager[None] = _FOR_NO_ONE) -> None:
+    def issued(self, event: Event, waiting: "Waiting | None" = None) -> None:
         """`event` follows the work of the current position, which may be `waiting` for a peer."""
-        self._issued.append((self.position, event, waiting))
+        self._issued.append(Issued(self.position, event, waiting))
         self.follow_devices(block=False)
+
+    def backlog(self) -> tuple[Issued, ...]:
+        """What is not yet known to have finished, oldest first."""
+        return tuple(self._issued)
 
     def follow_devices(self, *, block: bool) -> None:
         while self._issued:
             self.unfinished, event, waiting = self._issued[0]
             if block:
-                with waiting:
+                with waiting or nullcontext():
                     event.synchronize()
             elif not event.query():
                 return
-            self.finished, self.unfinished = self._issued.popleft()[0], None
+            self.finished, self.unfinished = self._issued.popleft().position, None
             self.moves += 1
 
     def forget_devices(self) -> None:
         self._issued.clear()
 
-    def waiting(self, call: str, ranks: Ranks | None) -> AbstractContextManager[None]:
-        return _Waiting(self, call, ranks)
+    def waiting(self, call: str, ranks: Ranks | None) -> "Waiting":
+        return Waiting(self, call, ranks)
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -92,16 +102,19 @@ class Progress:
             self.moves += 1
 
 
-class _Waiting:
+class Waiting:
     """A class, because it is entered for every message, and a generator is slower."""
 
     def __init__(self, progress: Progress, call: str, ranks: Ranks | None) -> None:
-        self._progress, self._what = progress, (call, ranks)
+        self._progress = progress
+        self.call = call
+        self.ranks = ranks
 
     def __enter__(self) -> None:
         raise_if_ended()
         self._progress.count_time()
-        self._progress.waiting_in, self._progress.waiting_for = self._what
+        self._progress.waiting_for = self.ranks
+        self._progress.waiting_in = self.call
         self._progress.moves += 1
 
     def __exit__(self, error: object, *_: object) -> None:

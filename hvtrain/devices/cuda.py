@@ -1,14 +1,26 @@
 """The CUDA back end: an adapter with no logic of its own."""
 
+import ctypes
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hvtrain.devices.base import Device, Stream
+from hvtrain.devices.base import Device, Event, Stream
 
 _LARGEST_PINNED = 2**28  # bytes; PyTorch keeps pinned blocks for good
+_NOT_READY = 600  # cudaErrorNotReady
+
+
+def is_pending(event: Event) -> bool:
+    """For any thread to ask. Only a real card falls behind by itself."""
+    if not isinstance(event, torch.cuda.Event):
+        return False
+    # Not event.query(), which keeps the GIL: if the call hung, so would the watchdog.
+    runtime = ctypes.CDLL(None)  # PyTorch has loaded its CUDA runtime for all to see
+    runtime.cudaSetDevice(event.device.index)  # or this thread would open a context on GPU 0
+    return runtime.cudaEventQuery(ctypes.c_void_p(event.cuda_event)) == _NOT_READY
 
 
 class CudaDevice(Device):

@@ -20,6 +20,15 @@ from hvtrain.faults.report import Report, make_report, place_of
 _ALLOCATION_FAILURE = re.compile(
     "can't allocate memory|CUDA error: out of memory|_ALLOC(ATION)?_FAILED"
 )
+# What NCCL, Gloo and Horovod say when a connection fails.
+_NETWORK_FAILURE = re.compile(
+    "there was a network error|unhandled system error|NCCL communicator was aborted"
+    "|gloo/transport|Horovod has been shut down"
+)
+NETWORK_ADVICE = (
+    "Run the same command again to resume from the last checkpoint. If it recurs, run `hvtrain "
+    "doctor` under the launcher, and train with NCCL_DEBUG=WARN."
+)
 _TRACEBACK_CHARACTERS = 8000
 _LATE_ERRORS = (
     "A device reports errors late, so the traceback may show an innocent call; "
@@ -70,10 +79,16 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
+def is_network_error(error: BaseException) -> bool:
+    """A peer's death looks the same, so the watchdog must have its say first."""
+    return isinstance(error, RuntimeError) and bool(_NETWORK_FAILURE.search(str(error)))
+
+
 def ends_the_job(error: BaseException, position: Position) -> bool:
     """Whether the ranks cannot even agree on it, or an update is left half applied."""
     half_applied = position.phase == "optimizer"
-    return half_applied or is_device_error(error) or isinstance(error, ProtocolError)
+    cannot_agree = is_network_error(error) or isinstance(error, ProtocolError)
+    return half_applied or cannot_agree or is_device_error(error)
 
 
 def local_report(mesh: Mesh, error: BaseException) -> Report:
@@ -85,6 +100,8 @@ def local_report(mesh: Mesh, error: BaseException) -> Report:
     report = _error_report(step, {mesh.rank: failure})
     if is_device_error(error):
         return _device_report(mesh, report["evidence"])
+    if is_network_error(error):
+        return report | {"kind": "network-error", "advice": NETWORK_ADVICE}
     if isinstance(error, ProtocolError):
         return make_report(
             "collective-mismatch",
@@ -120,7 +137,9 @@ def _device_report(mesh: Mesh, evidence: dict[str, Any]) -> Report:
     suspect = (progress.unfinished or progress.position)._asdict()
     last = progress.finished and progress.finished._asdict()
     known = "No work is known to have finished before it."
-    if last is not None:
+    if last is not None and last["stage"] is None:
+        known = f"The last work known to have finished is in phase '{last['phase']}'."
+    elif last is not None:
         known = "The last work known to have finished is the {phase} pass of stage {stage}, "
         known = known.format(**last) + f"micro-batch {last['microbatch']}."
     return make_report(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
+from hvtrain.faults.exceptions import NETWORK_ADVICE
 from hvtrain.faults.report import Report, make_report, name_ranks
 
 DEFAULT_TIMEOUT = 600.0
@@ -97,6 +98,16 @@ def judge(
     if stall is not None and not ends:
         return stall | {"fatal": False, "advice": f"{stall['advice']} {_GOES_ON}"}
     return stall
+
+
+def abort_report(own: Peer) -> Report:
+    """For a rank that a thread of another library is about to end."""
+    rank = own.status["rank"]
+    how = "is being aborted by a library's thread, whose error is in the rank's output"
+    report = _lost({rank: own}, rank, how)
+    if own.status["waiting_in"]:
+        return report | {"kind": "network-error", "advice": NETWORK_ADVICE}
+    return report
 
 
 def _frozen_apart(peers: dict[int, Peer], now: float, parameters: Sequence[str]) -> Report | None:

@@ -23,8 +23,9 @@ from hvtrain.comm.board import Board
 from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.polling import end_waits
 from hvtrain.errors import InputError, TrainingFault, is_shared
-from hvtrain.faults.exceptions import ends_the_job, local_report
-from hvtrain.faults.liveness import DEFAULT_TIMEOUT, Peer, judge, time_limit
+from hvtrain.faults.exceptions import ends_the_job, is_network_error, local_report
+from hvtrain.faults.liveness import DEFAULT_TIMEOUT, Peer, abort_report, judge, time_limit
+from hvtrain.faults.lookout import Lookout
 from hvtrain.faults.report import Report, write_report
 from hvtrain.faults.runs import end_run
 from hvtrain.faults.termination import Termination, obey_only_the_parent
@@ -34,6 +35,8 @@ log = logging.getLogger("hvtrain")
 _BEAT_SECONDS = 0.25
 _VERDICT_SECONDS = 5.0  # how long a rank that has failed waits to hear who is at fault
 _GRACE_SECONDS = 3.0  # for the training thread to raise, and for the user's handlers to run
+_STILL_SECONDS = 0.5  # without a move, after which the watchdog looks for the cause
+_ABORT_SECONDS = 2.0  # of an abort's delay, in which a better cause may yet come to light
 EXIT_TRAINING_FAULT = 1
 
 
@@ -48,9 +51,12 @@ class Watchdog:
         self.verdict: Report | None = None
         self.termination = Termination()
         self.thread_id, self._pid = threading.get_ident(), os.getpid()
-        self._state, self._own_report = "running", None
+        self._state = "running"
+        self._own_report: Report | None = None
         self._retired = False
         self._warned_at: object = None
+        self._lookout = Lookout(mesh.progress)
+        self._aborting_since: float | None = None
         self._decided, self._published = threading.Event(), threading.Event()
         self._launchers = [] if self.alone else processes.launchers()
 
@@ -93,7 +99,7 @@ class Watchdog:
     def fail(self, report: Report, *, cut_off: bool) -> Report:
         """Tell the job of this rank's error, and return the job's verdict."""
         if cut_off:
-            self._announce("cut off")
+            self._announce("cut off", report)
             self._decided.wait(_VERDICT_SECONDS)
         if self.verdict is None:
             self._announce("failed", report)
@@ -107,7 +113,7 @@ class Watchdog:
 
     def _status(self, *, with_stack: bool) -> dict[str, Any]:
         mesh, progress = self.mesh, self.mesh.progress
-        return progress.position._asdict() | {
+        status = progress.position._asdict() | {
             "rank": mesh.rank,
             "own_stage": mesh.column if mesh.columns > 1 else None,
             "state": self._state,
@@ -127,6 +133,7 @@ class Watchdog:
             "output_dir": self.output_dir and str(self.output_dir),
             "stack": thread_stacks(self.thread_id) if with_stack else None,
         }
+        return status | self._lookout.corrections()
 
     def _run(self) -> None:
         selector = selectors.DefaultSelector()
@@ -182,7 +189,12 @@ class Watchdog:
         if not self.alone:  # a rank that this one does not hear from may be waiting
             limit = min(limit, self.given or self.timeout or limit)
         stalled = now - own.moved_at > limit / 2 and not own.status["busy"]
+        is_still = now - own.moved_at > _STILL_SECONDS
+        if is_still:
+            self._fail_before_an_abort(own, now)
         own.hear(status := self._status(with_stack=stalled), now)
+        if is_still:
+            self._lookout.look()  # the next beat has its answer
         for line in self._lines.values():
             line.send(status, droppable=status["state"] == "running")
         if status["state"] == self._state:
@@ -196,6 +208,16 @@ class Watchdog:
                 line.send(status | {"state": "terminated"})
             processes.exit_now(128 + signal.SIGTERM)
         return None
+
+    def _fail_before_an_abort(self, own: Peer, now: float) -> None:
+        """If every rank were aborted at once, none would be left to write a report."""
+        if self._state not in ("running", "cut off") or not self.training:
+            return
+        if self._aborting_since is None:
+            self._aborting_since = now if processes.is_aborting() else None
+        elif now - self._aborting_since > _ABORT_SECONDS:
+            self._own_report = self._own_report or abort_report(own)
+            self._state = "failed"
 
     def _judge(self, now: float) -> Report | None:
         """Announces what it finds, and returns it if it ends the job."""
@@ -331,7 +353,7 @@ def guard(
         if not (cut_off or ends_the_job(error, mesh.progress.position)):
             raise
         report = local_report(mesh, error)
-        cut_off = cut_off and report["kind"] == "rank-error"
+        cut_off = is_network_error(error) or (cut_off and report["kind"] == "rank-error")
         raise fail_alone(report, output_dir, cut_off=cut_off) from error
     finally:
         watchdog.training -= 1

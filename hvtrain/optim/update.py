@@ -1,6 +1,7 @@
 """Give the optimizer the reduced gradients, and let it update this rank's weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
@@ -27,23 +28,14 @@ class Update:
 
     def apply(self, factor: float, was_used: Callable[[int], bool]) -> None:
         """`factor` unscales and clips. A weight that no rank used gets no gradient."""
-        self._masters.before_update()
         self.factor = factor
-        for bucket in self.gradients.buckets:
-            flat, views = self._master_gradients.get(bucket, (bucket.flat, bucket.views))
-            if flat is not bucket.flat:
-                flat.copy_(bucket.flat)
-            if factor != 1:
-                flat.mul_(factor)
-            for weight, view in zip(bucket.weights, views, strict=True):
-                updated = self._masters.of(weight.tensor)
-                if not was_used(weight.number):
-                    weight.tensor.grad = updated.grad = None
-                elif updated is not weight.tensor:
-                    updated.grad = self._masters.part(weight.tensor, view)
-        for optimizer in self._optimizers:
-            optimizer.step()
-        self._masters.copy_to_model(w.tensor for w in self._weights if was_used(w.number))
+        with self._on_the_workers_streams():
+            self._masters.before_update()
+            for bucket in self.gradients.buckets:
+                self._hand_over(bucket, was_used)
+            for optimizer in self._optimizers:
+                optimizer.step()
+            self._masters.copy_to_model(w.tensor for w in self._weights if was_used(w.number))
 
     def clear_gradients(self) -> None:
         for weight in self._weights:
@@ -61,6 +53,30 @@ class Update:
                 for key, value in state.items():
                     if isinstance(value, Tensor) and not (value.is_cpu and key == "step"):
                         state[key] = place(value)
+
+    @contextmanager
+    def _on_the_workers_streams(self) -> Iterator[None]:
+        """The allocator gives no stream another's memory, so only here is the passes' reused."""
+        workers = {weight.worker.device: weight.worker for weight in self._weights}.values()
+        with ExitStack() as stack:
+            for worker in workers:
+                worker.enter()
+                stack.callback(worker.leave)
+                stack.enter_context(worker.active())
+            yield
+
+    def _hand_over(self, bucket: Bucket, was_used: Callable[[int], bool]) -> None:
+        flat, views = self._master_gradients.get(bucket, (bucket.flat, bucket.views))
+        if flat is not bucket.flat:
+            flat.copy_(bucket.flat)
+        if self.factor != 1:
+            flat.mul_(self.factor)
+        for weight, view in zip(bucket.weights, views, strict=True):
+            updated = self._masters.of(weight.tensor)
+            if not was_used(weight.number):
+                weight.tensor.grad = updated.grad = None
+            elif updated is not weight.tensor:
+                updated.grad = self._masters.part(weight.tensor, view)
 
 
 def _in_float32(bucket: Bucket) -> tuple[Tensor, list[Tensor]]:

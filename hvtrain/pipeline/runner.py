@@ -57,7 +57,7 @@ class Runner:
                 traceback.clear_frames(error.__traceback__)  # they hold the activations
         self._router.end((s + _SENDERS[op], s) for op, _, s, _ in program if op in _SENDERS)
         progress.at("device")
-        progress.follow_devices(block=True)
+        self._router.wait_for_devices()
         progress.at("allreduce")
         if current.gradients is not None:
             current.gradients.finish()

@@ -21,7 +21,7 @@ from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.trace.weights import Checked, is_mask
 from hvtrain.training.arguments import require_own_parameters
 from hvtrain.training.buffers import Buffers
-from hvtrain.training.replicas import try_allreduce
+from hvtrain.training.replicas import try_allreduce, warm_up
 from hvtrain.training.structure import Structure
 
 
@@ -44,6 +44,8 @@ class ModelState:
         groups = sorted(by_group, key=lambda group: group.ranks)
         if self.optimizers:
             try_allreduce(model.mesh, groups, [device.torch_device for device in self.devices])
+            for group in groups:
+                warm_up(group, by_group[group], gathers=sharded)
         for group in groups:
             group.broadcast(by_group[group], group.ranks[0])
         self.masters, mesh = MasterWeights(), model.mesh

@@ -4,14 +4,17 @@ import os
 import socket
 
 import torch
+from torch import Tensor
 
 from hvtrain.comm.group import Group
 from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.processes import delay_aborts
 from hvtrain.errors import InputError, TrainingFault, shared
 from hvtrain.faults.report import make_report
+from hvtrain.optim.buckets import BUCKET_BYTES
 
 _TRIAL_ELEMENTS = 2**16
+_WARM_UP_RATIO = 8  # from one size that is tried to the next
 
 
 def try_allreduce(mesh: Mesh, groups: list[Group], devices: list[torch.device]) -> None:
@@ -32,6 +35,26 @@ def try_allreduce(mesh: Mesh, groups: list[Group], devices: list[torch.device]) 
         raise TrainingFault(
             make_report("transfer-corrupt", message, advice, step=0, ranks=ranks, phase="set-up")
         )
+
+
+def warm_up(group: Group, weights: list[Tensor], *, gathers: bool) -> None:
+    """NCCL picks an algorithm by a collective's size, and allocates for each at its first use.
+
+    That must happen now, and not when the activations have filled the card.
+    """
+    if group.size == 1:
+        return
+    trained = [weight for weight in weights if weight.is_cuda and weight.requires_grad]
+    for device in dict.fromkeys(weight.device for weight in trained):
+        sizes = [weight.numel() for weight in trained if weight.device == device]
+        # A bucket closes with the weight that fills it, and bfloat16 may be summed as float32.
+        elements = min(sum(sizes), BUCKET_BYTES // 2 + max(sizes))
+        while elements:
+            zeros = torch.zeros(elements, device=device)
+            group.allreduce(zeros, f"hvtrain.warm-up.{elements}")()
+            if gathers:
+                group.allgather(zeros[: -(-elements // group.size)])
+            elements //= _WARM_UP_RATIO
 
 
 def require_own_gpus(mesh: Mesh, groups: list[Group], gpus: list[str]) -> None:

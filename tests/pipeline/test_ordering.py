@@ -37,6 +37,7 @@ ORDERING_CALLS = {"wait_event", "wait_stream", "record_stream", "synchronize"}
 INSTRUMENTS = {f"devices/{name}.py" for name in ("simulated", "streams", "checker", "cuda_checker")}
 BEYOND_SIMULATION = {
     "devices/cuda.py: tensor.record_stream(stream)",  # tests/gpu
+    "comm/backends/horovod.py: rows.record_stream(torch.cuda.current_stream(rows.device))",  # same
     "watching/copies.py: torch.cuda.synchronize(index)",  # tests/gpu
     "amp/optimizers.py: self._optimizer.synchronize()",  # Horovod's; test_apex_ranks.py
 }

@@ -29,6 +29,9 @@ class Line(Protocol):
     def flush(self) -> None:
         """Block until the library has done with all that was sent."""
 
+    def confirm(self) -> None:
+        """Once the device has finished: raise if a transfer only seemed to succeed."""
+
 
 class Backend:
     """As it stands, that of a lone process. Members of a group make the same calls in one order."""

@@ -72,6 +72,9 @@ class GlooLine:
         _finish(self._sends)
         self._bytes = 0
 
+    def confirm(self) -> None:
+        """A receive that fails raises."""
+
 
 def _finish(sends: list[Any]) -> None:
     while sends:

@@ -16,6 +16,8 @@ from hvtrain.comm.progress import Progress
 from hvtrain.comm.roll_call import horovod_store, roll_call
 from hvtrain.errors import InputError
 
+_MOST_WIDENED = 2  # bfloat16 tensors whose float32 copies are being summed at one time
+
 
 class HorovodBackend(Backend):
     name = "horovod"
@@ -45,6 +47,7 @@ class HorovodBackend(Backend):
         self.reduces_over_nccl, self.has_mpi = bool(hvd.nccl_built()), hvd.mpi_enabled()
         self._fuses = os.environ.get("HOROVOD_FUSION_THRESHOLD") != "0"
         self._lines: Any = None  # MPI's communicator or Gloo's group for them
+        self._widened = 0
 
     def add_group(self, ranks: Ranks) -> None:
         if ranks in self._sets:
@@ -62,22 +65,13 @@ class HorovodBackend(Backend):
                 "This Horovod was built without CUDA. Install the CUDA toolkit and run "
                 "`hvtrain install-horovod`, or launch with torchrun."
             )
-        summed = tensor.float() if tensor.dtype == torch.bfloat16 else tensor  # Horovod has none
-
-        def start() -> int:
-            own = self._sets[ranks]
-            return self._hvd.allreduce_async_(summed, name=name, op=self._hvd.Sum, process_set=own)
-
         # Horovod fuses the sums that chance to be waiting, and with three terms or more, an
         # element's place in the fused buffer decides how it is rounded. So they go one by one.
-        handle = None if self._fuses and len(ranks) > 2 else start()
-
-        def wait() -> None:
-            self._finish(start() if handle is None else handle, tensor)
-            if summed is not tensor:
-                tensor.copy_(summed)
-
-        return wait
+        must_go_alone = self._fuses and len(ranks) > 2
+        has_no_room = tensor.dtype == torch.bfloat16 and self._widened >= _MOST_WIDENED
+        if must_go_alone or has_no_room:
+            return lambda: self._start_sum(tensor, name, ranks)()
+        return self._start_sum(tensor, name, ranks)
 
     def broadcast(self, data: Tensor, root: int, ranks: Ranks) -> None:
         name = f"hvtrain.broadcast.{root}.{len(data)}"
@@ -88,7 +82,11 @@ class HorovodBackend(Backend):
         if is_plain and self.has_mpi and self._lines is not None:
             return mpi_allgather(self._lines, row)  # it need not wait for Horovod's next cycle
         name = f"hvtrain.allgather.{len(row)}"
-        return self._finish(self._hvd.allgather_async(row[None], name, self._sets[ranks]), row)
+        rows = self._finish(self._hvd.allgather_async(row[None], name, self._sets[ranks]), row)
+        if rows.is_cuda:
+            # Horovod's thread allocated them on the default stream, and would reuse their memory.
+            rows.record_stream(torch.cuda.current_stream(rows.device))
+        return rows
 
     def prepare_lines(self, open_store: Callable[[], Any]) -> None:
         if self._lines is None and self.has_mpi:
@@ -103,6 +101,21 @@ class HorovodBackend(Backend):
 
     def line(self, peer: int, tag: int) -> Line:
         return (MpiLine if self.has_mpi else GlooLine)(self._lines, peer, tag)
+
+    def _start_sum(self, tensor: Tensor, name: str, ranks: Ranks) -> Wait:
+        hvd = self._hvd
+        is_widened = tensor.dtype == torch.bfloat16  # Horovod cannot sum that type
+        summed = tensor.float() if is_widened else tensor
+        handle = hvd.allreduce_async_(summed, name=name, op=hvd.Sum, process_set=self._sets[ranks])
+        self._widened += is_widened
+
+        def wait() -> None:
+            result = self._finish(handle, tensor)
+            if is_widened:
+                tensor.copy_(result)
+                self._widened -= 1
+
+        return wait
 
     def _finish(self, handle: int, tensor: Tensor | None = None) -> Any:
         def done() -> bool:

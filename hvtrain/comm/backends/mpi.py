@@ -72,6 +72,9 @@ class MpiLine:
             poll_until(self._sends[0][0].Test)
             self._sends.popleft()
 
+    def confirm(self) -> None:
+        """A transfer that fails raises."""
+
     def _parts(self, buffer: Tensor) -> list[Any]:
         start, size = buffer.data_ptr(), buffer.numel()
         return [

@@ -1,6 +1,7 @@
 """Lines from device to device, over torch.distributed's NCCL, under any launcher."""
 
 import atexit
+import os
 from typing import Any
 
 import torch
@@ -8,6 +9,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hvtrain.comm.backends.base import PATIENCE, Wait
+from hvtrain.comm.polling import poll_until
+from hvtrain.internals import nccl_backend_of
+
+# A receive spins on its multiprocessors until the sender's card is done. Left to itself, NCCL takes
+# about 16 for each, and a middle stage has two receives waiting beside its own work.
+_MOST_MULTIPROCESSORS = 4
 
 _communicators: list[Any] = []
 
@@ -16,19 +23,42 @@ def serves(device: torch.device) -> bool:
     return device.type == "cuda" and dist.is_nccl_available()
 
 
+def finish(work: Any, group: Any) -> None:
+    """Wait for a collective, on the host as well as on the current stream."""
+    # NCCL's wait holds up only the stream, and the watchdog must see who waits for whom.
+    poll_until(work.is_completed)
+    # Work that has failed counts as completed too. Only a wait after that raises its error.
+    work.wait()
+    _require_no_error(nccl_backend_of(group))
+
+
+def _require_no_error(communicator: Any) -> None:
+    """If PyTorch's own thread meets an error first, it aborts, and the work looks finished."""
+    if communicator.get_error().name != "SUCCESS":
+        raise dist.DistBackendError(
+            "NCCL communicator was aborted, as after a network error. This rank's output has "
+            "NCCL's own message."
+        )
+
+
 class NcclLine:
     """One direction, with a communicator of its own: NCCL has no tags, and matches by order.
 
-    The first transfer blocks both hosts while it sets the communicator up.
+    Making one blocks the host until the other end has been made.
     """
 
     knows_streams = True
 
-    def __init__(self, store: Any, name: str, *, sends: bool) -> None:
-        place, self._peer = (0, 1) if sends else (1, 0)
-        nccl: Any = dist.ProcessGroupNCCL
-        self._communicator = nccl(dist.PrefixStore(name, store), place, 2, PATIENCE)
+    def __init__(self, store: Any, device: torch.device, *, sends: bool) -> None:
+        place = 0 if sends else 1
+        self._peer = 1 - place
+        # Its advice is to give each pair of ranks a group, which is what this is.
+        os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "false")
+        process_group: Any = dist.ProcessGroupNCCL
+        self._communicator = process_group(store, place, 2, PATIENCE)
+        self._communicator.options.config.max_ctas = _MOST_MULTIPROCESSORS
         _communicators.append(self._communicator)
+        self._communicator.eager_connect_single_device(device)
 
     def send(self, buffer: Tensor) -> None:
         self._communicator.send([buffer], self._peer, 0).wait()
@@ -41,6 +71,9 @@ class NcclLine:
 
     def flush(self) -> None:
         """The stream's events tell."""
+
+    def confirm(self) -> None:
+        _require_no_error(self._communicator)
 
 
 @atexit.register  # before the watchdog's hook, so it runs after that has told the peers

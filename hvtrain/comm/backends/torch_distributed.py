@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hvtrain.comm.backends import nccl
 from hvtrain.comm.backends.base import PATIENCE, Backend, Line, Ranks, Wait
 from hvtrain.comm.backends.gloo import GlooLine, join_torch, new_gloo_group
-from hvtrain.comm.polling import poll_until
 from hvtrain.comm.progress import Progress
 from hvtrain.comm.roll_call import roll_call, torch_store
 
@@ -38,8 +38,11 @@ class TorchBackend(Backend):
             self._gpu_groups[ranks] = dist.new_group(list(ranks), PATIENCE, "nccl")
 
     def allreduce(self, tensor: Tensor, name: str, ranks: Ranks) -> Wait:
-        groups = self._gpu_groups if tensor.is_cuda and self._gpu_groups else self._host_groups
-        return partial(_finish, dist.all_reduce(tensor, group=groups[ranks], async_op=True))
+        if tensor.is_cuda and self._gpu_groups:
+            group = self._gpu_groups[ranks]
+            return partial(nccl.finish, dist.all_reduce(tensor, group=group, async_op=True), group)
+        work: Any = dist.all_reduce(tensor, group=self._host_groups[ranks], async_op=True)
+        return work.wait
 
     def broadcast(self, data: Tensor, root: int, ranks: Ranks) -> None:
         dist.broadcast(data, root, self._host_groups[ranks])
@@ -47,8 +50,10 @@ class TorchBackend(Backend):
     def allgather(self, row: Tensor, ranks: Ranks, *, agreed: bool) -> Tensor:
         rows = row.new_empty(len(ranks), len(row))
         if row.is_cuda and self._gpu_groups:
-            work = dist.all_gather_into_tensor(rows, row, self._gpu_groups[ranks], async_op=True)
-            _finish(work)
+            group = self._gpu_groups[ranks]
+            # Newer releases of PyTorch warn of the older name.
+            gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+            nccl.finish(gather(rows, row, group, async_op=True), group)
         else:
             # Apart from the user's own calls: Gloo aborts if it pairs two of different lengths.
             apart = self._own if agreed and len(ranks) == self.size else None
@@ -65,9 +70,3 @@ def _meet(progress: Progress) -> dict[str, Any]:
     store.set_timeout(dist.default_pg_timeout)
     name = roll_call(torch_store(dist.PrefixStore("hvtrain", store)), rank, size, progress)
     return {"store": dist.PrefixStore(name, store), "rank": rank, "world_size": size}
-
-
-def _finish(work: Any) -> None:
-    work.wait()
-    # NCCL holds up only the stream, and the watchdog must see who waits for whom.
-    poll_until(work.is_completed)

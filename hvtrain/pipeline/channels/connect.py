@@ -2,16 +2,20 @@
 
 import logging
 import os
+import time
 from itertools import count
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from hvtrain.comm.backends import mpi, nccl
 from hvtrain.comm.backends.base import Line
 from hvtrain.comm.mailbox import ALIGNMENT, Mailbox
 from hvtrain.comm.mesh import Mesh
+from hvtrain.comm.polling import raise_if_ended
 from hvtrain.comm.processes import delay_aborts
-from hvtrain.errors import InputError, TrainingFault, require_choice
+from hvtrain.errors import InputError, TrainingFault, is_shared, require_choice
 from hvtrain.faults.checks.changed_transfer import transfer_report
 from hvtrain.faults.exceptions import headline, is_device_error
 from hvtrain.faults.report import Report
@@ -29,7 +33,10 @@ from hvtrain.tree import SINGLE_TENSOR
 log = logging.getLogger("hvtrain")
 
 _TRIAL_ELEMENTS = 2**18  # large enough to take the route that activations take
+_OTHER_END_SECONDS = 60.0
 _connections = count()
+# Later Pipelines use them again. Closing one may wait for its other end, so none is ever closed.
+_nccl_lines: dict[tuple[Edge, int, str, str], Line] = {}  # by edge, peer and both devices
 
 
 def choose_transport(mesh: Mesh, device: torch.device) -> str:
@@ -68,32 +75,67 @@ class Connector:
         return router
 
     def _open_lines(self, transport: str) -> dict[Edge, Line]:
-        mesh, lines, failures = self._mesh, {}, []
-        store, serial = mesh.open_store() if transport == "nccl" else None, next(_connections)
+        edges = [edge for edge in self._edges if edge not in self._through_host]
         if self._worker.device.torch_device.type == "cuda":
             delay_aborts()
-        for edge in (edge for edge in self._edges if edge not in self._through_host):
-            sends = edge[0] in self._layout.workers
-            if store is None:
-                lines[edge] = mesh.backend.line(self._peer(edge), 2 * _tag(edge) + 1)
-                continue
-            try:
-                line = nccl.NcclLine(store, f"{serial}/{mesh.replica}/{edge}", sends=sends)
-                self._warm(line, edge, sends=sends)
-                lines[edge] = line
-            except RuntimeError as error:
-                if is_device_error(error):
-                    raise
-                failures.append([mesh.replica, *edge, headline(error)])
-        found = (failure for own in mesh.world.gather(failures) for failure in own)
-        return self._without(lines, {(r, s, t): why for r, s, t, why in found}, transport)
+        if transport == "nccl":
+            return self._open_nccl_lines(edges)
+        return {e: self._mesh.backend.line(self._peer(e), 2 * _tag(e) + 1) for e in edges}
 
-    def _warm(self, line: Line, edge: Edge, *, sends: bool) -> None:
+    def _open_nccl_lines(self, edges: list[Edge]) -> dict[Edge, Line]:
+        mesh = self._mesh
+        store = dist.PrefixStore(f"lines/{next(_connections)}/{mesh.replica}", mesh.open_store())
+        devices = mesh.world.gather(self._worker.device.name)
+        routes = {e: (e, self._peer(e), devices[mesh.rank], devices[self._peer(e)]) for e in edges}
+        lines: dict[Edge, Line] = {}
+        failures = []
+        for edge, route in routes.items():
+            outcome = _nccl_lines.get(route) or self._try_nccl(store, edge)
+            if isinstance(outcome, RuntimeError):
+                failures.append([mesh.replica, *edge, headline(outcome)])
+            else:
+                lines[edge] = outcome
+        found = (failure for own in mesh.world.gather(failures) for failure in own)
+        lines = self._without(lines, {(r, s, t): why for r, s, t, why in found}, "nccl")
+        _nccl_lines.update({routes[edge]: line for edge, line in lines.items()})
+        return lines
+
+    def _try_nccl(self, store: Any, edge: Edge) -> Line | RuntimeError:
+        """An error is returned if both ends can go on without the line, and raised if not."""
+        rank, peer = self._mesh.rank, self._peer(edge)
+        store = dist.PrefixStore(str(edge), store)
+        outcome: Line | RuntimeError
+        try:
+            outcome = self._new_nccl_line(store, edge)
+        except RuntimeError as error:
+            if is_device_error(error) or is_shared(error):
+                raise
+            log.warning("rank %d cannot reach rank %d by NCCL: %s", rank, peer, error)
+            outcome = error
+        store.set(f"tried by {rank}", "")
+        if isinstance(outcome, RuntimeError):
+            # NCCL may never tell the other end, which cannot be called back from its wait.
+            deadline = time.monotonic() + _OTHER_END_SECONDS
+            while not store.check([f"tried by {peer}"]):
+                if time.monotonic() > deadline:
+                    raise outcome
+                raise_if_ended()
+                time.sleep(0.05)
+        return outcome
+
+    def _new_nccl_line(self, store: Any, edge: Edge) -> Line:
         device = self._worker.device
+        sends = edge[0] in self._layout.workers
         with self._mesh.progress.waiting("connecting", (self._peer(edge),)), self._worker.active():
+            line = nccl.NcclLine(store, device.torch_device, sends=sends)
+            # The first transfer connects the two cards, which blocks both hosts and allocates.
             word = torch.zeros(ALIGNMENT, dtype=torch.uint8, device=device.torch_device)
-            line.send(word) if sends else line.receive(word)()
+            if sends:
+                line.send(word)
+            else:
+                line.receive(word)()
             device.read(word)
+        return line
 
     def _without(
         self, lines: dict[Edge, Line], failures: dict[tuple[int, ...], str], transport: str
@@ -137,7 +179,7 @@ class Connector:
                     router.expect(edge)
                     router.receive(crossing)
             router.end()
-            mesh.progress.follow_devices(block=True)
+            router.wait_for_devices()
             readout.fetch()
         return {
             (rank // mesh.columns, found["source"], found["target"]): transfer_report(

@@ -44,6 +44,10 @@ class DeviceChannel(RemoteChannel):
         with self.mailbox.waiting("send"):
             self._line.flush()
 
+    def confirm(self) -> None:
+        with self.mailbox.waiting("transfer"):  # the cause may be the peer's death
+            self._line.confirm()
+
     def expect(self) -> None:
         if not self._start_receive() or self.mailbox.counts_differ:
             raise PeerAbortedError

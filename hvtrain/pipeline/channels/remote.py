@@ -69,6 +69,9 @@ class RemoteChannel(Channel):
         with self.mailbox.waiting("send"):
             self.mailbox.line.flush()
 
+    def confirm(self) -> None:
+        """Once the device has finished: raise if a transfer only seemed to succeed."""
+
     def describe(self, parcel: Parcel) -> tuple[list[Tensor], Description]:
         tensors = parcel.tensors
         if parcel.fingerprints:

@@ -72,18 +72,27 @@ class Router:
         self.poll(block=True)
         for channel in self._outgoing:
             channel.mailbox.abort()
+        # A peer with another number of micro-batches follows another order, and may be blocked in
+        # a send. Its first message showed that, so only that channel can be carrying tensors.
+        for channel in self._remote.values():
+            if channel.mailbox.counts_differ:
+                _drain(channel)
         for edge in unreceived:
             if edge in self._remote:
                 self._remote[edge].discard()
         for channel in self._remote.values():
-            channel.discard()
-            while channel.mailbox.remaining:  # the peer has more micro-batches than this rank
-                channel.discard()
+            _drain(channel)
         for channel in self._outgoing:
             channel.finish_sends()
         for local in self._local.values():
             local.in_flight.clear()
         self._observer = Observer()
+
+    def wait_for_devices(self) -> None:
+        """After `end`. Nothing that was received may be trusted until this has returned."""
+        self._progress.follow_devices(block=True)
+        for channel in self._remote.values():
+            channel.confirm()
 
     def _channel(self, edge: Edge) -> Channel:
         if edge not in self._remote and edge not in self._local:
@@ -92,3 +101,9 @@ class Router:
                 source, target, through_host=edge in self._through_host
             )
         return self._remote.get(edge) or self._local[edge]
+
+
+def _drain(channel: RemoteChannel) -> None:
+    channel.discard()
+    while channel.mailbox.remaining:
+        channel.discard()
