@@ -2,10 +2,11 @@ BIN := .venv/bin
 # A new folder for each run, because training resumes from a folder that it has used before.
 DIR := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 # Whole files at a time, because many tests of a file share one job's results.
-PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST := $(BIN)/python -m pytest $(IN_PARALLEL)
 COMPOSE := docker compose
 
-.PHONY: setup test test-all test-gpu accidents demo bench lint image lint-docker
+.PHONY: setup test test-cuda test-all test-gpu accidents demo bench lint image lint-docker
 
 # Always run: the script itself knows what is missing, and returns at once when nothing is.
 setup:
@@ -13,6 +14,11 @@ setup:
 
 test: setup
 	$(PYTEST)
+
+# The GPU tests, on a stand-in for the cards.
+test-cuda: setup
+	$(BIN)/python tests/cuda/build.py
+	.venv/cuda/bin/python -m pytest $(IN_PARALLEL) -m gpu
 
 test-all: setup
 	$(PYTEST) --exhaustive

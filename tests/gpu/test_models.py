@@ -1,14 +1,14 @@
-"""Unmodified models, sharding and findings on real cards."""
+"""Unmodified models, sharding and findings on cards."""
 
 import pytest
 import torch
 
 import hvtrain
+from tests.cuda import standin
 from tests.faults import assert_fault
-from tests.gpu.test_pipeline import ONE_CARD
-from tests.gpu.test_ranks import join
-from tests.launch import launch, on_ranks
-from tests.toys import assert_close, make_trainer, mlp, vector_batch
+from tests.gpu.cards import ONE_CARD, needs_the_stand_in, own_card, own_reads
+from tests.pool import Ranks, on_pool
+from tests.toys import make_trainer, mlp, vector_batch
 
 pytestmark = pytest.mark.gpu
 zoo = pytest.importorskip("tests.zoo")
@@ -27,24 +27,23 @@ def test_within_one_rank(name, schedule):
     follows_a_plain_loop(name, devices=ONE_CARD, schedule=schedule)
 
 
-def on_two_stages_by_two_replicas():
-    job, pipeline = join(2)
-    for name in zoo.ZOO:
-        follows_a_plain_loop(name, **pipeline)
-    for level in ("O0", "O2"):
-        options = {"optimizer": torch.optim.AdamW, "opt_level": level, "loss_scale": 16}
-        trainers = [
-            make_trainer(mlp(), pipeline=pipeline, shard_optimizer=s, **options)
-            for s in (False, True)
-        ]
-        for trainer in trainers:
-            trainer.fit([vector_batch(job.replica)], 3)
-        assert_close(*(trainer.pipe.state_dict() for trainer in trainers), tolerance=1e-3)
+@pytest.mark.parametrize("name", zoo.ZOO)
+@on_pool(Ranks("mpi", 4, stages=2))
+def test_on_two_replicas_of_two_stages(job, name):
+    follows_a_plain_loop(name, **own_card(job))
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "mpi"])
-def test_one_rank_per_stage_and_a_sharded_optimizer(launcher):
-    launch(launcher, 4, *on_ranks(on_two_stages_by_two_replicas))
+@needs_the_stand_in
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_models_own_loss_adds_no_read(recompute):
+    build, batch_of = zoo.ZOO["llama"]
+    pipe = hvtrain.Pipeline(build(), ["cuda:0", "cuda:1"], recompute=recompute)
+    trainer = hvtrain.Trainer(pipe, torch.optim.AdamW(pipe.parameters()), opt_level="bf16")
+    trainer.step(batch_of(0))
+    trainer.step(batch_of(1))  # these two prove the split
+    with standin.counting_reads() as reads:
+        trainer.step(batch_of(2))
+    assert own_reads(reads) == 2, reads
 
 
 def test_a_result_that_does_not_repeat_names_the_card():

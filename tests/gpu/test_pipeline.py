@@ -14,7 +14,15 @@ from hvtrain.devices.cuda import CudaDevice
 from hvtrain.devices.worker import Link
 from hvtrain.pipeline.schedule import SCHEDULES
 from hvtrain.trace.fingerprint import Fingerprinter
+from tests.cuda import standin
+from tests.cuda.races import take_races
 from tests.faults import assert_fault, break_backward, break_forward, fault_of, numbered_batch
+from tests.gpu.cards import (
+    ONE_CARD,
+    needs_two_cards,
+    slowed,
+    stall,
+)
 from tests.launch import launch, on_ranks
 from tests.toys import (
     LanguageModel,
@@ -32,9 +40,6 @@ from tests.toys import (
 
 pytestmark = pytest.mark.gpu
 
-CYCLES = 20_000_000  # about 10 ms, far longer than the host needs to run ahead
-ONE_CARD = ["cuda:0", "cuda:0"]
-needs_two_cards = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 on_each_layout = pytest.mark.parametrize(
     "devices",
     [
@@ -42,26 +47,6 @@ on_each_layout = pytest.mark.parametrize(
         pytest.param(["cuda:0", "cuda:1"], id="two cards", marks=needs_two_cards),
     ],
 )
-
-
-def stall(tensor):
-    if tensor.is_cuda:  # the oracle, on the CPU, has a copy of the hooks
-        with torch.cuda.device(tensor.device):
-            torch.cuda._sleep(CYCLES)
-
-
-def slowed(model):
-    """Every linear layer holds up its stream, forward and backward."""
-
-    def hook(_module, _inputs, output):
-        stall(output)
-        if output.requires_grad:
-            output.register_hook(stall)
-
-    for module in model.modules():
-        if isinstance(module, nn.Linear):
-            module.register_forward_hook(hook)
-    return model
 
 
 @pytest.fixture
@@ -94,7 +79,11 @@ def test_a_missing_wait_is_reported_as_a_race(slow_copies, monkeypatch):
     trainer = make_trainer(mlp(), pipeline={"devices": ONE_CARD})
     trainer.step(*vector_batch(0))  # a first launch of a kernel, or allocation, may synchronise
     monkeypatch.setattr(Link, "receive", lambda _, in_flight: in_flight.tensors)
-    assert fault_of(trainer.step, *vector_batch(1))["kind"] == "stream-race"
+    if standin.IS_IN_USE:  # whose data is never stale
+        trainer.step(*vector_batch(1))
+        assert take_races()
+    else:
+        assert fault_of(trainer.step, *vector_batch(1))["kind"] == "stream-race"
 
 
 @on_each_layout
@@ -102,6 +91,7 @@ def test_a_step_reads_each_device_once(devices):
     trainer = make_trainer(mlp(), pipeline={"devices": devices}, grad_norm=1.0)
     batch = [tensor.cuda() for tensor in vector_batch(0)]
     trainer.step(*batch)
+    trainer.step(*batch)  # these two prove the split
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with warnings.catch_warnings(record=True) as caught:
@@ -192,9 +182,46 @@ def train_every_schedule():
     for schedule in SCHEDULES:
         pipeline = {"devices": ONE_CARD, "schedule": schedule}
         assert_trains_like_one_device(LanguageModel(tied=True), text_loss, pipeline, 2)
-    print("all checks passed")
 
 
 def test_pytorchs_stream_sanitizer_finds_no_race():
-    ended = launch("alone", 1, *on_ranks(train_every_schedule), env={"TORCH_CUDA_SANITIZER": "1"})
-    assert "all checks passed" in ended.output
+    launch("alone", 1, *on_ranks(train_every_schedule), env={"TORCH_CUDA_SANITIZER": "1"})
+
+
+class Wide(nn.Linear):
+    """Its activations take about as much memory as its weight."""
+
+    def forward(self, x):
+        spread = x[:, None].expand(-1, self.out_features, -1)
+        return super().forward(x) + spread.tanh().mean(1)
+
+
+def test_the_update_reuses_the_memory_of_the_activations():
+    model = nn.Sequential(*(Wide(1024, 1024) for _ in range(8)))
+    trainer = make_trainer(model, pipeline={"devices": ["cuda:0"]}, optimizer=torch.optim.AdamW)
+    batch = torch.zeros(2, 1024)
+    trainer.step(batch, batch)
+    torch.cuda.empty_cache()
+    reserved = []
+
+    def measure(*_):
+        reserved.append(torch.cuda.memory_reserved(0))
+
+    trainer.optimizer.register_step_pre_hook(measure)
+    trainer.optimizer.register_step_post_hook(measure)
+    trainer.step(batch, batch)
+    assert reserved[1] == reserved[0]
+
+
+def test_by_default_a_pipeline_takes_every_card():
+    pipe = hvtrain.Pipeline(mlp(8))
+    assert [device.index for device in pipe.devices] == list(range(torch.cuda.device_count()))
+    assert hvtrain.Pipeline(mlp(), ["cuda"]).devices == [torch.device("cuda:0")]
+
+
+@pytest.mark.parametrize(
+    ("devices", "message"), [(["cuda:0", "cpu"], "must be all CUDA"), ([99], "does not exist")]
+)
+def test_devices_that_cannot_work_are_refused(devices, message):
+    with pytest.raises(hvtrain.InputError, match=message):
+        hvtrain.Pipeline(mlp(), devices)

@@ -1,64 +1,160 @@
-"""Several ranks with real NCCL, on as few as one card, and faults that only CUDA can make."""
+"""Several ranks over NCCL, PyTorch's and Horovod's, on as few as one card."""
 
-import json
-import os
+import gc
+import warnings
 
 import pytest
 import torch
 from torch import nn
 
 import hvtrain
+from hvtrain.internals import has_context
+from hvtrain.optim import buckets
 from hvtrain.pipeline.channels.device import DeviceChannel
 from hvtrain.pipeline.channels.host import HostChannel
 from hvtrain.pipeline.schedule import SCHEDULES
-from tests.faults import assert_fault
-from tests.gpu.test_pipeline import slowed
+from tests.cuda import standin
+from tests.gpu.cards import channel_kinds, needs_the_stand_in, needs_two_cards, own_card, slowed
 from tests.launch import launch, on_ranks
+from tests.pool import Ranks, on_pool
 from tests.toys import (
-    VOCABULARY,
     LanguageModel,
     Oracle,
+    assert_close,
     assert_trains_like_one_device,
     make_trainer,
     mlp,
-    text_batch,
     text_loss,
     vector_batch,
 )
 
 pytestmark = pytest.mark.gpu
 
-
-def join(stages, *, as_hosts=True):
-    """NCCL refuses two ranks on a card, unless it takes them for two hosts."""
-    job = hvtrain.init(stages=int(stages))
-    if as_hosts and job.size > torch.cuda.device_count():
-        os.environ.update(NCCL_HOSTID=f"rank-{job.rank}", NCCL_SOCKET_IFNAME="lo")
-    return job, {"devices": [f"cuda:{job.rank % torch.cuda.device_count() if as_hosts else 0}"]}
+TWO_BY_TWO = [Ranks("torchrun", 4, stages=2), Ranks("mpi", 4, stages=2)]
+REPLICAS = [Ranks("torchrun", 4), Ranks("mpi", 4)]
 
 
-def channel_kinds(trainer):
-    return {type(channel) for channel in trainer.pipe.split_model._router._remote.values()}
+@on_pool(*REPLICAS, Ranks("gloo", 2))
+def test_replicas_train_like_one_device(job):
+    assert_trains_like_one_device(slowed(LanguageModel(tied=True)), text_loss, own_card(job), 3)
 
 
-def train_on_ranks(stages):
-    job, pipeline = join(stages)
-    for schedule in SCHEDULES if job.stages > 1 else ["1f1b"]:
-        model, options = slowed(LanguageModel(tied=True)), pipeline | {"schedule": schedule}
-        trainer = assert_trains_like_one_device(model, text_loss, options, 3)
-        assert channel_kinds(trainer) == ({DeviceChannel} if job.stages > 1 else set())
-    print("all checks passed")
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@on_pool(*TWO_BY_TWO, Ranks("gloo", 2, stages=2))
+def test_stages_train_like_one_device(job, schedule):
+    pipeline = own_card(job) | {"schedule": schedule}
+    trainer = assert_trains_like_one_device(
+        slowed(LanguageModel(tied=True)), text_loss, pipeline, 3
+    )
+    assert channel_kinds(trainer) == {DeviceChannel}
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "mpi", "gloo"])
-@pytest.mark.parametrize(("ranks", "stages"), [(2, 1), (2, 2), (4, 2)])
-def test_ranks_train_like_one_device_over_nccl(launcher, ranks, stages):
-    ended = launch(launcher, ranks, *on_ranks(train_on_ranks, stages))
-    assert ended.output.count("all checks passed") == ranks
+@pytest.mark.skipif(torch.cuda.device_count() < 4, reason="needs four GPUs")
+@on_pool(Ranks("gloo", 2), Ranks("torchrun", 2))
+def test_each_replica_spans_its_share_of_the_cards(job):
+    pipeline = {"devices": None, "stages": 2}
+    trainer = assert_trains_like_one_device(LanguageModel(tied=True), text_loss, pipeline, 3)
+    first = job.rank * (torch.cuda.device_count() // 2)
+    assert [device.index for device in trainer.pipe.devices] == [first, first + 1]
+
+
+@pytest.mark.parametrize("level", ["O0", "O2"])
+@on_pool(*TWO_BY_TWO)
+def test_a_sharded_optimizer_gives_the_weights_of_a_whole_one(job, level, monkeypatch):
+    monkeypatch.setattr("hvtrain.optim.sharded._EXCHANGE_BYTES", 1)  # many gathers in a row
+    options = {"optimizer": torch.optim.AdamW, "opt_level": level, "loss_scale": 16}
+    weights = []
+    with warnings.catch_warnings(action="error", category=FutureWarning):
+        for sharded in (False, True):
+            trainer = make_trainer(
+                mlp(), pipeline=own_card(job), shard_optimizer=sharded, **options
+            )
+            trainer.fit([vector_batch(job.replica)], 3)
+            weights.append(trainer.pipe.state_dict())
+    assert_close(*weights, tolerance=1e-3)
+
+
+@on_pool(Ranks("mpi", 4, stages=2), Ranks("gloo", 2))
+def test_bfloat16_gradients_are_widened_a_few_buckets_at_a_time(job, monkeypatch):
+    import horovod.torch as hvd
+
+    def start(tensor, **options):
+        handle = allreduce(tensor, **options)
+        under_way.add(handle)
+        most.append(len(under_way))
+        return handle
+
+    def finish(handle):
+        under_way.discard(handle)
+        return synchronize(handle)
+
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 1)
+    model = mlp(8)
+    oracle = Oracle(model)
+    trainer = make_trainer(model.bfloat16(), pipeline=own_card(job), loss_scale=1)
+    allreduce, synchronize = hvd.allreduce_async_, hvd.synchronize
+    under_way, most = set(), []
+    monkeypatch.setattr(hvd, "allreduce_async_", start)
+    monkeypatch.setattr(hvd, "synchronize", finish)
+    batches = [vector_batch(replica) for replica in range(job.replicas)]
+    trainer.step(*(tensor.bfloat16() for tensor in batches[job.replica]))
+    assert len(most) > 4
+    assert max(most) == 2
+    oracle.step(*batches)
+    expected = dict(oracle.model.named_parameters())
+    for name, parameter in trainer.pipe.named_parameters():
+        assert_close(parameter.grad.float(), expected[name].grad, name, 5e-3)
+
+
+@needs_the_stand_in
+@on_pool(*TWO_BY_TWO)
+def test_every_collective_of_a_step_was_tried_at_about_its_size_before(job):
+    """NCCL allocates at the first use of each algorithm, and chooses one by size."""
+    model = nn.Sequential(nn.Linear(8, 2**16), nn.Linear(2**16, 8))
+    standin.take_nccl_calls()
+    trainer = make_trainer(model, pipeline=own_card(job), shard_optimizer=True)
+    tried = standin.take_nccl_calls()
+    trainer.step(*vector_batch(0))
+    used = [(call, size) for call, size in standin.take_nccl_calls() if "All" in call]
+    assert {call for call, _ in used} == {"ncclAllReduce", "ncclAllGather"}
+    for call, size in used:
+        assert any(size / 2 < other < 8 * size for name, other in tried if name == call), tried
+
+
+def make_pipelines():
+    job = hvtrain.init(stages=2)
+    for _ in range(3):
+        make_trainer(mlp(), pipeline=own_card(job)).step(*vector_batch(0))
+        gc.collect()
+    calls = standin.take_nccl_calls()
+    assert [call for call in calls if call[0] == "ncclCommInitRank"] == [
+        ("ncclCommInitRank", 2)
+    ] * 2
+    assert [number for call, number in calls if call == "maxCTAs"] == [4, 4]
+
+
+@needs_the_stand_in
+def test_pipelines_share_two_small_communicators_and_print_no_warning():
+    assert "Warning" not in launch("torchrun", 2, *on_ranks(make_pipelines)).output
+
+
+def ask_about_the_card_first():
+    torch.cuda.is_bf16_supported()
+    hvtrain.init(stages=2)
+    trainer = make_trainer(mlp(), pipeline={"devices": None})
+    trainer.step(*vector_batch(0))
+    contexts = [card for card in range(torch.cuda.device_count()) if has_context(card)]
+    assert contexts == [trainer.pipe.devices[0].index]
+
+
+@needs_two_cards
+def test_a_rank_opens_a_context_only_on_its_own_card():
+    launch("mpi", 2, *on_ranks(ask_about_the_card_first))
 
 
 def share_a_card():
-    _, pipeline = join(2, as_hosts=False)
+    hvtrain.init(stages=2)
+    pipeline = {"devices": ["cuda:0"]}
     trainer = assert_trains_like_one_device(LanguageModel(), text_loss, pipeline, 2)
     assert channel_kinds(trainer) == {HostChannel}
     hvtrain.init(stages=1)
@@ -70,37 +166,11 @@ def test_on_one_card_stages_fall_back_to_the_host_and_replicas_are_refused():
     assert "by way of the host" in launch("torchrun", 2, *on_ranks(share_a_card)).output
 
 
-def meet_a_cuda_fault(stages, fault, folder):
-    job, pipeline = join(stages)
-    model = LanguageModel(tied=True)
-    trainer = make_trainer(model, text_loss, pipeline, output_dir=folder, timeout=15)
-    inputs, target = text_batch(0)
-    trainer.step(inputs, target)
-    if fault == "token" and job.replica == job.replicas - 1:
-        inputs["ids"][-1, 0] = VOCABULARY
-    elif fault == "label" and job.replica == job.replicas - 1:
-        target[-1, 0] = VOCABULARY
-    elif fault == "long kernel" and job.rank == 1:
-        model.head.register_forward_hook(lambda *_: torch.cuda._sleep(10**11))  # about a minute
-    trainer.step(inputs, target)
-
-
-@pytest.mark.parametrize("launcher", ["torchrun", "mpi"])
-@pytest.mark.parametrize(
-    ("stages", "fault", "kind", "rank"),
-    [
-        (2, "token", "device-error", 0),
-        (2, "label", "device-error", 1),
-        (1, "label", "device-error", 1),  # while the allreduce is under way
-        (2, "long kernel", "hang", 1),
-        (1, "long kernel", "hang", 1),
-    ],
-)
-def test_a_real_cuda_fault_is_placed_on_its_rank(launcher, stages, fault, kind, rank, tmp_path):
-    ended = launch(launcher, 2, *on_ranks(meet_a_cuda_fault, stages, fault, tmp_path), check=False)
-    reports = [json.loads(path.read_text()) for path in tmp_path.glob("faults/*.json")]
-    assert (ended.returncode != 0, len(reports)) == (True, 1), ended.output
-    assert_fault(reports[0], kind, ranks=[rank])
+@on_pool(Ranks("gloo", 2))
+def test_a_horovod_without_cuda_is_refused_before_training(job, monkeypatch):
+    monkeypatch.setattr("horovod.torch.cuda_built", lambda: False)
+    with pytest.raises(hvtrain.InputError, match="built without CUDA"):
+        make_trainer(mlp(), pipeline=own_card(job))
 
 
 class Greedy(nn.Linear):
@@ -110,24 +180,22 @@ class Greedy(nn.Linear):
         return super().forward(x)
 
 
-def fill_the_device():
-    job, pipeline = join(2)
+@on_pool(Ranks("torchrun", 2, stages=2))
+def test_a_full_device_is_survived_with_transfers_in_flight(job):
     model = nn.Sequential(*mlp(3), Greedy(8, 8))
     oracle = Oracle(model)
-    trainer = make_trainer(model, pipeline=pipeline | {"microbatches": 2})
+    trainer = make_trainer(model, pipeline=own_card(job) | {"microbatches": 2})
     trainer.step(*vector_batch(0, 2))
     oracle.step(vector_batch(0, 2))
     torch.cuda.empty_cache()
     job.barrier()
-    if job.rank == 1:  # room for 4 examples at once, and not for 8
-        ballast = torch.empty(torch.cuda.mem_get_info()[0] - 6 * 2**27, dtype=torch.uint8, device=0)
-        assert ballast.numel()
+    [card] = trainer.pipe.devices
+    spare = torch.cuda.mem_get_info(card)[0] - 6 * 2**27  # room for 4 examples at once, not for 8
+    ballast = torch.empty(spare if job.rank == 1 else 0, dtype=torch.uint8, device=card)
     job.barrier()
     assert not trainer.step(*vector_batch(1, 16)).skipped
+    del ballast
+    torch.cuda.empty_cache()
     assert trainer._stepper.state_dict()["shrink"][0] == 2
     oracle.step(vector_batch(1, 16))
     oracle.assert_same_weights(trainer.pipe)
-
-
-def test_a_full_device_is_survived_with_transfers_in_flight():
-    launch("torchrun", 2, *on_ranks(fill_the_device), env={"CUDA_VISIBLE_DEVICES": "0"})

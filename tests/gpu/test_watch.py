@@ -8,6 +8,11 @@ from torch import nn
 
 import hvtrain
 from hvtrain import amp
+from tests.cuda import standin
+from tests.cuda.races import take_races
+from tests.gpu.cards import own_card
+from tests.pool import Ranks, on_pool
+from tests.toys import mlp, vector_batch
 
 pytestmark = pytest.mark.gpu
 
@@ -67,5 +72,30 @@ def test_a_nan_is_traced_to_its_operation():
 @pytest.mark.parametrize("check_streams", [None, True])
 def test_a_missing_wait_is_named_and_a_present_one_is_not(check_streams):
     train(Split(on_a_side_stream(waits=True)), check_streams=check_streams)
+    assert not take_races()
     with pytest.raises(hvtrain.TrainingFault, match=r"stream-race.*tanh writes"):
         train(Split(on_a_side_stream(waits=False)), check_streams=check_streams)
+    assert take_races() or not standin.IS_IN_USE  # it has seen the race too
+
+
+@on_pool(Ranks("torchrun", 2), Ranks("gloo", 2))
+def test_replicas_on_cards_raise_no_alarm_until_one_is_edited(job):
+    [card] = own_card(job)["devices"]
+    model = mlp().to(card)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    if job.engine == "horovod":
+        import horovod.torch as hvd
+
+        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+    else:
+        model = nn.parallel.DistributedDataParallel(model)
+    with pytest.raises(hvtrain.TrainingFault) as caught, hvtrain.watch(model, optimizer):
+        for step in range(1, 9):
+            inputs, target = (tensor.to(card) for tensor in vector_batch(2 * step + job.rank))
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(inputs), target).backward()
+            optimizer.step()
+            if (step, job.rank) == (4, 1):
+                next(model.parameters()).data += 1
+    assert caught.value.report["kind"] == "replica-divergence"
+    assert step == 5

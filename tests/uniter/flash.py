@@ -41,13 +41,13 @@ def flash_on_cpu(flaw=None):
         return (
             output * (1.1 if flaw == "output" else 1),
             *torch.empty(1, 0),
-            seed,
+            seed.repeat(2),  # a card's seed and offset
             *torch.empty(2, 0),
         )
 
     def backward(upstream, query, key, value, _, __, offsets, ___, longest, ____, *rest, **_____):
         dropout, _, seed, _ = rest
-        seed = int(seed) + (flaw == "another mask")
+        seed = seed.tolist()[0] + (flaw == "another mask")
         inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
 
         def again():  # on a new thread, where autograd is not switched off

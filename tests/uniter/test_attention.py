@@ -12,6 +12,7 @@ from hvtrain.uniter.commands.train import build_trainer
 from hvtrain.uniter.data.batch import row_layout
 from hvtrain.uniter.model import attention
 from hvtrain.uniter.model.attention import attend, flash_attention, flash_works, padded_attention
+from tests.gpu.cards import REAL_CARD
 from tests.uniter.flash import flash_on_cpu
 from tests.uniter.small_data import task_of
 
@@ -99,7 +100,7 @@ def test_the_kernels_arguments_pass_pytorchs_checks_on_fake_tensors():
     assert (output.shape, gradient.shape) == ((9, 12, 64), qkv.shape)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", ["cpu", REAL_CARD])
 def test_the_compiled_layer_is_built_once_whatever_the_lengths(device, data):
     torch.compiler.reset()
     counters.clear()

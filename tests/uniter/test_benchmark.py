@@ -2,6 +2,7 @@ import pytest
 
 from benchmarks import uniter
 from hvtrain.uniter.config.architecture import Architecture
+from tests.gpu.cards import REAL_CARD
 from tests.uniter.small_data import ARCHITECTURE
 
 
@@ -22,7 +23,7 @@ def test_the_benchmarks_two_forms_compute_the_same_updates(opt_level, monkeypatc
     assert ours == pytest.approx(textbook, rel=1e-4 if opt_level == "O0" else 1e-2)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", REAL_CARD])
 def test_the_joined_update_asks_less_than_the_textbook_form(device):
     found = uniter.footprint(device)
     for cost in found["hvtrain"].keys() - {"peak MiB"}:
