@@ -20,8 +20,6 @@ from torch._C import _current_autograd_node as current_node
 from torch._C import _DisableTorchDispatch as no_dispatch
 from torch._C import _is_fwd_grad_enabled, _len_torch_dispatch_stack
 from torch._C import _swap_tensor_impl as swap_contents
-from torch._C import _is_fwd_grad_enabled, _len_torch_dispatch_stack, _swap_tensor_impl
-from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._functorch import apis as functorch_apis
 from torch.autograd import _get_sequence_nr as next_node_number
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
@@ -98,12 +96,6 @@ def child_table(module: nn.Module) -> dict[str, Any]:
 def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks  # noqa: SLF001
     return [hook for table in tables for hook in table.values()]
-def count_hooks(module: nn.Module) -> int:
-    return sum(map(len, _hook_tables(module)))
-
-
-def _hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
-    return module._forward_pre_hooks, module._forward_hooks, module._backward_hooks  # noqa: SLF001
 
 
 CALL_SLOT = "_compiled_call_impl"  # an attribute that, if set, is what calling the module calls
@@ -195,23 +187,6 @@ def mark_size_unknown(tensor: Tensor, usual: int) -> None:
 
 def flash_attention_forward(*arguments: Any) -> Tensor:
     return torch.ops.aten._flash_attention_forward(*arguments)[0]  # noqa: SLF001
-
-
-VMAP_CALL = functorch_apis, "vmap_impl"  # what a function from `torch.vmap` calls
-def swap_contents(first: Tensor, second: Tensor) -> None:
-    """Unlike `torch.utils.swap_tensors`, it allows weak references, which recurrent layers keep."""
-    _swap_tensor_impl(first, second)
-
-
-def has_storage(tensor: Tensor) -> bool:
-    """Sparse and nested tensors have none of their own, nor has one that `torch.func` wraps."""
-    is_wrapped = is_functorch_wrapped_tensor(tensor)
-    return tensor.layout is torch.strided and not (is_wrapped or tensor.is_nested)
-
-
-def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    before, after, _ = _hook_tables(module)
-    return [*before.values(), *after.values()]
 
 
 VMAP_CALL = functorch_apis, "vmap_impl"  # what a function from `torch.vmap` calls
