@@ -6,7 +6,7 @@ IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 PYTEST := $(BIN)/python -m pytest $(IN_PARALLEL)
 COMPOSE := docker compose
 
-.PHONY: setup test test-cuda test-all test-gpu accidents demo bench lint image lint-docker
+.PHONY: setup setup-cuda test test-cuda test-all test-gpu accidents demo bench lint image lint-docker
 
 # Always run: the script itself knows what is missing, and returns at once when nothing is.
 setup:
@@ -15,9 +15,11 @@ setup:
 test: setup
 	$(PYTEST)
 
-# The GPU tests, on a stand-in for the cards.
-test-cuda: setup
+setup-cuda: setup
 	$(BIN)/python tests/cuda/build.py
+
+# The GPU tests, on a stand-in for the cards.
+test-cuda: setup-cuda
 	.venv/cuda/bin/python -m pytest $(IN_PARALLEL) -m gpu
 
 test-all: setup

@@ -5,7 +5,9 @@ import time
 from collections.abc import Callable
 
 _SPIN_SECONDS = 2e-4  # most replies come sooner than a sleeping thread would wake
-_NAP_SECONDS = 5e-5
+_SHORTEST_NAP_SECONDS = 5e-5
+_LONGEST_NAP_SECONDS = 1e-3
+_NAP_SHARE = 0.01  # of the wait so far, which is then at most that much longer than it had to be
 
 _ending: list[BaseException] = []
 
@@ -21,10 +23,11 @@ def raise_if_ended() -> None:
 
 
 def poll_until(done: Callable[[], object]) -> None:
-    spin_until = time.monotonic() + _SPIN_SECONDS
+    began = time.monotonic()
     while not done():
         raise_if_ended()
-        if time.monotonic() < spin_until:
+        waited = time.monotonic() - began
+        if waited < _SPIN_SECONDS:
             os.sched_yield()
         else:
-            time.sleep(_NAP_SECONDS)
+            time.sleep(min(max(waited * _NAP_SHARE, _SHORTEST_NAP_SECONDS), _LONGEST_NAP_SECONDS))
