@@ -17,10 +17,11 @@ from benchmarks.checkpoints import checkpoint_measures
 from benchmarks.growth import growth, modelled_bubbles
 from benchmarks.llama import peak_memory
 from benchmarks.measures import RACES, Measure, memory_measures
+from benchmarks.proof import proof_measures
 from benchmarks.race import race
 from benchmarks.uniter import footprint
 
-PARTS = [*RACES, "memory", "checkpoints", "growth"]
+PARTS = [*RACES, "memory", "checkpoints", "growth", "proof"]
 
 
 def main() -> None:
@@ -39,6 +40,8 @@ def main() -> None:
         results["measures"] += map(_summary, memory_measures(peaks))
     if "checkpoints" in arguments.only:
         results["measures"] += map(_summary, checkpoint_measures(arguments.device))
+    if "proof" in arguments.only:
+        results["measures"] += map(_summary, proof_measures(arguments.device))
     if "growth" in arguments.only:
         results |= {"growth": growth(arguments.device), "modelled_bubble": modelled_bubbles()}
     arguments.output.write_text(json.dumps(results, indent=1) + "\n")

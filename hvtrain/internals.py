@@ -19,6 +19,7 @@ from torch._C import _are_functorch_transforms_active as inside_functorch
 from torch._C import _current_autograd_node as current_node
 from torch._C import _DisableTorchDispatch as no_dispatch
 from torch._C import _is_fwd_grad_enabled, _len_torch_dispatch_stack
+from torch._C import _nn as loss_kernels  # where `functional.cross_entropy` finds its kernel
 from torch._C import _swap_tensor_impl as swap_contents
 from torch._functorch import apis as functorch_apis
 from torch.autograd import _get_sequence_nr as next_node_number
@@ -39,6 +40,7 @@ __all__ = [
     "foreach_mul_",
     "foreach_norm",
     "inside_functorch",
+    "loss_kernels",
     "never_compiled",
     "next_node_number",
     "no_dispatch",
@@ -127,7 +129,7 @@ def can_count_references() -> bool:
 def mean_divisor(node: Any) -> Tensor | None:
     """What the node of a mean cross-entropy divides by: the weight of the targets that count."""
     is_nll = node.name().startswith("NllLoss")
-    return node._saved_total_weight if is_nll and node._saved_reduction == 1 else None  # noqa: SLF001
+    return _saved_by(node, "total_weight") if is_nll and node_reduction(node) == "mean" else None
 
 
 def schema_of(operator: Any) -> Any:
@@ -190,3 +192,28 @@ def flash_attention_forward(*arguments: Any) -> Tensor:
 
 
 VMAP_CALL = functorch_apis, "vmap_impl"  # what a function from `torch.vmap` calls
+
+
+def node_input_count(node: Any) -> int:
+    """How many elements the node of a mean, or of an element-wise loss, was given."""
+    child, number = node.next_functions[0]
+    return torch.Size(child._input_metadata[number].shape).numel() if child else 0  # noqa: SLF001
+
+
+def node_reduction(node: Any) -> str | None:
+    """That of a loss function's node: "none", "mean" or "sum". None for any other node."""
+    reduction = _saved_by(node, "reduction")
+    return None if reduction is None else ("none", "mean", "sum")[reduction]
+
+
+def node_divisor(node: Any) -> Tensor | float:
+    """What the node of a division divides by. A single number on the host comes as a float."""
+    with no_dispatch(), no_function_modes():  # a mode would turn a wrapped number into Python's
+        divisor = _saved_by(node, "other")
+        is_number = not isinstance(divisor, Tensor) or (divisor.is_cpu and divisor.numel() == 1)
+        return float(divisor) if is_number else divisor
+
+
+def _saved_by(node: Any, name: str) -> Any:
+    """A node shows each value that it keeps for the backward pass as `_saved_<name>`."""
+    return getattr(node, f"_saved_{name}", None)

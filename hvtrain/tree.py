@@ -191,3 +191,22 @@ def _dataclass(kind: type, keys: Sequence[Any], children: list[Any]) -> Any:
     for key, child in zip(keys, children, strict=True):
         object.__setattr__(instance, key, child)
     return instance
+
+
+def replace_nodes(function: Callable[[str, Any], Any], node: Any, path: str) -> Any:
+    """Rebuild a tree from the top. `function` gets each node's name and the node, and returns
+    what takes its place, or `KEEP` to have the node kept and its children visited."""
+    replacement = function(path, node)
+    if replacement is not KEEP:
+        return replacement
+    branch = None if type(node) in ATOMS or isinstance(node, Tensor) else _open(node)
+    if branch is None:
+        return node
+    children = []
+    for key, child in zip(branch.keys, branch.children, strict=True):
+        step = f".{key}" if branch.rebuild in (_namedtuple, _dataclass) else f"[{key!r}]"
+        children.append(replace_nodes(function, child, path + step))
+    return branch.rebuild(branch.context, branch.keys, children)
+
+
+KEEP = object()

@@ -134,7 +134,3 @@ class Evidence:
     def randomness(self) -> bytes:
         """The generators' state, if the model drew from one that hvtrain did not seed."""
         return b""
-
-    def losses_by_cut(self) -> dict[str, Any] | None:
-        """See `training/split_trial.py`. All ranks call this."""
-        return None

@@ -18,6 +18,8 @@ class Flag(IntFlag):
     CLOSING = auto()  # no step: only the weights are checked, before a save or at the end
     HAS_METRICS = auto()
     LOADED = auto()  # the loader gave a batch, if perhaps an empty one
+    PROOF_DUE = auto()
+    UNEVEN_TERMS = auto()  # the terms of the loss are means over numbers that are out of step
     SYMPTOMS = ERROR | OUT_OF_MEMORY | TRANSFER_CHANGED | NONFINITE_LOSS | NONFINITE_GRADIENT
 
 

@@ -13,13 +13,16 @@ from hvtrain.comm.job import current_job
 from hvtrain.devices.choose import DeviceName
 from hvtrain.errors import InputError, TrainingFault, require_choice, require_count
 from hvtrain.faults.checks.changed_transfer import transfer_report
-from hvtrain.pipeline.batches import Microbatch, cut
-from hvtrain.pipeline.outputs import concatenate
+from hvtrain.pipeline.batches import Microbatch
+from hvtrain.pipeline.cutting import Cutting
+from hvtrain.pipeline.outputs import Outputs
+from hvtrain.pipeline.packed import markers_of
 from hvtrain.pipeline.partition.assign import Partition, PartitionOptions
 from hvtrain.pipeline.partition.layout import lay_out, microbatches_held
 from hvtrain.pipeline.partition.split_points import find_modules
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.pretrained import load_model, refuse_generate, save_model
+from hvtrain.pipeline.proof.prover import Batching, Prover
 from hvtrain.pipeline.schedule import SCHEDULES
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.pipeline.weights import Source
@@ -34,7 +37,8 @@ class Pipeline:
         model: Any module. It is moved to the devices, not copied.
         devices: All CUDA or all "cpu". By default this rank's share of the GPUs, else the CPU.
         split: Names of the modules that begin the stages after the first. By default, balanced.
-        microbatches: How many pieces a batch is cut into. By default twice a replica's devices.
+        microbatches: How many pieces a batch is cut into. By default twice a replica's devices,
+            or one if the proof finds that the pieces would not add up to the batch.
         schedule: "1f1b", "gpipe", "interleaved", "zero-bubble" or "zbv".
         recompute: True, or the stages that recompute their activations in the backward pass.
         stages: How many devices a replica spans, in place of naming `devices`.
@@ -42,6 +46,7 @@ class Pipeline:
         sample: The inputs of a typical batch, on which to measure time and memory.
         memory_limit: Bytes a device, for the balance.
         through_host: Pairs of stages whose transfers go by way of the host.
+        prove: Whether to show, now and then, that the split model computes what the whole does.
     """
 
     def __init__(
@@ -58,11 +63,15 @@ class Pipeline:
         sample: Any = None,
         memory_limit: float | None = None,
         through_host: Sequence[tuple[int, int]] = (),
+        prove: bool = True,
     ) -> None:
         plan = _Plan(
             devices, split, microbatches, schedule, recompute, stages, balance, sample, memory_limit
         )
-        self.split_model, partition, self.microbatches = plan.apply(model)  # for hvtrain's own use
+        if not isinstance(prove, bool):
+            raise InputError(f"prove={prove!r} must be True or False.")
+        self.split_model, partition, pieces = plan.apply(model)  # for hvtrain's own use
+        self.batching = Batching(pieces, microbatches is not None, prove)  # so is this
         self.model, self.schedule, self.num_stages = model, schedule, self.split_model.layout.stages
         staged = _check_edges(through_host, self.num_stages)
         self.split_model.place(partition)
@@ -70,6 +79,8 @@ class Pipeline:
         if self.split_model.mesh.columns > 1:
             refuse_generate(model)
         self._calls = 0
+        # Batch norm, for one, can be cut in evaluation mode only.
+        self._provers = {mode: Prover(self.split_model, self.batching) for mode in (False, True)}
 
     @classmethod
     def from_pretrained(
@@ -124,6 +135,17 @@ class Pipeline:
         save_model(self.split_model, Path(path).absolute())
 
     @property
+    def microbatches(self) -> int:
+        """How many pieces a batch is cut into. Setting it counts as choosing it."""
+        return self.batching.microbatches
+
+    @microbatches.setter
+    def microbatches(self, count: int) -> None:
+        require_count("microbatches", count)
+        self.batching.microbatches = count
+        self.batching.is_chosen = True
+
+    @property
     def split(self) -> list[str]:
         """The names of the modules that begin the stages after the first."""
         return list(self.split_model.placement.partition.split)
@@ -173,23 +195,27 @@ class Pipeline:
 
     def __call__(self, inputs: Any) -> Any:
         """The output, without gradients. With one rank per stage, None except on the last."""
-        model, readout, outputs = self.split_model, Readout(), []
-        batch = cut(inputs, None, self.microbatches) or [Microbatch(inputs, None, 0)]
+        model, prover = self.split_model, self._provers[self.training]
         if not model.is_settled:
-            model.settle(model.profile(batch[0].inputs))
+            parts = prover.cut(inputs, None).parts
+            model.settle(model.profile(parts[0].inputs if parts else inputs))
         self._calls += 1
-        seed = torch.initial_seed(), self._calls, model.mesh.replica
-        probes = BoundaryProbes(readout)
-        current = Pass(
-            [batch], lambda _, out, __: outputs.append(out), model.precision, seed, probes
-        )
         with model.race_checked():
-            if failure := model.run(current):
-                raise failure.error
-            readout.fetch()
-            for mismatch in probes.mismatches():
-                raise TrainingFault(transfer_report(0, model.mesh.rank, mismatch))
-            return concatenate(outputs, [part.examples for part in batch]) if outputs else None
+            parts = prover.proved_cut(inputs, None, self._calls).parts
+            return self._forward(parts or [Microbatch(inputs, None, 0)])
+
+    def _forward(self, parts: list[Microbatch]) -> Any:
+        model, readout = self.split_model, Readout()
+        probes, outputs = BoundaryProbes(readout), Outputs(model.model, parts)
+        seed = torch.initial_seed(), self._calls, model.mesh.replica
+        with outputs.counting():
+            failure = model.run(Pass([parts], outputs.add, model.precision, seed, probes))
+        if failure:
+            raise failure.error
+        readout.fetch()
+        if mismatches := probes.mismatches():
+            raise TrainingFault(transfer_report(0, model.mesh.rank, mismatches[0]))
+        return outputs.take() if outputs.is_complete else None
 
     def __repr__(self) -> str:
         return (
@@ -224,7 +250,9 @@ class _Plan(NamedTuple):
         held = microbatches_held(layout.schedule, workers, count, microbatches, layout.recomputed)
         options = PartitionOptions(count, split, balance, held, limit and limit * workers / count)
         split_model = SplitModel(model, mesh, layout, options)
-        inputs = None if sample is None else cut(sample, None, microbatches)[0].inputs
+        inputs = None
+        if sample is not None:
+            inputs = Cutting(sample, None, microbatches, markers_of(model)).parts[0].inputs
         return split_model, split_model.partition(inputs), microbatches
 
 

@@ -28,6 +28,7 @@ from hvtrain.pipeline.partition.layout import Layout
 from hvtrain.pipeline.partition.placement import Placement
 from hvtrain.pipeline.partition.profile import Profile, measure_layers, profile_model, same_weights
 from hvtrain.pipeline.passes import Pass
+from hvtrain.pipeline.proof.saved import Saved
 from hvtrain.pipeline.runner import Runner
 from hvtrain.pipeline.weights import WholeModel
 
@@ -79,10 +80,13 @@ class SplitModel:
         self._runner = Runner(placement, self._router, mesh.progress)
 
     def profile(self, inputs: Any) -> Profile | None:
+        saved = Saved([], inputs, [self._device])  # the model may add to a cache among them
         try:
             return profile_model(self._copy(), inputs, self._device, self.precision)
         except Exception:  # the real pass will meet the same error, and say where it arose
             return None
+        finally:
+            saved.restore()
 
     def settle(self, profile: Profile | None) -> None:
         """Move each parameter of an unmodified model to the stage that uses it first."""

@@ -58,7 +58,8 @@ class WholeModel:
         shapes = self._replica.gather(own) if any(map(_is_buffer, state.values())) else []
         copies: dict[Tensor, Tensor] = {}
         by_owner: list[list[Tensor]] = [[] for _ in self._replica.ranks]
-        for name, tensor in state.items():
+        # By name, since ranks may have registered their buffers in different orders.
+        for name, tensor in sorted(state.items(), key=lambda item: item[0]):
             if not isinstance(tensor, Tensor):
                 continue
             if tensor not in copies:

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from hvtrain.comm.progress import Position
+from hvtrain.errors import InputError
 from hvtrain.faults.evidence import Evidence, Learner, Mark, Replayed, Share
 from hvtrain.faults.exceptions import Failure, is_out_of_memory, own_error
 from hvtrain.faults.origins import oversized_report
@@ -15,7 +17,9 @@ from hvtrain.faults.races import vanished_report
 from hvtrain.faults.report import Report, make_report, place_of
 from hvtrain.faults.status import Flag, Row
 from hvtrain.pipeline.batches import MAX_SHRINK, Microbatch
+from hvtrain.pipeline.label_counts import labels_of
 from hvtrain.pipeline.passes import Pass
+from hvtrain.pipeline.proof.prover import NOT_A_COUNT
 from hvtrain.trace.boundaries import BoundaryProbes
 from hvtrain.trace.module_probes import ModuleProbes
 from hvtrain.trace.observer import Observer
@@ -25,9 +29,7 @@ from hvtrain.trace.weights import PRIME, fingerprint_samples
 from hvtrain.training.batch import Batch
 from hvtrain.training.losses import Losses, Weighting
 from hvtrain.training.model_state import ModelState
-from hvtrain.training.own_loss import labels_of
-from hvtrain.training.split_trial import losses_by_cut
-from hvtrain.training.whole_batch import as_one, run_twice
+from hvtrain.training.whole_batch import run_twice
 from hvtrain.tree import flatten
 
 _HOST_PHASES = ("loading", "input", "between steps", "on_step", "optimizer")
@@ -93,6 +95,8 @@ class Attempt(Evidence):
 
     def row(self) -> Row:
         batch, rank, flags = self.batch, self.mesh.rank, self._flags
+        if self.failure is None and self.losses.has_false_count():
+            self.failure = Failure(InputError(NOT_A_COUNT), Position("forward"))
         if error := own_error(self.failure):
             # A loader that has raised cannot be asked again: a generator would just be empty.
             can_retry = is_out_of_memory(error) and batch.failure is None
@@ -106,7 +110,8 @@ class Attempt(Evidence):
             Flag.TRANSFER_CHANGED: self.mismatches,
             Flag.NONFINITE_LOSS: self.losses.nonfinite(),
             Flag.HAS_METRICS: self.losses.metrics(),
-            Flag.LOADED: batch.pairs,
+            Flag.LOADED: batch.cuttings,
+            Flag.UNEVEN_TERMS: not self.failure and self.losses.least_alike(batch.cuttings),
             Flag.NONFINITE_GRADIENT: not all(map(math.isfinite, self.stage_norms().values())),
         }
         return Row(
@@ -239,20 +244,17 @@ class Attempt(Evidence):
     def batch_tensors(self) -> list[Tensor]:
         return flatten([part[:2] for part in self.batch.microbatches[:1]])[0]
 
-    def losses_by_cut(self) -> dict[str, Any] | None:
-        with self._state.unchanged():
-            were_means = self.losses.are_means
-            return losses_by_cut(self._model, self.batch, self.weighting, were_means=were_means)
-
     def _pass(self, weighting: Weighting, observer: Observer) -> tuple[Pass, Losses]:
-        parts = as_one(self.batch) if weighting.whole_batch else self.batch.microbatches
+        parts = self.batch.microbatches
+        if weighting.groups is not None:
+            parts = [group.whole for group in weighting.groups]
         losses, precision = Losses(weighting, parts, observer), self._model.precision
         rounds = self.batch.rounds
         return Pass(rounds, losses.compute, precision, self._seed, observer, training=True), losses
 
     def _run(self, current: Pass) -> Failure | None:
-        if self.weighting.whole_batch:
-            return run_twice(self._model, current, self.batch, self._state.restore)
+        if self.weighting.groups is not None:
+            return run_twice(self._model, current, self.weighting.groups, self._state.restore)
         return self._model.run(current)
 
     def _fingerprint_targets(self) -> Readings:

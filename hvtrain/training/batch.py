@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 from hvtrain.comm.progress import Position
 from hvtrain.errors import InputError
 from hvtrain.faults.exceptions import Failure
-from hvtrain.pipeline.batches import Microbatch, Recuttable, cut
+from hvtrain.pipeline.batches import Microbatch, Recuttable
+from hvtrain.pipeline.cutting import Cutting
+from hvtrain.pipeline.proof.prover import Prover
 
 Loaded = list[tuple[Any, Any]] | Failure  # a step's (inputs, target) pairs, or why there are none
 
@@ -16,22 +18,23 @@ class Batch(NamedTuple):
     loss_id: int = 0
     failure: Failure | None = None  # from loading or cutting it; the peers must still be told
     given: Sequence[Recuttable] = ()  # the parts that know their examples
-    pairs: Sequence[tuple[Any, Any]] = ()  # as they were loaded
+    cuttings: Sequence[Cutting] = ()  # one for each pair that was loaded
 
     @property
     def microbatches(self) -> list[Microbatch]:
         return [microbatch for part in self.rounds for microbatch in part]
 
 
-def cut_batch(loaded: Loaded, pieces: int, shrink: int, common: set[Any]) -> Batch:
-    """With `shrink`, that many times less is in flight at once. For `common`, see `cut`."""
+def cut_batch(loaded: Loaded, prover: Prover, shrink: int) -> Batch:
+    """With `shrink`, that many times less is in flight at once."""
     if isinstance(loaded, Failure):
         return Batch([], failure=loaded)
     try:
-        rounds = []
+        rounds, cuttings = [], []
         for inputs, target in loaded:
             finer = inputs.finer(shrink) if isinstance(inputs, Recuttable) else inputs
-            parts = cut(finer, target, pieces * shrink, common)
+            cuttings.append(prover.cut(finer, target, shrink))
+            parts = cuttings[-1].parts
             size = max(1, len(parts) // shrink)
             rounds += [parts[start : start + size] for start in range(0, len(parts), size)]
         loss_ids = {getattr(inputs, "loss_id", 0) for inputs, _ in loaded} or {0}
@@ -40,6 +43,6 @@ def cut_batch(loaded: Loaded, pieces: int, shrink: int, common: set[Any]) -> Bat
                 "The batches of one update must share a loss_id, and all or none have weights."
             )
         given = [inputs for inputs, _ in loaded if isinstance(inputs, Recuttable)]
-        return Batch(rounds, loss_ids.pop(), given=given, pairs=loaded)
+        return Batch(rounds, loss_ids.pop(), given=given, cuttings=cuttings)
     except InputError as error:
         return Batch([], failure=Failure(error, Position("input")))

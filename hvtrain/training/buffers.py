@@ -11,9 +11,13 @@ from hvtrain.trace.weights import Checked, confirm_nonfinite
 class Buffers:
     def __init__(self, placement: Placement, first_number: int) -> None:
         names = {module: name for name, module in placement.model.named_modules()}
-        self._slots = [slot for slot, _ in placement.buffer_homes]
+        # By name, since ranks may have registered their buffers in different orders.
+        homes = sorted(
+            placement.buffer_homes, key=lambda home: (names[home[0].module], home[0].key)
+        )
+        self._slots = [slot for slot, _ in homes]
         self._items = []
-        for number, (slot, stage) in enumerate(placement.buffer_homes, first_number):
+        for number, (slot, stage) in enumerate(homes, first_number):
             name, worker = f"{names[slot.module]}.{slot.key}", placement.layout.workers[stage]
             item = Checked(
                 number, name.lstrip("."), "buffer", slot.tensor, stage, worker.device, ()
@@ -34,6 +38,9 @@ class Buffers:
         copy_all([self._values[i] for i in reused], [self._tensors[i] for i in reused])
 
     def restore(self) -> None:
+        for tensor, value in zip(self._tensors, self._values.values(), strict=True):
+            if tensor.shape != value.shape:  # it was resized in place, as an observer's is
+                tensor.data = torch.empty_like(value)
         copy_all(self._tensors, list(self._values.values()))
         for slot, tensor in zip(self._slots, self._tensors, strict=True):
             slot.table[slot.key] = tensor

@@ -1,58 +1,71 @@
 """Totals or predictions over a data set. Replicas meet only at the end, so shares may differ."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hvtrain.checkpoint.encoding import UnencodableError, decode, encode
+from hvtrain.comm.progress import Position
 from hvtrain.errors import InputError, TrainingFault
 from hvtrain.faults.checks.changed_transfer import transfer_report
 from hvtrain.faults.checks.different_work import unequal_batches
 from hvtrain.faults.exceptions import Failure, own_error, shared_report
 from hvtrain.faults.log import FaultLog
-from hvtrain.pipeline.batches import Microbatches, as_pair, cut
-from hvtrain.pipeline.outputs import concatenate
+from hvtrain.pipeline.batches import Microbatch, as_pair
+from hvtrain.pipeline.cutting import Cutting
+from hvtrain.pipeline.label_counts import loss_in
+from hvtrain.pipeline.outputs import Outputs, sum_of
 from hvtrain.pipeline.passes import Pass
+from hvtrain.pipeline.proof.prover import Prover
 from hvtrain.pipeline.randomness import derive_seed
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.trace.boundaries import BoundaryProbes
 from hvtrain.trace.readout import Readings, Readout
+from hvtrain.training.losses import LossFunction, term_of
+from hvtrain.training.whole_batch import as_leaf
 from hvtrain.tree import map_tensors
 
 MetricsFunction = Callable[[Any, Any], Mapping[str, Any]]
 
 
+class Setting(NamedTuple):
+    model: SplitModel
+    prover: Prover
+    number: int  # of this evaluation, among the Trainer's
+    step: int
+    seed: int
+
+
 class Evaluation(ABC):
     """Runs the model in evaluation mode over this replica's batches."""
 
-    def __init__(
-        self, model: SplitModel, fn: Callable[[Any, Any], Any], step: int, seed: int
-    ) -> None:
-        self._model, self._fn, self._step = model, fn, step
-        self._seed = seed
-        self._device = model.layout.workers[max(model.layout.workers)].device
+    def __init__(self, setting: Setting) -> None:
+        self._model, self._prover, self._number, self._step, self._seed = setting
+        self._device = self._model.layout.workers[max(self._model.layout.workers)].device
         self._microbatches = 0
         self._readout = Readout()
         self._failure: Failure | None = None
+        self._is_refused = False
         self._mismatches: list[dict[str, Any]] = []
 
-    def run(self, loader: Iterable[Any], microbatches: int, faults: FaultLog) -> Any:
+    def run(self, loader: Iterable[Any], faults: FaultLog) -> Any:
         roots, progress = self._model.roots(), self._model.mesh.progress
         modes = {module: module.training for root in roots for module in root.modules()}
-        common: set[Any] = set()
         try:
             for root in roots:
                 root.eval()
             progress.at("loading")
             for item in loader:
-                self._pair = as_pair(item)
-                self._batch = cut(*self._pair, microbatches, common)
-                self._evaluate()
+                with self._model.race_checked():
+                    self._evaluate(*as_pair(item))
+                if self._is_refused:
+                    break
                 progress.at("loading")
         finally:
             for module, training in modes.items():  # parents first, and by their own methods
@@ -61,24 +74,42 @@ class Evaluation(ABC):
         self._agree(faults)
         return self._result()
 
-    @abstractmethod
-    def _take(self, index: int, output: Any, target: Any) -> None:
+    def _add(self, index: int, output: Any, target: Any) -> None:
         """One micro-batch, on the last stage."""
+        cutting = self._cutting
+        self._outputs.add(index, output)
+        if not cutting.is_cut:
+            self._take(self._outputs, cutting.parts[index]._replace(target=target))
+        elif self._outputs.is_complete:
+            target = map_tensors(self._device.upload, cutting.target)
+            self._take(self._outputs, Microbatch(cutting.inputs, target, cutting.examples))
+
+    @abstractmethod
+    def _take(self, outputs: Outputs, batch: Microbatch) -> None:
+        """A whole batch, or a micro-batch that the caller has cut."""
 
     @abstractmethod
     def _result(self) -> Any:
         """The same on every rank."""
 
-    def _evaluate(self) -> None:
+    def _evaluate(self, inputs: Any, target: Any) -> None:
         model, probes = self._model, BoundaryProbes(self._readout)
+        try:
+            cutting = self._prover.proved_cut(inputs, target, self._number)
+        except InputError as error:  # on all ranks of this replica; the others learn at the end
+            self._failure = self._failure or Failure(error, Position("evaluation"))
+            self._is_refused = True
+            return
         seed = derive_seed(self._seed, self._microbatches), self._step, model.mesh.replica
-        self._microbatches += len(self._batch)
-        current = Pass([self._batch], self._take, model.precision, seed, probes)
+        self._microbatches += len(cutting.parts)
+        current = Pass([cutting.parts], self._add, model.precision, seed, probes)
         # Earlier stages do not know of a failure, and go on sending; this rank goes on declining.
         current.abandoned = self._failure is not None
-        with model.race_checked():
+        self._cutting: Cutting = cutting
+        self._outputs = Outputs(model.model, cutting.parts)
+        with self._outputs.counting():
             failure = model.run(current)
-            self._readout.fetch()
+        self._readout.fetch()
         self._failure = self._failure or failure
         self._mismatches = self._mismatches or probes.mismatches()[:1]
 
@@ -97,12 +128,13 @@ class Evaluation(ABC):
 
 
 class Totals(Evaluation):
-    def __init__(self, model: SplitModel, fn: MetricsFunction, step: int, seed: int) -> None:
-        super().__init__(model, fn, step, seed)
+    def __init__(self, setting: Setting, fn: MetricsFunction) -> None:
+        super().__init__(setting)
+        self._fn = fn
         self._readings: list[tuple[str, Readings]] = []
 
-    def _take(self, index: int, output: Any, target: Any) -> None:
-        metrics = self._fn(output, target)
+    def _take(self, outputs: Outputs, batch: Microbatch) -> None:
+        metrics = self._fn(outputs.take(), batch.target)
         if not isinstance(metrics, Mapping):
             raise InputError(
                 f"metrics_fn must return a dict of sums, not a {type(metrics).__name__}."
@@ -118,25 +150,56 @@ class Totals(Evaluation):
         return _sums(item for sums in self._model.mesh.world.gather(own) for item in sums.items())
 
 
+class MeanLoss(Evaluation):
+    """That of `loss_fn`, or the model's own, over all targets that count."""
+
+    def __init__(self, setting: Setting, loss_fn: LossFunction | None) -> None:
+        super().__init__(setting)
+        self._loss_fn = loss_fn
+        self._readings: list[Readings] = []
+
+    def _add(self, index: int, output: Any, target: Any) -> None:
+        if self._loss_fn is not None:
+            super()._add(index, output, target)
+            return
+        # The model's own loss needs no joined outputs, which would hold the batch's logits.
+        self._outputs.add(index, output)
+        self._take(self._outputs, self._cutting.parts[index])
+
+    def _take(self, outputs: Outputs, batch: Microbatch) -> None:
+        count, output = outputs.count(), outputs.take()
+        own = loss_in(output)
+
+        def with_graph(tensor: Tensor) -> Tensor:
+            if tensor is not own or count is None:
+                return as_leaf(tensor)
+            total = as_leaf(sum_of(tensor, count))
+            return total.sum() / count
+
+        with torch.enable_grad():  # the graph tells what the loss is a mean over
+            output = map_tensors(with_graph, output)
+            term = term_of(self._loss_fn, self._model.model, output, batch._replace(weight=None))
+        self._readings.append(self._readout.add(self._device, [term.total.detach(), term.count]))
+
+    def _result(self) -> dict[str, float]:
+        rows = self._model.mesh.world.gather(
+            [sum(reading[index] for reading in self._readings) for index in (0, 1)]
+        )
+        total, count = map(sum, zip(*rows, strict=True))
+        return {"loss": total / count if count else math.nan}
+
+
 class Predictions(Evaluation):
-    def __init__(
-        self, model: SplitModel, fn: Callable[[Any, Any], Any], step: int, seed: int
-    ) -> None:
-        super().__init__(model, fn, step, seed)
-        self._outputs: list[Any] = []
+    def __init__(self, setting: Setting, fn: Callable[[Any, Any], Any]) -> None:
+        super().__init__(setting)
+        self._fn = fn
         self._encoded: list[Any] = []
         self._tensors: dict[str, Tensor] = {}
 
-    def _take(self, index: int, output: Any, target: Any) -> None:
-        inputs, whole_target = self._pair
-        if not isinstance(inputs, Microbatches):
-            self._outputs.append(output)
-            if index < len(self._batch) - 1:
-                return
-            output = concatenate(self._outputs, [part.examples for part in self._batch])
-            target, self._outputs = map_tensors(self._device.upload, whole_target), []
+    def _take(self, outputs: Outputs, batch: Microbatch) -> None:
         try:
-            self._encoded.append(encode(self._fn(output, target), self._tensors, "fn's result"))
+            result = self._fn(outputs.take(), batch.target)
+            self._encoded.append(encode(result, self._tensors, "fn's result"))
         except UnencodableError as error:
             raise InputError(
                 f"predict cannot send {error.what} between ranks. fn may return only numbers, "

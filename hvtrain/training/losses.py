@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -12,29 +12,50 @@ from hvtrain.devices.base import Device
 from hvtrain.errors import InputError
 from hvtrain.optim.levels import widen
 from hvtrain.pipeline.batches import Microbatch
+from hvtrain.pipeline.cutting import Cutting
+from hvtrain.pipeline.label_counts import count_labels, loss_in
+from hvtrain.pipeline.outputs import sum_of
+from hvtrain.pipeline.proof.trials import Term
 from hvtrain.trace.observer import Observer
 from hvtrain.trace.readout import Readings, Readout
-from hvtrain.training.own_loss import own_loss
+from hvtrain.training.divisors import divisors_of
+
+_NO_LOSS = "The model returned no loss. Put `labels` in the batch, or give the Trainer a loss_fn."
 
 LossFunction = Callable[[Any, Any], Any]
+
+
+class Group(NamedTuple):
+    """Micro-batches whose joined outputs the loss function gets."""
+
+    indices: range
+    whole: Microbatch  # as the loss takes them; with no target, it gets theirs joined
 
 
 @dataclass(frozen=True)
 class Weighting:
     loss_fn: LossFunction | None  # None for the model's own loss
-    loss_state: Any  # what it kept before the first step
-    whole_batch: bool
+    groups: list[Group] | None  # None if the loss is taken for each micro-batch
     model: nn.Module
     scale: float
     expected_count: float  # see `LossScaling`
     replicas: int
 
 
-class _Term(NamedTuple):
-    factor: float  # what the loss is multiplied by, in the sum over micro-batches
-    counted: Tensor | float
+@dataclass(frozen=True)
+class _Loss:
+    value: Tensor  # a sum if there is a count, and otherwise a mean
+    count: Tensor | float | None
     share: Tensor | float  # the weight of its metrics, which are means
     metrics: dict[str, Tensor | float]
+    is_pair: bool = False  # whether the loss function returned (sum, count)
+    other_divisors: Sequence[Tensor | float] = ()
+
+
+class _Weighted(NamedTuple):
+    factor: float  # what the loss is multiplied by, in the sum over micro-batches
+    counted: Tensor | float
+    loss: _Loss
 
 
 class Losses:
@@ -45,35 +66,38 @@ class Losses:
     ) -> None:
         self._weighting, self._microbatches, self._observer = weighting, microbatches, observer
         self.tensors: dict[int, Tensor] = {}
-        self.are_means = False
-        self._terms: dict[int, _Term] = {}
+        self._terms: dict[int, _Weighted] = {}
         self._readings: dict[int, Readings] = {}
+        self._divisors: dict[int, Readings] = {}
+        self._pairs: list[Readings] = []
 
     def compute(self, index: int, output: Any, target: Any) -> Tensor:
         weighting, microbatch = self._weighting, self._microbatches[index]
         with self._observer.inside("loss_fn"):
-            if weighting.loss_fn is None:
-                result = own_loss(weighting.model, output, microbatch.inputs)
-            else:
-                result = weighting.loss_fn(output, target)
-            loss, count, metrics = _parts_of(result)
-        share, self.are_means = microbatch.examples if count is None else count, count is None
+            found = _loss_of(
+                weighting.loss_fn, weighting.model, output, microbatch._replace(target=target)
+            )
+        loss, count = found.value, found.count
+        factor, divisor = 1.0, weighting.expected_count
         if microbatch.weight is not None:
             if count is not None:
                 loss = loss / (count.clamp(min=1e-12) if isinstance(count, Tensor) else count or 1)
             factor, count, divisor = microbatch.weight / weighting.replicas, 0.0, 1.0
-        else:
-            factor, divisor = microbatch.examples if count is None else 1, weighting.expected_count
-            count = share
+        elif count is None:
+            factor = count = microbatch.examples
         # A clone, because a reduced loss may still own the memory of the unreduced one.
         self.tensors[index] = loss.detach().clone()
-        self._terms[index] = _Term(factor, count, share, metrics)
+        self._terms[index] = _Weighted(factor, count, replace(found, value=self.tensors[index]))
         return loss * (factor * weighting.scale / divisor)
 
     def defer(self, readout: Readout, device: Device) -> None:
-        for index, (_, count, share, metrics) in self._terms.items():
-            values = [self.tensors[index], count, *([share, *metrics.values()] if metrics else ())]
-            self._readings[index] = readout.add(device, values)
+        for index, (_, count, loss) in self._terms.items():
+            metrics = [loss.share, *loss.metrics.values()] if loss.metrics else []
+            self._readings[index] = readout.add(device, [loss.value, count, *metrics])
+            if loss.other_divisors:
+                self._divisors[index] = readout.add(device, loss.other_divisors)
+            if loss.is_pair:
+                self._pairs.append(readout.add(device, [loss.value, loss.share]))
 
     def totals(self) -> tuple[float, float]:
         """The weighted sum of the losses, and the sum of the counts."""
@@ -85,11 +109,63 @@ class Losses:
         return [
             (name, value, found[2])
             for index, found in self._readings.items()
-            for name, value in zip(self._terms[index].metrics, found[3:], strict=True)
+            for name, value in zip(self._terms[index].loss.metrics, found[3:], strict=True)
         ]
 
     def nonfinite(self) -> list[int]:
         return [i for i, found in self._readings.items() if not all(map(math.isfinite, found[:2]))]
+
+    def has_false_count(self) -> bool:
+        """Whether the second of a pair is a fraction, or says that a sum is one of nothing."""
+        return any(count % 1 > 0 or (count == 0 and abs(total) > 0) for total, count in self._pairs)
+
+    def least_alike(self, cuttings: Sequence[Cutting]) -> list[int] | None:
+        """A batch, and two of its micro-batches in which the terms' divisors are out of step."""
+        if not self._divisors or self._weighting.groups is not None:
+            return None
+        first = 0
+        for number, cutting in enumerate(cuttings):
+            indices = range(first, first + len(cutting.parts))
+            first = indices.stop
+            if not cutting.is_cut:
+                continue
+            divisors = [self._divisors.get(index, []) for index in indices]
+            if len(set(map(len, divisors))) > 1:
+                continue
+            for term in zip(*divisors, strict=True):
+                counts = (self._readings[index][1] for index in indices)
+                shares = [
+                    count / (count + own or 1) for count, own in zip(counts, term, strict=True)
+                ]
+                if max(shares) > 1.001 * min(shares):
+                    return [number, shares.index(min(shares)), shares.index(max(shares))]
+        return None
+
+
+def term_of(loss_fn: LossFunction | None, model: nn.Module, output: Any, part: Microbatch) -> Term:
+    """For the proof: the loss, weighted as a step weighs it."""
+    loss = _loss_of(loss_fn, model, output, part)
+    if loss.count is None:
+        return Term(loss.value * part.examples, part.examples, False)
+    return Term(loss.value, loss.count, loss.is_pair)
+
+
+def _loss_of(
+    loss_fn: LossFunction | None, model: nn.Module, output: Any, part: Microbatch
+) -> _Loss:
+    result = loss_in(output) if loss_fn is None else loss_fn(output, part.target)
+    if loss_fn is None and result is None:
+        raise InputError(_NO_LOSS)
+    loss, count, metrics = _parts_of(result)
+    if count is not None:
+        return _Loss(loss, count, count, metrics, is_pair=not isinstance(result, Mapping))
+    if loss_fn is not None and part.weight is not None:
+        return _Loss(loss, None, part.examples, metrics)
+    count, others = divisors_of(loss)
+    if count is None and loss_fn is None:
+        count = count_labels(model, part.inputs)
+    value = loss if count is None else sum_of(loss, count)
+    return _Loss(value, count, part.examples, metrics, other_divisors=others)
 
 
 def average(metrics: Iterable[Sequence[Any]]) -> dict[str, float]:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -39,7 +38,8 @@ class ModelState:
         """Start all copies from the first rank's values, and cast them. Every rank calls this."""
         model, placement = self.model, self.model.placement
         by_group: dict[Group, list[Tensor]] = defaultdict(list)
-        for tensor in placement.home:
+        # By name, since ranks may have registered their buffers in different orders.
+        for tensor in sorted(placement.home, key=placement.names.__getitem__):
             by_group[placement.group_of(tensor)].append(tensor)
         groups = sorted(by_group, key=lambda group: group.ranks)
         if self.optimizers:
@@ -109,17 +109,6 @@ class ModelState:
         """Leave no mark of the step."""
         self.restore()
         self.update.clear_gradients()
-
-    @contextmanager
-    def unchanged(self) -> Iterator[None]:
-        """Around a trial in the middle of a step."""
-        before, self.buffers = (self.buffers, self._randomness), Buffers(self.model.placement, 0)
-        self.remember()
-        try:
-            yield
-        finally:
-            self.restore()
-            self.buffers, self._randomness = before
 
     def without_masks(self, suspects: list[Checked]) -> list[Checked]:
         """Leaves out the weights that were masks when first checked, and such buffers."""

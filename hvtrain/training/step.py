@@ -7,20 +7,22 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from hvtrain.devices.stopwatch import Work
-from hvtrain.errors import TrainingFault
+from hvtrain.errors import InputError, TrainingFault, shared
 from hvtrain.faults.check import Checks
 from hvtrain.faults.evidence import Evidence
 from hvtrain.faults.log import FaultLog
 from hvtrain.faults.report import locate
 from hvtrain.faults.status import Flag, StepStatus
 from hvtrain.optim.scaling import LossScaling
-from hvtrain.pipeline.unmodified.python_state import reachable_state
+from hvtrain.pipeline.proof.prover import Prover
 from hvtrain.trace.weights import should_be_shared
 from hvtrain.training.attempt import Attempt
 from hvtrain.training.batch import Batch, Loaded, cut_batch
-from hvtrain.training.losses import LossFunction, Weighting, average
+from hvtrain.training.losses import Group, LossFunction, Weighting, average
 from hvtrain.training.model_state import ModelState
+from hvtrain.training.proving import Proving
 from hvtrain.training.recovery import Recovery
+from hvtrain.training.whole_batch import as_loaded, as_one_group
 
 log = logging.getLogger("hvtrain")
 
@@ -28,10 +30,11 @@ _EVALUATION_MODE = (
     "The whole model is in evaluation mode, as transformers' loader leaves it, so it trains "
     "without dropout or gradient checkpointing. Call pipe.train()."
 )
-_FRACTIONAL_COUNT = (
-    "loss_fn returned (sum, count) with a count that is not a whole number, and the loss is "
-    "divided by it. If it is only to be logged, return {'loss': loss, 'name': value} instead."
+_NO_LABELS = (
+    "{batches} had no target that counts, and so gave no update: all the labels are ignored, as "
+    "-100 is. Check how the labels are masked, and whether truncation cuts the answers off."
 )
+_MOST_WITHOUT_LABELS = 20  # steps in a row
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,7 @@ class Stepper:
         scaling: LossScaling,
         recovery: Recovery,
         faults: FaultLog,
+        prover: Prover,
     ) -> None:
         self._state, self._options, self._mesh = state, options, state.model.mesh
         self.scaling, self._recovery, self._faults = scaling, recovery, faults
@@ -90,22 +94,28 @@ class Stepper:
         self.steps_done, self.stop_requested = 0, False
         self.was_loaded = False  # whether any rank's loader gave a batch for the latest step
         self.measured = Measured(None, {}, {})
-        self._common: set[Any] = set()
+        self._prover = prover
+        self._proving = Proving(state.model, prover, options.loss_fn, faults)
+        self._without_labels = 0  # steps in a row
         self._has_seen_data = False
 
-    def step(self, loaded: Loaded, microbatches: int, wants_stop: bool) -> StepResult | None:
+    def step(self, loaded: Loaded, wants_stop: bool) -> StepResult | None:
         """Run, agree, and then retry, stop, skip or apply. None if no rank has data."""
         state, recovery = self._state, self._recovery
-        batch = cut_batch(loaded, microbatches, recovery.shrink, self._common)
+        batch = cut_batch(loaded, self._prover, recovery.shrink)
         self._prepare(batch)
         while True:
             attempt = self._run(batch, wants_stop)  # forward, backward and the allreduce
             status = self._checks.agree(attempt)  # one read from each device, and one allgather
-            if not (recovery.shrinks(attempt) or self._is_in_doubt(attempt)):
+            if not (
+                recovery.shrinks(attempt)
+                or self._is_disproved(attempt)
+                or self._is_in_doubt(attempt)
+            ):
                 break
             del attempt  # its exception holds on to memory
             state.roll_back()
-            batch = cut_batch(loaded, microbatches, recovery.shrink, self._common)
+            batch = cut_batch(loaded, self._prover, recovery.shrink)
         self.stop_requested = Flag.STOP_REQUESTED in status.flags
         self.was_loaded = Flag.LOADED in status.flags
 
@@ -128,7 +138,9 @@ class Stepper:
             self._lower_scale(attempt)
         elif not (status.weighted or status.count):  # every target was ignored
             state.roll_back()
+            self._note_missing_labels()
         else:
+            self._without_labels = 0
             self._note_findings(attempt, attempt.batch.microbatches)
             self._mesh.progress.at("optimizer")
             state.update.apply(factor, status.was_used)
@@ -154,7 +166,7 @@ class Stepper:
             self._note_findings(evidence, [])
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"steps_done": self.steps_done}
+        own = {"steps_done": self.steps_done, "proof": self._prover.state_dict()}
         return own | self.scaling.state_dict() | self._recovery.state_dict()
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -162,12 +174,12 @@ class Stepper:
         self.scaling.load_state_dict(saved)
         self._has_seen_data = False
         self._recovery.load_state_dict(saved)
+        self._prover.load_state_dict(saved.get("proof", {}))
 
     def _prepare(self, batch: Batch) -> None:
         """The first batch gives a guess at the count, and settles an unmodified model's split."""
         model, scaling, parts = self._state.model, self.scaling, batch.microbatches
         if not self._has_seen_data:  # which, unlike `is_settled`, is the same on every rank
-            self._loss_state = reachable_state(self._options.loss_fn)
             profile = model.profile(parts[0].inputs) if parts and not model.is_settled else None
             rows = self._mesh.world.gather([sum(part.examples for part in parts), profile])
             if examples := sum(count for count, _ in rows) / self._mesh.columns:
@@ -181,13 +193,48 @@ class Stepper:
     def _run(self, batch: Batch, wants_stop: bool) -> Attempt:
         options, scaler = self._options, self.scaling.scalers[batch.loss_id]
         expected = self.scaling.expected_count(batch.loss_id)
-        loss = options.loss_fn, self._loss_state, options.whole_batch, self._state.model.model
-        weighting = Weighting(*loss, scaler.scale, expected, self._mesh.replicas)
-        can_fall = bool(batch.rounds) and scaler.dynamic and scaler.scale > 1
-        flags = Flag(Flag.STOP_REQUESTED * wants_stop | Flag.SCALE_CAN_FALL * can_fall)
-        attempt = Attempt(self._state, batch, weighting, options.seed, self.steps_done + 1, flags)
+        weighting = Weighting(
+            options.loss_fn,
+            self._groups(batch),
+            self._state.model.model,
+            scaler.scale,
+            expected,
+            self._mesh.replicas,
+        )
+        step, flags = self.steps_done + 1, Flag(0)
+        if wants_stop:
+            flags |= Flag.STOP_REQUESTED
+        if batch.rounds and scaler.dynamic and scaler.scale > 1:
+            flags |= Flag.SCALE_CAN_FALL
+        if self._proving.prepare(batch, step, self._recovery.shrink):
+            flags |= Flag.PROOF_DUE
+        attempt = Attempt(self._state, batch, weighting, options.seed, step, flags)
         attempt.run(options.trace)
         return attempt
+
+    def _groups(self, batch: Batch) -> list[Group] | None:
+        """The micro-batches whose outputs are joined for the loss, if any are."""
+        if self._options.whole_batch and len(batch.microbatches) > 1:
+            return as_one_group(batch)
+        can_join = self._prover.joins_outputs and self._options.loss_fn is not None
+        if can_join and any(cutting.is_cut for cutting in batch.cuttings):
+            return as_loaded(batch)
+        return None
+
+    def _is_disproved(self, attempt: Attempt) -> bool:
+        """Whether to run again, since a proof has changed how the batch is cut or weighed."""
+        try:
+            return self._proving.changes_the_step(attempt)
+        except (InputError, TrainingFault):
+            self._state.roll_back()
+            raise
+
+    def _note_missing_labels(self) -> None:
+        self._without_labels += 1
+        if self._without_labels >= _MOST_WITHOUT_LABELS:
+            batches = f"{self._without_labels} batches in a row"
+            raise shared(InputError(_NO_LABELS.format(batches=batches)))
+        self._faults.warn_once(_NO_LABELS.format(batches="A batch"))
 
     def _is_in_doubt(self, attempt: Attempt) -> bool:
         """Whether to run again after a spike, or after a guess at the count that was too low."""
@@ -221,8 +268,6 @@ class Stepper:
         scale = scaling.scalers[status.loss_id].scale
         expected = scaling.expected_count(status.loss_id)
         scaling.expect(status.loss_id, status.count)
-        if status.count % 1 > 0 and self._options.loss_fn is not None:
-            self._faults.warn_once(_FRACTIONAL_COUNT)
         divisor = 1.0 if status.weighted else status.count or math.inf
         factor = (1.0 if status.weighted else expected / divisor) / scale
         loss, norm = status.loss / divisor, math.sqrt(status.squared_norm) * factor

@@ -27,10 +27,11 @@ from hvtrain.optim.several import Optimizers, Schedulers, as_list
 from hvtrain.optim.sharded import require_shardable
 from hvtrain.pipeline.batches import Microbatches
 from hvtrain.pipeline.pipeline import Pipeline
+from hvtrain.pipeline.proof.prover import Prover
 from hvtrain.training.arguments import check_numbers, check_parts, check_state
 from hvtrain.training.batch import Loaded
 from hvtrain.training.display import ProgressBar, Scalars
-from hvtrain.training.evaluation import MetricsFunction, Predictions, Totals
+from hvtrain.training.evaluation import MeanLoss, MetricsFunction, Predictions, Setting, Totals
 from hvtrain.training.losses import LossFunction
 from hvtrain.training.model_state import ModelState
 from hvtrain.training.recovery import Recovery
@@ -122,6 +123,7 @@ class Trainer:
         self._model = model = pipe.split_model
         self._mesh = mesh = model.mesh
         self._accumulate, self._seed = accumulate, seed
+        self._loss_fn = loss_fn
         self._timeout, self._output_dir = timeout, Path(output_dir) if output_dir else None
         self._faults = FaultLog(mesh, self._output_dir, on_finding)
         self._data = DataPosition(mesh.progress)
@@ -130,6 +132,7 @@ class Trainer:
         self._state, folder = ModelState(model, optimizers), None
         agreed: list[Any] = [opt_level, scale, grad_norm, accumulate, save_every, trace, skips]
         agreed += [shard_optimizer, whole_batch_loss, tensorboard is None, self._faults.on_finding]
+        agreed += [pipe.batching.prove, pipe.batching.is_chosen]
         with self._guarded("set-up"):
             description = model.description(pipe.microbatches)
             mesh.world.require_agreement(description | {"Trainer's options": str(agreed)})
@@ -140,7 +143,11 @@ class Trainer:
         layout = [pipe.num_stages, pipe.microbatches, pipe.schedule, mesh.replicas]
         recovery, scaling = Recovery(self._faults, skips, layout), LossScaling(scale)
         options = StepOptions(loss_fn, whole_batch_loss, grad_norm, seed, trace)
-        self._stepper = stepper = Stepper(self._state, options, scaling, recovery, self._faults)
+        prover = Prover(model, pipe.batching)
+        stepper = Stepper(self._state, options, scaling, recovery, self._faults, prover)
+        self._stepper = stepper
+        self._evaluation_prover = Prover(model, pipe.batching)
+        self._evaluations = 0
         checkpointer = Checkpointer(model, optimizers, self._schedulers, state, self._data, stepper)
         self._saving = Saving(checkpointer, stepper, folder, save_every)
         if level.uses_float16 and pipe.devices[0].type == "cpu" and mesh.rank == 0:
@@ -233,16 +240,23 @@ class Trainer:
             raise InputError("Call trainer.stop() from fit's on_step.")
         self._stopping = True
 
-    def evaluate(self, loader: Iterable[Any], metrics_fn: MetricsFunction) -> dict[str, float]:
+    def evaluate(
+        self, loader: Iterable[Any], metrics_fn: MetricsFunction | None = None
+    ) -> dict[str, float]:
         """The sums of some metrics over all batches and replicas.
 
         Args:
             loader: Yields this replica's dicts or `(inputs, target)` pairs.
-            metrics_fn: From `(output, target)` to a dict of sums.
+            metrics_fn: From a batch's `(output, target)` to a dict of sums. Without it, the result
+                is `{"loss": ...}`: the mean over all labelled tokens of the model's own loss, or
+                of `loss_fn` if the Trainer has one.
         """
         with self._guarded("evaluation"):
-            totals = Totals(self._model, metrics_fn, self.steps_done, self._seed)
-            sums = totals.run(loader, self.pipe.microbatches, self._faults)
+            setting = self._evaluation_setting()
+            if metrics_fn is None:
+                sums = MeanLoss(setting, self._loss_fn).run(loader, self._faults)
+            else:
+                sums = Totals(setting, metrics_fn).run(loader, self._faults)
             if self._mesh.replicas > 1 and self._state.optimizers and self.steps_done:
                 self._stepper.verify(weights=False)
             return sums
@@ -255,8 +269,7 @@ class Trainer:
             fn: From a batch's `(output, target)` to what is to be kept of it.
         """
         with self._guarded("evaluation"):
-            predictions = Predictions(self._model, fn, self.steps_done, self._seed)
-            return predictions.run(loader, self.pipe.microbatches, self._faults)
+            return Predictions(self._evaluation_setting(), fn).run(loader, self._faults)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a checkpoint to the folder `path`, replacing one that is there."""
@@ -276,6 +289,11 @@ class Trainer:
             resumed = self._saving.resume()
         self._state.forget_placement()
         return resumed
+
+    def _evaluation_setting(self) -> Setting:
+        self._evaluations += 1
+        prover, step = self._evaluation_prover, self.steps_done
+        return Setting(self._model, prover, self._evaluations, step, self._seed)
 
     def _steps(
         self, loader: Iterable[Any], steps: int | None, epochs: int | None
@@ -336,7 +354,7 @@ class Trainer:
         progress.step = self.steps_done + 1
         self._saving.before_step()
         with self._model.race_checked():
-            result = stepper.step(loaded, self.pipe.microbatches, self._saving.wants_stop())
+            result = stepper.step(loaded, self._saving.wants_stop())
         if result is not None:
             self._schedulers.step()
             if self._scalars is not None:

@@ -1,4 +1,4 @@
-"""A loss of a replica's joined outputs, such as a contrastive one, under any schedule.
+"""A loss of a batch's joined outputs, such as a contrastive one, under any schedule.
 
 A first pass computes the outputs without a graph. The loss and its gradient for them are taken
 once. The usual pass then computes them again, from the same randomness, and sends that back.
@@ -14,30 +14,48 @@ from torch import Tensor
 from hvtrain.comm.progress import Position
 from hvtrain.errors import InputError
 from hvtrain.faults.exceptions import Failure, ends_the_job
-from hvtrain.pipeline.batches import Microbatch, Microbatches
+from hvtrain.pipeline.batches import Microbatch
 from hvtrain.pipeline.outputs import concatenate
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.training.batch import Batch
+from hvtrain.training.losses import Group
 from hvtrain.tree import flatten, map_tensors
 
 
-def as_one(batch: Batch) -> list[Microbatch]:
-    """What the loss takes the batch for."""
-    return [Microbatch(None, None, sum(part.examples for part in batch.microbatches))]
+def as_one_group(batch: Batch) -> list[Group]:
+    """All of a replica's micro-batches in a step, as `whole_batch_loss=True` asks."""
+    parts, [first, *others] = batch.microbatches, batch.cuttings
+    target = None if others or first.is_given else first.target
+    whole = Microbatch(None, target, sum(part.examples for part in parts))
+    return [Group(range(len(parts)), whole)]
+
+
+def as_loaded(batch: Batch) -> list[Group]:
+    """A group for each batch that hvtrain has cut, and for each micro-batch that it was given."""
+    groups: list[Group] = []
+    for cutting in batch.cuttings:
+        wholes = cutting.parts
+        if cutting.is_cut:
+            wholes = [Microbatch(None, cutting.target, cutting.examples)]
+        for whole in wholes:
+            first = groups[-1].indices.stop if groups else 0
+            size = len(cutting.parts) if cutting.is_cut else 1
+            groups.append(Group(range(first, first + size), whole))
+    return groups
 
 
 def run_twice(
-    model: SplitModel, current: Pass, batch: Batch, restore: Callable[[], None]
+    model: SplitModel, current: Pass, groups: list[Group], restore: Callable[[], None]
 ) -> Failure | None:
-    """`current.compute_loss` is called once, for the micro-batch of `as_one`.
+    """`current.compute_loss` is called once for each group, with its number.
 
     `restore` undoes what a forward pass does to buffers and to Python's randomness.
     """
     outputs: list[Any] = []
 
     def keep(_: int, output: Any, __: Any) -> None:
-        outputs.append(map_tensors(_as_leaf, output))
+        outputs.append(map_tensors(as_leaf, output))
 
     def stand_in(index: int, output: Any, _: Any) -> Tensor | None:
         pairs = zip(flatten(output)[0], flatten(outputs[index])[0], strict=True)
@@ -49,28 +67,30 @@ def run_twice(
     restore()
     if outputs and failure is None:
         position = model.mesh.progress.at("forward", model.layout.stages - 1)
-        failure = _differentiate(model, current, batch, outputs, position)
+        failure = _differentiate(model, current, groups, outputs, position)
     later = model.run(replace(current, compute_loss=stand_in, abandoned=failure is not None))
     return failure or later
 
 
 def _differentiate(
-    model: SplitModel, current: Pass, batch: Batch, outputs: list[Any], position: Position
+    model: SplitModel, current: Pass, groups: list[Group], outputs: list[Any], position: Position
 ) -> Failure | None:
-    parts, device = batch.microbatches, model.layout.workers[model.layout.stages - 1].device
-    examples, (inputs, target) = [part.examples for part in parts], batch.pairs[0]
+    device = model.layout.workers[model.layout.stages - 1].device
     try:
-        if any(part.weight is not None for part in parts):
-            raise InputError(
-                "whole_batch_loss=True gives one loss, so Microbatches has no weights."
-            )
-        if len(batch.pairs) > 1 or isinstance(inputs, Microbatches):
-            target = concatenate([part.target for part in parts], examples)
-        with torch.enable_grad():
-            joined = concatenate(outputs, examples)
-            loss = current.compute_loss(0, joined, map_tensors(device.upload, target))
-            if loss is not None and loss.requires_grad:
-                loss.backward()
+        for number, (indices, whole) in enumerate(groups):
+            parts = [current.microbatches[index] for index in indices]
+            examples, target = [part.examples for part in parts], whole.target
+            if len(parts) > 1 and any(part.weight is not None for part in parts):
+                raise InputError(
+                    "whole_batch_loss=True gives one loss, so Microbatches has no weights."
+                )
+            if target is None:
+                target = concatenate([part.target for part in parts], examples)
+            with torch.enable_grad():
+                joined = concatenate([outputs[index] for index in indices], examples)
+                loss = current.compute_loss(number, joined, map_tensors(device.upload, target))
+                if loss is not None and loss.requires_grad:
+                    loss.backward()
     except Exception as error:
         if ends_the_job(error, position):
             raise
@@ -78,5 +98,5 @@ def _differentiate(
     return None
 
 
-def _as_leaf(tensor: Tensor) -> Tensor:
+def as_leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.is_floating_point() or tensor.is_complex())

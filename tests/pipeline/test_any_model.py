@@ -246,8 +246,10 @@ def test_a_model_without_labels_is_told_to_get_some():
 def test_the_routers_loss_is_kept(job):
     """It is taken for each micro-batch, so the plain loop is too."""
     model = zoo.mixtral(output_router_logits=True, router_aux_loss_coef=0.5)
-    oracle = Oracle(model, loss_fn := lambda output, _: output.loss)
-    trainer, pairs = make_trainer(model, loss_fn), [(zoo.tokens(n), torch.ones(6)) for n in (0, 1)]
+    oracle = Oracle(model, lambda output, count: (output.loss * count, count))
+    trainer = make_trainer(model, lambda output, _: output.loss)
+    batches = [zoo.tokens(seed) for seed in (0, 1)]
+    pairs = [(batch, (batch["labels"][:, 1:] != -100).sum()) for batch in batches]
     for _ in range(2):
         assert_close(trainer.step(hvtrain.Microbatches(pairs)).loss, oracle.step(*pairs)[0])
         oracle.assert_same_gradients(trainer.pipe)

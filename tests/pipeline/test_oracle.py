@@ -180,11 +180,14 @@ def test_a_module_with_statistics_may_serve_two_stages():
 
 
 @pytest.mark.parametrize("kind", [LanguageModel, Unmodified])
-def test_every_operand_is_on_its_stages_device_and_each_device_is_read_once(kind):
+def test_every_operand_is_on_its_stages_device_and_each_device_is_read_once(kind, caplog):
     trainer = make_trainer(kind(tied=True), text_loss_sum, {"devices": ["cpu"] * 3}, opt_level="O2")
     trainer.step(*text_batch(0))
     batch = text_batch(1)
     trainer._stepper.scaling.scalers[0].scale = 8.0
+    with checking(strict=True):
+        trainer.step(*batch)  # with a proof, which reads as often as it likes
+    assert "could not prove" not in caplog.text
     with checking(strict=True) as checker:
         assert not trainer.step(*batch).skipped
     assert sorted(checker.host_reads) == ["cpu:0", "cpu:1", "cpu:2"]

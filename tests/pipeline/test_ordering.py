@@ -237,7 +237,7 @@ def virtual_makespan(schedule, unmodified=False, depths=(1, 1, 1, 1)):
     split = [f"{'layers.' * unmodified}{stage}" for stage in range(1, len(depths))]
     pipeline = {"devices": ["cpu"] * 4, "split": split, "schedule": schedule, "microbatches": 8}
     model = Stack(layers) if unmodified else nn.Sequential(*layers)
-    trainer = make_trainer(model, pipeline=pipeline)
+    trainer = make_trainer(model, pipeline=pipeline | {"prove": False})  # time the schedule alone
     batch = torch.randn(16, WIDTH), torch.randn(16, WIDTH)
     trainer.step(*batch)
     with checking(cost=lambda operation: float(operation in ("mm", "addmm"))):

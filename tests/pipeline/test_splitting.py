@@ -8,7 +8,7 @@ from torch import nn
 
 import hvtrain
 from hvtrain import InputError, Pipeline
-from hvtrain.pipeline.batches import cut
+from hvtrain.pipeline.cutting import Cutting
 from hvtrain.pipeline.partition.balance import UnitCost, balance, memory_bytes, total
 from tests.toys import (
     LanguageModel,
@@ -105,15 +105,15 @@ def test_a_split_inside_a_layer_of_a_sequential_runs_its_own_forward():
 def test_batches_are_cut_along_the_examples_alone():
     inputs, target = text_batch(0, examples=5)
     inputs = {"position_ids": inputs["position_ids"], "ids": inputs["ids"], "task": "x"}
-    parts = cut(inputs, target, 3)
+    parts = Cutting(inputs, target, 3).parts
     assert [(p.examples, len(p.inputs["ids"]), len(p.target)) for p in parts] == [
         (n, n, n) for n in (2, 2, 1)
     ]
     assert all(part.inputs["position_ids"] is inputs["position_ids"] for part in parts)
-    assert [part.examples for part in cut(inputs, None, 9)] == [1] * 5
-    assert len(cut((torch.ones(1, 4), torch.ones(4, 4)), torch.ones(1), 4)) == 1
+    assert [part.examples for part in Cutting(inputs, None, 9).parts] == [1] * 5
+    assert len(Cutting((torch.ones(1, 4), torch.ones(4, 4)), torch.ones(1), 4).parts) == 1
     with pytest.raises(InputError, match="target's first dimension is 25"):
-        cut(inputs, target.flatten(), 2)
+        _ = Cutting(inputs, target.flatten(), 2).parts
     with pytest.raises(InputError, match="one finite weight for each"):
         hvtrain.Microbatches([(inputs, target)], weights=[1, 2])
 

@@ -111,7 +111,7 @@ def test_only_tied_weights_are_copied_and_once_a_step(monkeypatch, name, split, 
     trainer = make_trainer(
         model, model_loss, {"devices": ["cpu"] * 3, "split": split, "microbatches": 2}
     )
-    trainer.step(*batch_for(name, 0))  # the first has trial passes too
+    trainer.fit([batch_for(name, 0)], steps=2)  # these have trial passes too
     weights = {p.data_ptr(): name for name, p in model.named_parameters()}
     seen, copy_from = [], SimulatedDevice.copy_from
 

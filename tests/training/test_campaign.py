@@ -224,7 +224,7 @@ def run_out_of_memory(module, phase, when):
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
     def hook(_module, _inputs, output):
-        if output.requires_grad:  # the first step's trial of another cut does not count
+        if output.requires_grad:
             fail(output) if phase == "forward" else output.register_hook(fail)
 
     module.register_forward_hook(hook)
@@ -239,8 +239,8 @@ def test_a_step_survives_running_out_of_memory(job, replica, stage, phase, tmp_p
     rank = rank_of(job, replica % job.replicas, stage)
     oracle = Oracle(model)
     # The last micro-batch of step 2, when buckets and sends are in flight.
-    failing = iter([False] * 7 + [job.rank == rank])
-    run_out_of_memory(model[2 * stage][0], phase, lambda _: next(failing, False))
+    failing = [False] * 7 + [job.rank == rank]
+    run_out_of_memory(model[2 * stage][0], phase, lambda _: failing and failing.pop(0))
     monkeypatch.setattr("hvtrain.optim.buckets.BUCKET_BYTES", 1)
     trainer = make_trainer(model, output_dir=tmp_path)
     for step in range(3):
@@ -259,7 +259,7 @@ def test_a_step_survives_running_out_of_memory(job, replica, stage, phase, tmp_p
 def test_steps_are_skipped_and_then_stop_if_memory_never_suffices(job):
     model, last = nn.Sequential(nn.BatchNorm1d(WIDTH), *mlp()), job.size - 1
     run_out_of_memory(model[-1], "backward", lambda tensor: job.rank == last and len(tensor) > 2)
-    trainer = make_trainer(model)
+    trainer = make_trainer(model, pipeline={"microbatches": 4})
     assert not trainer.step(*vector_batch(0, 32)).skipped
     before = trainer.pipe.state_dict()
     assert before["0.num_batches_tracked"] == 16

@@ -138,7 +138,7 @@ def test_a_healthy_run_has_no_finding_and_keeps_its_bits(train):
 
         return train(model, loader(), optimizer=warmed_up, **options), model.state_dict()
 
-    kinds = ["spike", "unrepeatable-result", "parameter-stalled", "loss-depends-on-split"]
+    kinds = ["spike", "unrepeatable-result", "parameter-stalled"]
     findings, weights = run()
     assert findings == []
     assert_identical(weights, run(on_finding=dict.fromkeys(kinds, "ignore"))[1])
@@ -244,40 +244,6 @@ def test_a_cache_that_fills_is_no_leak():
 
     cache = []
     assert with_trainer(mlp(), batches(80), loss_fn, pipeline={"microbatches": 1}) == []
-
-
-class Towers(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.left, self.right = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
-
-    def forward(self, x):
-        return self.left(x) @ self.right(x).T
-
-
-def test_a_loss_that_the_cut_changes_is_named_in_the_first_step():
-    def contrastive(scores, _):
-        return functional.cross_entropy(scores, torch.arange(len(scores)))
-
-    def padded_mean(output, target):
-        return functional.mse_loss(output[target > 0], target[target > 0])
-
-    def noisy(output, target):
-        return functional.mse_loss(output, target + torch.randn_like(target))
-
-    def by_rows(output, target):
-        """Pieces of two rows and of four agree, as two cuts may by chance."""
-        return functional.mse_loss(output, target) + (len(output) == 3)
-
-    for model, loss_fn, remedy in (
-        (mlp(), by_rows, "microbatches=1"),
-        (Towers(), contrastive, "whole_batch_loss=True"),
-        (mlp(), padded_mean, "(sum, count)"),
-    ):
-        [finding] = with_trainer(model, batches(2), loss_fn)
-        assert_fault(finding, "loss-depends-on-split", step=1)
-        assert remedy in finding["advice"]
-    assert with_trainer(mlp(), batches(2), noisy) == []
 
 
 def test_buffers_that_a_cast_rounds_are_named(caplog):

@@ -40,7 +40,7 @@ def operations_in_a_step(tensors):
     model = nn.Sequential(Hoard(tensors), Hoard(tensors))
     options = {"opt_level": "O2", "grad_norm": 1e-3, "loss_scale": 8}
     trainer = make_trainer(model, **options)
-    trainer.step(*vector_batch(0))
+    trainer.fit([vector_batch(0)], steps=2)  # the third step has no proof
     with OperationCounter() as counter:
         assert not trainer.step(*vector_batch(0)).skipped
     return counter.counts

@@ -244,12 +244,6 @@ def test_two_losses_are_not_taken_for_a_sum_and_a_count():
         trainer.step(*vector_batch(0))
 
 
-def test_a_count_that_is_a_fraction_gets_one_warning(caplog):
-    trainer = make_trainer(mlp(), lambda out, y: (functional.mse_loss(out, y), 0.37))
-    trainer.fit([vector_batch(0)], 3)
-    assert caplog.text.count("(sum, count)") == 1
-
-
 class Attending(nn.Module):
     def __init__(self):
         super().__init__()
@@ -379,8 +373,8 @@ def test_predictions_keep_every_example_and_draw_anew():
         predicted(lambda x: x.argmax(1).tolist())[0] == mlp()(vector_batch(0)[0]).argmax(1).tolist()
     )
     assert not torch.equal(*predicted(torch.randn_like))
-    with pytest.raises(hvtrain.InputError, match="cannot be joined"):
-        predicted(lambda x: {"best": x.argmax(1).tolist()})
+    best = mlp()(vector_batch(0)[0]).argmax(1).tolist()
+    assert predicted(lambda x: {"best": x.argmax(1).tolist()})[0] == {"best": best}
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, Applying])

@@ -1,0 +1,9 @@
+"""Shows at run time that the split model computes what the whole one does.
+
+The oracle is the model's own `forward`, uncut. The rank of a replica's last stage runs it, and
+borrows the weights one module at a time (`whole.py`), while the other ranks lend (`lending.py`).
+`questions.py` asks whether the model is cut rightly, whether the batch is, and whether the loss
+adds up. `prover.py` decides when to ask, and what follows from a no.
+
+Every run is free of dropout (`steady.py`), and whatever it changes is put back (`saved.py`).
+"""

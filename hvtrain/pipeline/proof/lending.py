@@ -1,0 +1,131 @@
+"""The rank that proves asks the others of its replica for weights, and for passes of the pipeline.
+
+Weights go from their holder straight to that rank, through host memory, a few megabytes at a time.
+"""
+
+import json
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hvtrain.bits import as_flat, as_words
+from hvtrain.comm.backends.base import Line
+from hvtrain.devices.base import Device
+from hvtrain.internals import tensor_tables
+from hvtrain.pipeline.split_model import SplitModel
+
+Place = tuple[nn.Module, str]  # where a module keeps a parameter or a buffer
+
+_TAG = 32_000  # above those of the channels, and within what every MPI allows
+_REQUEST_BYTES = 256
+_CHUNK_BYTES = 2**23
+
+
+class _Offer(NamedTuple):
+    rank: int
+    number: int
+    dtype: torch.dtype
+    shape: list[int]
+
+
+class Lending:
+    """All ranks of a replica make one together. Then the prover asks, and the others `serve`."""
+
+    def __init__(self, model: SplitModel, modules: dict[nn.Module, str]) -> None:
+        mesh, layout = model.mesh, model.layout
+        self._model, self._progress = model, mesh.progress
+        self.row = mesh.row(mesh.replica)
+        self.prover = layout.rank_of(layout.stages - 1, mesh.rank)
+        self.is_prover = mesh.rank == self.prover
+        peers = [rank for rank in self.row.ranks if rank != mesh.rank]
+        self._lines: dict[int, Line] = {rank: mesh.backend.line(rank, _TAG) for rank in peers}
+        # By name, since ranks may have registered their buffers in different orders.
+        self._names: dict[Place, str] = {}
+        self._held: list[Tensor] = []
+        offers = []
+        for module, prefix in modules.items():
+            for key, tensor in weights_of(module).items():
+                name = self._names[module, key] = f"{prefix}.{key}"
+                if not tensor.is_meta and not self.is_prover:
+                    self._held.append(tensor)
+                    offers.append([name, str(tensor.dtype).removeprefix("torch."), tensor.shape])
+        self._offers: dict[str, _Offer] = {}
+        for rank, own in zip(self.row.ranks, self.row.gather(offers), strict=True):
+            for number, (name, dtype, shape) in enumerate(own):
+                self._offers.setdefault(name, _Offer(rank, number, getattr(torch, dtype), shape))
+
+    def fetch(self, place: Place, device: Device) -> Tensor:
+        """A weight that another rank holds, on `device`."""
+        offer = self._offers.get(self._names[place])
+        if offer is None:
+            raise LookupError(f"no rank holds '{self._names[place].lstrip('.')}'")
+        size = math.prod(offer.shape) * offer.dtype.itemsize
+        # Memory is taken before the request, which cannot be withdrawn if there is none.
+        weight = torch.empty(offer.shape, dtype=offer.dtype, device=device.torch_device)
+        data = as_words(as_flat(weight), 1)
+        staging = None if weight.is_cpu else device.host_buffer(min(size, _CHUNK_BYTES))
+        self._ask(offer.rank, ["weight", offer.number])
+        for start in range(0, size, _CHUNK_BYTES):
+            chunk = data[start : start + _CHUNK_BYTES]
+            self._receive(offer.rank, chunk if staging is None else staging[: len(chunk)])
+            if staging is not None:
+                chunk.copy_(staging[: len(chunk)])  # it blocks, so the buffer can be used again
+        return weight
+
+    def ask_all(self, request: Any) -> None:
+        """The others pass `request` to their `answer`. None ends their `serve`."""
+        for rank in self._lines:
+            self._ask(rank, ["answer", request])
+
+    def serve(self, answer: Callable[[Any], object]) -> None:
+        while True:
+            message = torch.empty(_REQUEST_BYTES, dtype=torch.uint8, device="cpu")
+            self._receive(self.prover, message)
+            what, request = json.loads(message.numpy().tobytes())
+            if what == "weight":
+                self._lend(self._held[request])
+            elif request is None:
+                return
+            else:
+                answer(request)
+
+    def _lend(self, weight: Tensor) -> None:
+        data = as_words(as_flat(weight.detach().to_dense()), 1)
+        for start in range(0, len(data), _CHUNK_BYTES):
+            self._send(self.prover, data[start : start + _CHUNK_BYTES].cpu())
+
+    def _ask(self, rank: int, request: Any) -> None:
+        text = json.dumps(request).encode().ljust(_REQUEST_BYTES)
+        self._send(rank, torch.frombuffer(bytearray(text), dtype=torch.uint8))
+
+    def _send(self, rank: int, data: Tensor) -> None:
+        with self._progress.waiting("send", (rank,)):
+            self._lines[rank].send(data)
+            self._lines[rank].flush()
+
+    def _receive(self, rank: int, into: Tensor) -> None:
+        with self._progress.waiting("receive", (rank,)):
+            self._lines[rank].receive(into)()
+
+
+def weights_of(module: nn.Module) -> dict[str, Tensor]:
+    """Its own parameters and buffers."""
+    tables = tensor_tables(module)
+    return {key: tensor for table in tables for key, tensor in table.items() if tensor is not None}
+
+
+def modules_of(model: SplitModel) -> dict[nn.Module, str]:
+    """With their names. They include what `pipeline_layers()` has made, on any rank."""
+    names = {module: name for name, module in model.model.named_modules()}
+    for index, layer in enumerate(layers_of(model)):
+        for name, module in layer.named_modules(prefix=f"<layer {index}>"):
+            names.setdefault(module, name)
+    return names
+
+
+def layers_of(model: SplitModel) -> list[nn.Module]:
+    """Empty unless the model is split as a sequence of layers."""
+    return [layer for stage in model.placement.partition.layers or () for layer in stage]

@@ -1,0 +1,198 @@
+"""When to prove, what the proofs have decided so far, and how a batch is therefore cut."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hvtrain.errors import InputError, shared
+from hvtrain.internals import NormWithStatistics
+from hvtrain.pipeline.cutting import Cutting
+from hvtrain.pipeline.packed import markers_of
+from hvtrain.pipeline.proof import verdicts
+from hvtrain.pipeline.proof.trials import Objective, Trials
+from hvtrain.pipeline.proof.verdicts import Case, Verdict, judge
+from hvtrain.pipeline.split_model import SplitModel
+
+log = logging.getLogger("hvtrain")
+
+NOT_A_COUNT = (
+    "loss_fn returned a pair, which means (sum, count), but the second is no count: the loss "
+    "would be divided by it. To log it, return {'loss': loss, 'accuracy': accuracy}. If it is a "
+    "sum of weights, return {'loss': total, 'count': weights}."
+)
+_WRONG_MODEL = (
+    "The split model does not compute what the whole one does: {reason}. Split it elsewhere, or "
+    "keep all its stages in one rank under schedule='1f1b'."
+)
+_WRONG_LAYERS = (
+    "The split model does not compute what the whole one does: {reason}. Each layer must depend "
+    "only on the output of the one before, and pipeline_layers() must list all that forward() does."
+)
+_NO_CUT = "The micro-batches do not add up to the batch: {reason}."
+_WAYS_ROUND = (
+    " Pass microbatches=1, or leave it out. If the micro-batches are meant to be taken each on its "
+    "own, cut them yourself with hvtrain.Microbatches."
+)
+_ONE_MICROBATCH = (
+    " So each batch now runs as one micro-batch: the stages take turns, which is up to {workers} "
+    "times slower, and they hold the whole batch's activations. To have batch norm or a router's "
+    "balance loss taken for each micro-batch, choose a number with microbatches=."
+)
+_JOINED_LOSS = (
+    "loss_fn does not add up over micro-batches: {reason}. So it now gets each batch's joined "
+    "outputs, which is exact and costs a second forward pass. If it is a sum, or a mean over some "
+    "of the tokens, return (sum, count) to save that pass."
+)
+
+Finding = tuple[str, Verdict]  # with the kind of batch
+
+
+@dataclass
+class Batching:
+    """The Pipeline's arguments that bear on the proof."""
+
+    microbatches: int
+    is_chosen: bool  # whether that number is the user's
+    prove: bool
+
+
+class CannotCut(InputError):
+    """A batch that has to be cut gives another result in pieces."""
+
+
+class Prover:
+    """One serves a training run, the evaluations of a Trainer, or the calls of a Pipeline."""
+
+    def __init__(self, model: SplitModel, batching: Batching) -> None:
+        self._model, self.batching = model, batching
+        self._markers = markers_of(model.model)
+        self._norms = [m for m in model.model.modules() if isinstance(m, NormWithStatistics)]
+        self._exceptions: dict[str, list[str]] = {}
+        self.in_one_piece = False
+        self.joins_outputs = False
+        self._proved: set[Any] = set()
+        self._next_round = 0
+        self._said: set[str] = set()
+
+    def cut(self, inputs: Any, target: Any, shrink: int = 1) -> Cutting:
+        pieces = self.batching.microbatches
+        if self.in_one_piece and not self.batching.is_chosen:
+            pieces = 1
+        return Cutting(inputs, target, pieces * shrink, self._markers, self._exceptions)
+
+    def due(self, cuttings: Sequence[Cutting], count: int, note: Any = None) -> list[Cutting]:
+        """The first of each new kind; failing that, the very first once `count` has doubled.
+
+        A `note` is whatever else makes a batch of a known kind new.
+        """
+        if not self.batching.prove:
+            return []
+        is_split = self._model.layout.stages > 1
+        provable = [c for c in cuttings if c.is_cut or (is_split and c.parts)]
+        kinds = {self._key(cutting, note): cutting for cutting in reversed(provable)}
+        new = [cutting for key, cutting in kinds.items() if key not in self._proved]
+        return new or (provable[:1] if count >= self._next_round else [])
+
+    def examine(
+        self, cuttings: Sequence[Cutting], objective: Objective | None, case: Case, note: Any = None
+    ) -> list[Finding]:
+        """All ranks of a replica call this, and get the same. It decides nothing yet."""
+        mesh, findings = self._model.mesh, []
+        row, position = mesh.row(mesh.replica), mesh.progress.position
+        sizes = row.gather([[cutting.kind, len(cutting.parts)] for cutting in cuttings])
+        if any(own != sizes[0] for own in sizes):
+            return []  # they have read different batches, which is reported elsewhere
+        batching = self.batching
+        for cutting in cuttings:
+            mesh.progress.at("proof")
+            case = case._replace(
+                is_new=self._key(cutting, note) not in self._proved,
+                is_chosen=batching.is_chosen and batching.microbatches > 1,
+            )
+            trials, verdict = Trials(self._model, cutting.parts, objective), None
+            if trials.lending.is_prover:
+                verdict = judge(trials, cutting, case)
+                trials.lending.ask_all(None)
+            else:
+                trials.serve()
+            [shared_verdict] = filter(None, row.gather(verdict))
+            findings.append((cutting.kind, Verdict(*shared_verdict)))
+        mesh.progress.at(*position)
+        return findings
+
+    def decide(self, findings: Sequence[Finding], *, must_cut: bool = False) -> bool:
+        """Whether the batch is to be cut or weighed anew. Raises if nothing makes it right."""
+        before = self.state_dict()
+        for kind, verdict in findings:
+            if verdict.answer == verdicts.UNKNOWN:
+                self._say(f"hvtrain could not prove that the split is right: {verdict.reason}.")
+            elif verdict.answer == verdicts.WRONG_MODEL:
+                is_sequence = self._model.placement.partition.layers is not None
+                text = _WRONG_LAYERS if is_sequence else _WRONG_MODEL
+                raise shared(InputError(text.format(reason=verdict.reason)))
+            elif verdict.answer == verdicts.NO_COUNT:
+                raise shared(InputError(NOT_A_COUNT))
+            elif verdict.answer == verdicts.OTHER_CUT:
+                self._exceptions.setdefault(kind, list(verdict.entries))
+            elif verdict.answer == verdicts.JOINED_LOSS:
+                self.joins_outputs = True
+                self._say(_JOINED_LOSS.format(reason=verdict.reason), once_for=verdict.answer)
+            elif verdict.answer == verdicts.NO_CUT:
+                self._stop_cutting(_NO_CUT.format(reason=verdict.reason), must_cut)
+        return self.state_dict() != before
+
+    def accept(self, cuttings: Sequence[Cutting], count: int, note: Any = None) -> None:
+        """Note that these are proved."""
+        self._proved |= {self._key(cutting, note) for cutting in cuttings}
+        if count >= self._next_round:
+            self._next_round = 1 << count.bit_length()
+
+    def proved_cut(self, inputs: Any, target: Any, count: int) -> Cutting:
+        """For a pass without a loss. The ranks of a replica call this with the same batch."""
+        while True:
+            cutting = self.cut(inputs, target)
+            due = self.due([cutting], count)
+            if not due:
+                return cutting
+            if not self.decide(self.examine(due, None, Case())):
+                self.accept(due, count)
+                return cutting
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "exceptions": dict(self._exceptions),
+            "in_one_piece": self.in_one_piece,
+            "joins_outputs": self.joins_outputs,
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Nothing counts as proved afterwards, since the layout or the program may be another."""
+        self._exceptions = dict(saved.get("exceptions", {}))
+        self.in_one_piece = saved.get("in_one_piece", False)
+        self.joins_outputs = saved.get("joins_outputs", False)
+        self._proved, self._next_round = set(), 0
+
+    def _stop_cutting(self, problem: str, must_cut: bool) -> None:
+        if must_cut:
+            raise shared(CannotCut(problem))
+        if self.batching.is_chosen:
+            raise shared(InputError(problem + _WAYS_ROUND))
+        self.in_one_piece = True
+        cost = _ONE_MICROBATCH.format(workers=self._model.layout.worker_count)
+        self._say(problem + cost, once_for=verdicts.NO_CUT)
+
+    def _key(self, cutting: Cutting, note: Any) -> Any:
+        modes = self._model.model.training, *(norm.training for norm in self._norms)
+        way = (
+            self.batching.microbatches,
+            self.batching.is_chosen,
+            self.in_one_piece,
+            self.joins_outputs,
+        )
+        return cutting.kind, cutting.has_exceptions, modes, way, note
+
+    def _say(self, message: str, once_for: str = verdicts.UNKNOWN) -> None:
+        if once_for not in self._said and self._model.mesh.rank == 0:
+            log.warning("%s", message)
+        self._said.add(once_for)

@@ -1,0 +1,117 @@
+"""Takes the chance out of a forward pass, and leaves the model in training mode.
+
+Evaluation mode would hide what matters most: batch norm, and losses that only training computes.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from hvtrain.internals import NormWithStatistics
+from hvtrain.pipeline.proof.choices import CHOOSERS, Choices
+from hvtrain.tree import flatten
+
+_DROPOUTS = {
+    *("dropout", "dropout_", "dropout1d", "dropout2d", "dropout3d"),
+    *("alpha_dropout", "feature_dropout", "feature_alpha_dropout"),
+}
+_DROPOUT_POSITIONS = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}
+# What a draw gives. A high uniform number keeps every layer, under LayerDrop and DropPath alike.
+_DRAWS = {"rand": 0.99, "rand_like": 0.99, "randn": 0.5, "randn_like": 0.5, "normal_": 0.5}
+_EDITS = {"__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """Those of one run. Two runs that are compared have the same."""
+
+    in_float32: bool = False
+    # For randomness that `Steady` cannot take out: all modules but norms are in evaluation mode.
+    as_in_evaluation: bool = False
+    # Without these, batch norm uses its running statistics, and no buffer is updated in place.
+    batch_statistics: bool = True
+    pinned: bool = False  # whether a router takes its first experts, so that no tie can flip
+    jitter: float = 0.0  # relative noise on each layer's result, to see what rounding can do
+
+
+class CannotRun(Exception):
+    """The trial must not do what the model asks of it."""
+
+
+class Steady(TorchFunctionMode):
+    """`before_write` is told of each tensor that is about to be edited in place."""
+
+    def __init__(
+        self, conditions: Conditions, choices: Choices, before_write: Callable[[Tensor], None]
+    ) -> None:
+        super().__init__()
+        self._conditions, self._choices, self._before_write = conditions, choices, before_write
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
+            raise CannotRun(f"it calls {name}, which other ranks would have to join")
+        if name in _DROPOUTS:
+            return args[0] if args else kwargs["input"]
+        if name in _DROPOUT_POSITIONS:
+            args, kwargs = _without_dropout(_DROPOUT_POSITIONS[name], args, kwargs)
+        if is_edit(name) or kwargs.get("inplace") or "out" in kwargs:
+            for tensor in flatten((args[:1], kwargs.get("out")))[0]:
+                self._before_write(tensor)
+        elif kwargs.get("max_norm") is not None:  # an embedding then rescales its own rows
+            self._before_write(args[1])
+        if func is nn.functional.batch_norm and not self._conditions.batch_statistics:
+            return _by_running_statistics(*args, **kwargs)
+        if name in _DRAWS:
+            return _constant(func, args, kwargs, _DRAWS[name])
+        if name in CHOOSERS:
+            return self._choices.call(func, args, kwargs)
+        return func(*args, **kwargs)
+
+
+def is_edit(name: str) -> bool:
+    """Whether a torch function of this name changes its first operand in place."""
+    return name in _EDITS or (name.endswith("_") and not name.endswith("__"))
+
+
+@contextmanager
+def under(conditions: Conditions, modules: Iterable[nn.Module]) -> Iterator[None]:
+    """The caller's `Saved` puts the modules' flags back."""
+    for module in modules:
+        if conditions.as_in_evaluation and not isinstance(module, NormWithStatistics):
+            module.training = False  # not by eval(), in which a model may merge its weights
+    # Attention's fast path leaves padding at zero, and is taken only where no mode is watching.
+    had_fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
+
+
+def _without_dropout(position: int, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    if len(args) > position:
+        return (*args[:position], 0.0, *args[position + 1 :]), kwargs
+    return args, kwargs | {"dropout_p": 0.0}
+
+
+def _by_running_statistics(x: Tensor, mean: Any, variance: Any, **options: Any) -> Tensor:
+    if mean is None:
+        mean, variance = x.new_zeros(x.size(1)), x.new_ones(x.size(1))
+    options["training"] = False
+    return nn.functional.batch_norm(x, mean, variance, **options)
+
+
+def _constant(func: Any, args: Any, kwargs: dict[str, Any], value: float) -> Tensor:
+    if func is Tensor.normal_:
+        return args[0].fill_(value)
+    kwargs = {key: given for key, given in kwargs.items() if key != "generator"}
+    empty = torch.empty_like if func.__name__.endswith("_like") else torch.empty
+    tensor = empty(*args, **kwargs)
+    tensor.data.fill_(value)
+    return tensor

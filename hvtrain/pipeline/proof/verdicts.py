@@ -1,0 +1,194 @@
+"""Asks the questions about one batch, and finds what makes its result right."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import combinations, islice
+from typing import NamedTuple
+
+from hvtrain.pipeline.cutting import Cutting, Span
+from hvtrain.pipeline.proof.questions import BatchQuestions, ModelQuestion
+from hvtrain.pipeline.proof.steady import CannotRun, Conditions
+from hvtrain.pipeline.proof.trials import Failed, Run, Trials
+
+# While a whole batch's largest activation is under this many bytes, all of it is compared.
+_SMALL_BYTES = 2**22
+_MOST_CUTS_TRIED = 10
+
+
+class Case(NamedTuple):
+    """What the caller knows of a batch."""
+
+    is_new: bool = True  # whether it is the first of its kind
+    is_chosen: bool = False  # whether the user has asked for several micro-batches
+    loss_gets_all: bool = False  # whether the loss function is given the joined outputs
+    has_failed: bool = False  # whether its step has met an exception or a NaN
+    suspects: tuple[int, int] | None = None  # the two micro-batches that are least alike
+
+
+class Verdict(NamedTuple):
+    """`answer` is "right", "unknown", or what is wrong, as the names below have it."""
+
+    answer: str
+    reason: str = ""
+    entries: tuple[str, ...] = ()  # for `OTHER_CUT`
+
+
+RIGHT, UNKNOWN = "right", "unknown"
+WRONG_MODEL = "the model is cut wrongly"
+OTHER_CUT = "some entries of the batch are to be treated the other way"
+JOINED_LOSS = "the loss needs the joined outputs"
+NO_CUT = "the batch cannot be cut"
+NO_COUNT = "the loss function's count is none"
+
+
+def judge(trials: Trials, cutting: Cutting, case: Case) -> Verdict:
+    """On the prover, while the other ranks of its replica serve."""
+    try:
+        return _Judge(trials, cutting, case).verdict()
+    except (CannotRun, Failed) as problem:
+        return Verdict(UNKNOWN, str(problem))
+    except Exception as error:  # outputs can be anything, and the other ranks wait for a verdict
+        if trials.is_fatal(error):
+            raise
+        return Verdict(UNKNOWN, f"its outputs could not be compared ({error})")
+
+
+class _Judge:
+    def __init__(self, trials: Trials, cutting: Cutting, case: Case) -> None:
+        self._trials, self._cutting, self._case = trials, cutting, case
+        self._indices = sorted(set(case.suspects or (0, len(cutting.parts) - 1)))
+        self._parts = [cutting.parts[index] for index in self._indices]
+        self._conditions = Conditions()
+
+    def verdict(self) -> Verdict:
+        trials, case = self._trials, self._case
+        reference = self._reference()
+        verdict = self._about_the_batch(reference) if self._cutting.is_cut else Verdict(RIGHT)
+        if verdict.answer not in (RIGHT, UNKNOWN) or case.has_failed:
+            return verdict
+        if trials.model.layout.stages == 1:
+            return verdict
+        if reference and reference.changed_batch and trials.model.mesh.columns > 1:
+            raise CannotRun("each rank has only its own part of an object in the inputs")
+        reason = ModelQuestion(trials, self._indices, self._parts, self._conditions).ask(reference)
+        return Verdict(WRONG_MODEL, reason) if reason else verdict
+
+    def _reference(self) -> Run | None:
+        """The model's own `forward` on two micro-batches. It settles how to avoid randomness."""
+        for as_in_evaluation in (False, True):
+            self._conditions = Conditions(as_in_evaluation=as_in_evaluation)
+            try:
+                run = self._trials.whole(self._parts, self._conditions, by_layers=False)
+                if not run.model_drew:
+                    return run
+            except Failed:
+                if not self._layers_draw():
+                    return None
+        raise CannotRun("the model draws random numbers that cannot be held still")
+
+    def _layers_draw(self) -> bool:
+        """A sequence of layers need have no `forward`."""
+        try:
+            return self._trials.whole(self._parts, self._conditions).model_drew
+        except Failed:
+            return False
+
+    def _about_the_batch(self, reference: Run | None) -> Verdict:
+        """A sample that is cheaper than the real micro-batches may acquit, but not convict."""
+        cutting, verdict = self._cutting, Verdict(UNKNOWN)
+        for spans, is_real in self._samples(reference):
+            try:
+                questions = self._questions(cutting, spans)
+                verdict = self._answer(questions)
+            except Failed as failure:
+                verdict = Verdict(UNKNOWN, str(failure))
+                continue
+            if verdict.answer == NO_CUT and is_real:
+                return self._other_cut(spans) or self._explained(verdict, questions)
+            if verdict.answer == RIGHT or is_real:
+                return verdict
+        return verdict
+
+    def _samples(self, reference: Run | None) -> Iterator[tuple[list[Span], bool]]:
+        spans, case = self._cutting.spans, self._case
+        is_small = reference is not None and reference.largest * len(spans) <= _SMALL_BYTES
+        ends = [spans[index] for index in self._indices]
+        if not (case.has_failed or (is_small and case.is_new)):
+            (start, first_end), (last_start, end) = ends
+            half = min(first_end - start, end - last_start) // 2
+            if half and not case.suspects:  # together, they need the memory of one micro-batch
+                yield [(start, start + half), (end - half, end)], False
+            yield ends, True
+        yield spans, True
+
+    def _questions(self, cutting: Cutting, spans: list[Span]) -> BatchQuestions:
+        """In float32, unless the model insists on a type of its own."""
+        case, pieces = self._case, [cutting.take([span]) for span in spans]
+
+        def asked(conditions: Conditions) -> BatchQuestions:
+            # One who has chosen micro-batches has chosen that state moves on with each.
+            afresh = case.is_chosen or case.has_failed
+            joined = cutting.take(spans)
+            questions = BatchQuestions(
+                self._trials, joined, pieces, conditions, from_the_start=afresh
+            )
+            if questions.whole.model_drew:
+                raise CannotRun("the model draws random numbers that cannot be held still")
+            return questions
+
+        conditions = replace(self._conditions, batch_statistics=not case.is_chosen)
+        try:
+            return asked(replace(conditions, in_float32=True))
+        except Failed:
+            return asked(conditions)
+
+    def _answer(self, questions: BatchQuestions) -> Verdict:
+        case, objective = self._case, self._trials.objective
+        if reason := questions.is_batch_cut_rightly():
+            return Verdict(NO_CUT, reason)
+        if objective is None:
+            return Verdict(RIGHT)
+        if case.loss_gets_all:
+            reason = questions.can_loss_take_joined_outputs()
+        elif questions.count_is_a_mean():
+            return Verdict(NO_COUNT)
+        else:
+            reason = questions.does_loss_add_up()
+            can_join = objective.loss_fn is not None
+            if reason and can_join and not questions.can_loss_take_joined_outputs():
+                return Verdict(JOINED_LOSS, reason)
+            if reason and questions.whole.loss_drew:
+                raise CannotRun("the loss draws random numbers that cannot be held still")
+        # A router's balance loss may be taken for each micro-batch, if the user has chosen them.
+        if not reason or (case.is_chosen and questions.has_router()):
+            return Verdict(RIGHT)
+        return Verdict(NO_CUT, reason)
+
+    def _other_cut(self, spans: list[Span]) -> Verdict | None:
+        """Perhaps an entry that all examples share is as long as the batch by chance."""
+        cutting = self._cutting
+        if cutting.has_exceptions:
+            return None
+        doubtful = cutting.in_doubt[::-1]  # the first is the likeliest to hold the examples
+        sets = (names for size in (1, 2, 3) for names in combinations(doubtful, size))
+        for names in islice(sets, _MOST_CUTS_TRIED):
+            other = cutting.excepting(names)
+            if any(name.startswith("inputs") for name in other.bounds):
+                try:
+                    if self._answer(self._questions(other, spans)).answer in (RIGHT, JOINED_LOSS):
+                        return Verdict(OTHER_CUT, entries=names)
+                except Failed:
+                    continue
+        return None
+
+    def _explained(self, verdict: Verdict, questions: BatchQuestions) -> Verdict:
+        if questions.whole.changed_batch:
+            return verdict
+        if not questions.is_batch_cut_rightly():
+            cause = "as when it compares examples, or its terms are means over different things"
+            return verdict._replace(reason=f"{verdict.reason}, {cause}")
+        names = ", ".join(self._cutting.bounds)
+        reason = f"{verdict.reason}. Cut along dimension 0 were {names}"
+        if module := questions.first_module_apart():
+            reason += f". The first module whose output differs is '{module}'"
+        return verdict._replace(reason=reason)

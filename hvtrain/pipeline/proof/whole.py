@@ -1,0 +1,222 @@
+"""A torch-function mode under which the model's own `forward` runs, uncut, on one device.
+
+A module has its weights only while it is being called. One that is used from outside its module
+is fetched for that operation alone.
+
+A graph would keep every weight that it has used. So it begins anew at the result of each
+operation on a weight, and what remains at the end is its tail: the way from the last layers'
+results to the loss. That is enough to tell how the loss weighs each example.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from hvtrain.devices.base import Device
+from hvtrain.internals import editable, no_function_modes, tensor_tables
+from hvtrain.optim.levels import widen
+from hvtrain.pipeline.proof.lending import Lending, Place, weights_of
+from hvtrain.pipeline.proof.saved import address_of
+from hvtrain.pipeline.proof.steady import CannotRun, Conditions, is_edit
+from hvtrain.pipeline.split_model import SplitModel
+from hvtrain.tree import ATOMS, flatten, unflatten
+
+_IS_WEIGHT = "_hvtrain_weight"  # on a borrowed weight, and on what is made of weights alone
+_LEAF_NAME = "_hvtrain_leaf"
+_KEPT_BYTES = 2**20  # a buffer up to this size stays for the whole trial, for it may be state
+_TENSOR: Any = Tensor
+_OF_THE_SHAPE = {_TENSOR.shape.__get__, _TENSOR.ndim.__get__, Tensor.size, Tensor.dim, Tensor.numel}
+_OF_THE_PLACE = {
+    getattr(Tensor, name).__get__ for name in ("device", "dtype", "is_cuda", "is_cpu", "is_meta")
+}
+
+
+class Whole(TorchFunctionMode):
+    """It serves for one trial: a call of the model, or several that follow on from each other."""
+
+    def __init__(
+        self,
+        model: SplitModel,
+        modules: dict[nn.Module, str],
+        lending: Lending,
+        conditions: Conditions,
+    ) -> None:
+        super().__init__()
+        workers = model.layout.workers
+        self.device: Device = workers[model.layout.stages - 1].device
+        self._modules, self._lending, self._conditions = modules, lending, conditions
+        self._weights = {
+            (module, key): tensor
+            for module in modules
+            for key, tensor in weights_of(module).items()
+        }
+        self._places = {id(tensor): place for place, tensor in self._weights.items()}
+        self._homes = {id(t): workers[stage].device for t, stage in model.placement.home.items()}
+        self._kept: dict[int, Tensor] = {}  # by the id of the weight that each stands for
+        self._calls: list[tuple[nn.Module, dict[str, Tensor]]] = []
+        self._leaves: Counter[str] = Counter()
+        self._is_in_model = False
+        self.largest = 0  # bytes, of any result of an operation that is not made of weights
+        self.dtypes: set[torch.dtype] = set()  # of those results
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """Around one call of the model. The loss may follow, with the mode still on."""
+        self._leaves.clear()
+        self._is_in_model = True
+        with ExitStack() as hooks:
+            for module in self._modules:
+                if not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_pre_hook(self._enter, prepend=True))
+                    hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            yield
+        self._is_in_model = False
+
+    def note_write(self, tensor: Tensor) -> None:
+        """A weight that the model edits must stay edited for its next call."""
+        with no_function_modes():
+            address = address_of(tensor)
+            for module, originals in self._calls:
+                for key, copy in weights_of(module).items():
+                    if key in originals and address and address_of(copy) == address:
+                        self._kept[id(originals[key])] = copy
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _OF_THE_SHAPE:
+            return func(*args, **kwargs)
+        if func in _OF_THE_PLACE:
+            return func(self._sample_of(args[0]) if id(args[0]) in self._places else args[0])
+        operands: list[Tensor] = []
+        args = self._localise(args, operands)
+        kwargs = dict(zip(kwargs, self._localise([*kwargs.values()], operands), strict=True))
+        weights = [tensor for tensor in operands if _IS_WEIGHT in tensor.__dict__]
+        if weights and len(weights) == len(operands):
+            result = func(*args, **kwargs)
+            for tensor in flatten(result)[0]:
+                tensor.__dict__[_IS_WEIGHT] = True
+            return result
+        name = getattr(func, "__name__", "")
+        if not self._conditions.batch_statistics and is_edit(name) and self._is_state(args[0]):
+            return args[0]
+        is_layer = any(weight.numel() > 1 for weight in weights) and not is_edit(name)
+        if self._is_in_model and is_layer:
+            result = self._layer(func, args, kwargs, operands)
+        else:
+            result = func(*args, **kwargs)
+        if isinstance(result, Tensor):
+            self.largest = max(self.largest, result.numel() * result.itemsize)
+            self.dtypes.add(result.dtype)
+        return result
+
+    def _is_state(self, value: Any) -> bool:
+        address = address_of(value) if isinstance(value, Tensor) else 0
+        kept = (tensor for tensor in self._kept.values() if tensor is not None)
+        return bool(address) and any(address_of(tensor) == address for tensor in kept)
+
+    def _layer(self, func: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
+        """An operation of the data with a weight."""
+        with torch.no_grad():
+            result = func(*args, **kwargs)
+        tensors, structure = flatten(result)
+        for index, tensor in enumerate(tensors):
+            if not tensor.is_floating_point() or any(tensor is operand for operand in operands):
+                continue
+            tensors[index] = tensor = _jittered(tensor.detach(), self._conditions.jitter)
+            if torch.is_grad_enabled() and tensor.layout is torch.strided:
+                module = self._modules[self._calls[-1][0]] if self._calls else ""
+                self._leaves[module] += 1
+                tensor = tensor.contiguous().requires_grad_()
+                tensor.__dict__[_LEAF_NAME] = f"result {self._leaves[module]} of '{module}'"
+                tensors[index] = editable(tensor)
+        return unflatten(tensors, structure)
+
+    def _localise(self, values: Any, operands: list[Tensor]) -> list[Any]:
+        local, here = list(values), self.device.torch_device
+        for index, value in enumerate(local):
+            if type(value) in ATOMS:
+                continue
+            if isinstance(value, Tensor):
+                if id(value) in self._places:
+                    local[index] = self._borrow(value)
+                elif value.is_cuda and value.device != here:
+                    local[index] = value.to(here)
+                operands.append(local[index])
+            elif type(value) in (tuple, list):
+                local[index] = type(value)(self._localise(value, operands))
+            elif isinstance(value, torch.device) and value.type in ("meta", here.type):
+                local[index] = here
+        return local
+
+    def _borrow(self, weight: Tensor) -> Tensor:
+        if id(weight) in self._kept:
+            return self._kept[id(weight)]
+        is_here = self._homes.get(id(weight), self.device) is self.device and not weight.is_meta
+        if type(weight) not in (Tensor, nn.Parameter):  # quantised, perhaps, with more to it
+            if not is_here:
+                raise CannotRun(f"its weights of class {type(weight).__name__} cannot be lent")
+            return weight
+        if weight.is_meta:
+            copy = self._lending.fetch(self._places[id(weight)], self.device)
+        else:
+            copy = weight.detach() if is_here else self.device.upload(weight.detach())
+        if self._conditions.in_float32:
+            copy = widen(copy)
+        if isinstance(weight, nn.Parameter):
+            copy = nn.Parameter(copy, requires_grad=False)
+        elif copy.numel() * copy.itemsize <= _KEPT_BYTES:
+            self._kept[id(weight)] = copy
+            return copy
+        copy.__dict__.update(weight.__dict__)
+        copy.__dict__[_IS_WEIGHT] = True
+        return copy
+
+    def _sample_of(self, weight: Tensor) -> Tensor:
+        """An empty tensor of the type and on the device that the weight has once borrowed."""
+        sample = torch.empty(0, dtype=weight.dtype, device=self.device.torch_device)
+        return widen(sample) if self._conditions.in_float32 else sample
+
+    def _enter(self, module: nn.Module, _: Any) -> None:
+        """An extension's kernel takes its weights from the module, unseen by any mode."""
+        originals: dict[str, Tensor] = {}
+        self._calls.append((module, originals))
+        with no_function_modes():
+            for key, weight in weights_of(module).items():
+                if id(weight) in self._places:
+                    originals[key] = weight
+                    _table_of((module, key))[key] = self._borrow(weight)
+
+    def _leave(self, module: nn.Module, *_: Any) -> None:
+        if not self._calls or self._calls[-1][0] is not module:
+            return  # a hook before ours has failed
+        with no_function_modes():
+            for key, weight in self._calls.pop()[1].items():
+                table = _table_of((module, key))
+                copy, table[key] = table[key], weight
+                if id(weight) in self._kept:  # the module may have replaced it
+                    self._kept[id(weight)] = copy
+
+
+def leaf_name(tensor: Tensor) -> str | None:
+    """For a tensor at which the graph's tail begins."""
+    return tensor.__dict__.get(_LEAF_NAME)
+
+
+def _jittered(tensor: Tensor, size: float) -> Tensor:
+    if not size:
+        return tensor
+    with no_function_modes():
+        generator = torch.Generator(tensor.device).manual_seed(tensor.numel())
+        noise = torch.empty_like(tensor).uniform_(-2 * size, 2 * size, generator=generator)
+        return noise.mul_(tensor).add_(tensor)
+
+
+def _table_of(place: Place) -> dict[str, Any]:
+    module, key = place
+    parameters, buffers = tensor_tables(module)
+    return parameters if key in parameters else buffers

@@ -1,0 +1,119 @@
+"""The proof's place in a training step: after the pass, and before the update.
+
+The step's status tells all ranks whether any has a batch to prove, so no step needs a collective
+more for it. If the proof changes how the batch is cut or weighed, the step runs again.
+"""
+
+from functools import partial
+
+from hvtrain.errors import TrainingFault
+from hvtrain.faults.log import FaultLog
+from hvtrain.faults.report import make_report
+from hvtrain.faults.status import Flag, StepStatus
+from hvtrain.pipeline.cutting import Cutting
+from hvtrain.pipeline.proof.prover import CannotCut, Prover
+from hvtrain.pipeline.proof.saved import Saved
+from hvtrain.pipeline.proof.trials import Objective, save
+from hvtrain.pipeline.proof.verdicts import UNKNOWN, Case, Verdict
+from hvtrain.pipeline.split_model import SplitModel
+from hvtrain.training.attempt import Attempt
+from hvtrain.training.batch import Batch
+from hvtrain.training.losses import LossFunction, term_of
+
+_NOT_FINITE = Flag.NONFINITE_LOSS | Flag.NONFINITE_GRADIENT
+_OTHER_FAULTS = Flag.OUT_OF_MEMORY | Flag.TRANSFER_CHANGED | Flag.CLOSING
+
+
+class Proving:
+    def __init__(
+        self, model: SplitModel, prover: Prover, loss_fn: LossFunction | None, faults: FaultLog
+    ) -> None:
+        self._model, self.prover, self._faults = model, prover, faults
+        self._objective = Objective(partial(term_of, loss_fn, model.model), loss_fn)
+        self._saved: Saved | None = None
+        self._shrink = 1
+
+    def prepare(self, batch: Batch, step: int, shrink: int) -> bool:
+        """Whether this rank has something to prove in the try that is about to run."""
+        self._shrink, self._saved = shrink, None
+        if self.prover.due(batch.cuttings, step, (shrink, False)):
+            self._saved = save(self._model, batch.microbatches, self._objective)
+        return self._saved is not None
+
+    def changes_the_step(self, attempt: Attempt) -> bool:
+        """All ranks call this, once they have agreed on the status."""
+        saved, self._saved = self._saved, None
+        status, prover = attempt.status, self.prover
+        if not prover.batching.prove or not _calls_for_proof(status):
+            return False
+        cuttings, case, note = self._to_prove(attempt)
+        own = prover.examine(cuttings, self._objective, case, note)
+        findings = [
+            (kind, Verdict(*verdict))
+            for found in self._model.mesh.world.gather(own)
+            for kind, verdict in found
+        ]
+        if case.has_failed:  # the step's own report follows
+            findings = [finding for finding in findings if finding[1].answer != UNKNOWN]
+        try:
+            has_changed = prover.decide(findings, must_cut=self._shrink > 1)
+        except CannotCut as error:
+            raise self._does_not_fit(attempt, str(error)) from None
+        if has_changed and saved is not None:
+            saved.restore()
+        if not has_changed and not case.has_failed:
+            prover.accept(cuttings, attempt.step, note)
+            prover.accept(cuttings, attempt.step, (self._shrink, False))
+        return has_changed
+
+    def _to_prove(self, attempt: Attempt) -> tuple[list[Cutting], Case, tuple[int, bool]]:
+        """Judged by the status alone, so that the ranks of a replica agree."""
+        mesh, batch, status = self._model.mesh, attempt.batch, attempt.status
+        rows = [status.rows[rank] for rank in mesh.row(mesh.replica).ranks]
+        if len({(row.microbatches, row.targets) for row in rows}) > 1:
+            return [], Case(), (self._shrink, False)  # they have read different batches
+        case = Case(
+            loss_gets_all=attempt.weighting.groups is not None,
+            has_failed=bool(status.flags & Flag.SYMPTOMS),
+        )
+        note = self._shrink, False
+        if case.has_failed:
+            has_failed_here = any(row.flags & Flag.SYMPTOMS for row in rows)
+            return [c for c in batch.cuttings if c.is_cut and has_failed_here], case, note
+        due = self.prover.due(batch.cuttings, attempt.step, note)
+        if any(row.flags & Flag.UNEVEN_TERMS for row in rows):
+            found = mesh.row(mesh.replica).gather(attempt.losses.least_alike(batch.cuttings))
+            number, *suspects = next(filter(None, found))
+            uneven = batch.cuttings[number : number + 1]
+            if due in ([], uneven):
+                note = self._shrink, True
+                due = self.prover.due(uneven, attempt.step, note)
+                case = case._replace(suspects=(suspects[0], suspects[1]))
+        return due, case, note
+
+    def _does_not_fit(self, attempt: Attempt, problem: str) -> TrainingFault:
+        report = make_report(
+            "out-of-memory",
+            f"the batch fits only in smaller micro-batches. {problem}",
+            "Use a smaller batch or more stages. recompute=True saves most. To have batch norm or "
+            "a router's balance loss taken for each micro-batch, choose a number with "
+            "microbatches=.",
+            step=attempt.step,
+            ranks=range(self._model.mesh.size),
+        )
+        return TrainingFault(self._faults.file(report, []))
+
+
+def _calls_for_proof(status: StepStatus) -> bool:
+    """A step that has a fault of its own is left to its diagnosis, and the proof stays due.
+
+    But the cut itself may be why a model raises, or why a mean of nothing is NaN.
+    """
+    flags = status.flags
+    if flags & _OTHER_FAULTS or len({row.step for row in status.rows}) > 1:
+        return False
+    if flags & Flag.ERROR:
+        return True
+    if flags & _NOT_FINITE:
+        return Flag.NONFINITE_LOSS in flags and Flag.UNEVEN_TERMS in flags
+    return bool(flags & (Flag.PROOF_DUE | Flag.UNEVEN_TERMS))
