@@ -20,6 +20,7 @@ from hvtrain.tree import KEEP, flatten, replace_nodes
 Span = tuple[int, int]  # from one example up to another
 
 _PADDING_MASK = re.compile("attention_mask|pad")  # a row for each example, whatever it looks like
+_MOST_SEARCHED = 2**16  # elements; this is done in every step
 _INDEX = re.compile(r"\[\d+\]")
 
 
@@ -128,6 +129,22 @@ class Cutting:
             if name in self._guess or _length(value) == self.examples
         ]
 
+    @cached_property
+    def uneven_padding(self) -> dict[str, list[float]]:
+        """The labels and masks of which some micro-batches leave more blank than others do, each
+        with the blank share of every micro-batch. Tensors on a card are not read."""
+        found = {}
+        for name, bounds in self.bounds.items() if self.is_cut else ():
+            blanks = _blanks(self._entries[name]) if isinstance(bounds, range) else None
+            if blanks is not None and blanks.any():
+                shares = [float(blanks[start:end].mean()) for start, end in self.spans]
+                if min(shares) < max(shares):
+                    found[name] = shares
+        return found
+
+    def has_blank_microbatch(self) -> bool:
+        return any(max(shares) == 1 for shares in self.uneven_padding.values())
+
     def excepting(self, names: Collection[str]) -> "Cutting":
         pieces = len(self.spans)
         return Cutting(self.inputs, self.target, pieces, self._markers, {self.kind: names})
@@ -182,6 +199,17 @@ def _rows(value: Any, bounds: Bounds, spans: Sequence[Span]) -> Any:
     if isinstance(value, np.ndarray):
         return np.concatenate(parts)
     return type(value)(item for part in parts for item in part)
+
+
+def _blanks(value: Any) -> np.ndarray | None:
+    """Where a small tensor on the host holds what marks padding: zero, NaN, or a negative label."""
+    if not isinstance(value, Tensor) or value.numel() > _MOST_SEARCHED or not value.is_cpu:
+        return None
+    try:
+        array = value.numpy(force=True)
+    except TypeError:  # bfloat16, or sparse
+        return None
+    return (array == 0) | np.isnan(array) if array.dtype.kind in "fc" else array <= 0
 
 
 def _length(value: Any) -> int | None:

@@ -111,7 +111,7 @@ class Attempt(Evidence):
             Flag.NONFINITE_LOSS: self.losses.nonfinite(),
             Flag.HAS_METRICS: self.losses.metrics(),
             Flag.LOADED: batch.cuttings,
-            Flag.UNEVEN_TERMS: not self.failure and self.losses.least_alike(batch.cuttings),
+            Flag.UNEVEN_TERMS: self._has_uneven_terms(),
             Flag.NONFINITE_GRADIENT: not all(map(math.isfinite, self.stage_norms().values())),
         }
         return Row(
@@ -243,6 +243,14 @@ class Attempt(Evidence):
 
     def batch_tensors(self) -> list[Tensor]:
         return flatten([part[:2] for part in self.batch.microbatches[:1]])[0]
+
+    def _has_uneven_terms(self) -> bool:
+        cuttings = self.batch.cuttings
+        if self.failure is not None:
+            return False
+        if self.losses.nonfinite() and any(cutting.has_blank_microbatch() for cutting in cuttings):
+            return True
+        return self.losses.least_alike(cuttings) is not None
 
     def _pass(self, weighting: Weighting, observer: Observer) -> tuple[Pass, Losses]:
         parts = self.batch.microbatches

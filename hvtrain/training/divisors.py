@@ -21,7 +21,7 @@ _LINEAR = tuple(
         *("View", "UnsafeView", "Squeeze", "Unsqueeze"),
     )
 )
-_SIGNS_AND_CASTS = ("NegBackward", "ToCopyBackward")
+_SCALINGS = ("NegBackward", "ToCopyBackward", "MulBackward")
 _MOST_NODES = 64
 
 
@@ -74,11 +74,12 @@ def _count_of(node: Any) -> Tensor | float | None:
 
 
 def _is_sum(node: Any) -> bool:
-    while node is not None and node.name().startswith(_SIGNS_AND_CASTS):
-        node = node.next_functions[0][0]
+    while node is not None and node.name().startswith(_SCALINGS):
+        children = [child for child, _ in node.next_functions if child is not None]
+        node = children[0] if len(children) == 1 else None
     if node is None:
         return False
-    return node.name() == "SumBackward0" or node_reduction(node) == "sum"
+    return node.name().startswith("SumBackward") or node_reduction(node) == "sum"
 
 
 def _is_mean(node: Any) -> bool:

@@ -4,6 +4,7 @@ The step's status tells all ranks whether any has a batch to prove, so no step n
 more for it. If the proof changes how the batch is cut or weighed, the step runs again.
 """
 
+from collections.abc import Hashable
 from functools import partial
 
 from hvtrain.errors import TrainingFault
@@ -32,11 +33,15 @@ class Proving:
         self._objective = Objective(partial(term_of, loss_fn, model.model), loss_fn)
         self._saved: Saved | None = None
         self._shrink = 1
+        # A loss that adds up over full rows may not once they are padded.
+        self._padded: set[str] = set()
 
     def prepare(self, batch: Batch, step: int, shrink: int) -> bool:
         """Whether this rank has something to prove in the try that is about to run."""
         self._shrink, self._saved = shrink, None
-        if self.prover.due(batch.cuttings, step, (shrink, False)):
+        if self.prover.batching.prove:
+            self._padded.update(*(cutting.uneven_padding for cutting in batch.cuttings))
+        if self.prover.due(batch.cuttings, step, self._note()):
             self._saved = save(self._model, batch.microbatches, self._objective)
         return self._saved is not None
 
@@ -63,20 +68,24 @@ class Proving:
             saved.restore()
         if not has_changed and not case.has_failed:
             prover.accept(cuttings, attempt.step, note)
-            prover.accept(cuttings, attempt.step, (self._shrink, False))
+            prover.accept(cuttings, attempt.step, self._note())
         return has_changed
 
-    def _to_prove(self, attempt: Attempt) -> tuple[list[Cutting], Case, tuple[int, bool]]:
+    def _note(self, *, has_uneven_terms: bool = False) -> Hashable:
+        """What makes a batch new to the proof, beside its kind."""
+        return self._shrink, len(self._padded), has_uneven_terms
+
+    def _to_prove(self, attempt: Attempt) -> tuple[list[Cutting], Case, Hashable]:
         """Judged by the status alone, so that the ranks of a replica agree."""
         mesh, batch, status = self._model.mesh, attempt.batch, attempt.status
         rows = [status.rows[rank] for rank in mesh.row(mesh.replica).ranks]
         if len({(row.microbatches, row.targets) for row in rows}) > 1:
-            return [], Case(), (self._shrink, False)  # they have read different batches
+            return [], Case(), self._note()  # they have read different batches
         case = Case(
             loss_gets_all=attempt.weighting.groups is not None,
             has_failed=bool(status.flags & Flag.SYMPTOMS),
         )
-        note = self._shrink, False
+        note = self._note()
         if case.has_failed:
             has_failed_here = any(row.flags & Flag.SYMPTOMS for row in rows)
             return [c for c in batch.cuttings if c.is_cut and has_failed_here], case, note
@@ -86,7 +95,7 @@ class Proving:
             number, *suspects = next(filter(None, found))
             uneven = batch.cuttings[number : number + 1]
             if due in ([], uneven):
-                note = self._shrink, True
+                note = self._note(has_uneven_terms=True)
                 due = self.prover.due(uneven, attempt.step, note)
                 case = case._replace(suspects=(suspects[0], suspects[1]))
         return due, case, note

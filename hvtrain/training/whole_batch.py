@@ -15,6 +15,7 @@ from hvtrain.comm.progress import Position
 from hvtrain.errors import InputError
 from hvtrain.faults.exceptions import Failure, ends_the_job
 from hvtrain.pipeline.batches import Microbatch
+from hvtrain.pipeline.label_counts import LabelCounts
 from hvtrain.pipeline.outputs import concatenate
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.split_model import SplitModel
@@ -53,8 +54,11 @@ def run_twice(
     `restore` undoes what a forward pass does to buffers and to Python's randomness.
     """
     outputs: list[Any] = []
+    counts: list[Any] = []  # of the targets that the model's own loss, if any, is the mean of
+    label_counts = LabelCounts(model.model)
 
-    def keep(_: int, output: Any, __: Any) -> None:
+    def keep(index: int, output: Any, _: Any) -> None:
+        counts.append(label_counts.take(current.microbatches[index].inputs, output))
         outputs.append(map_tensors(as_leaf, output))
 
     def stand_in(index: int, output: Any, _: Any) -> Tensor | None:
@@ -63,17 +67,23 @@ def run_twice(
         return torch.stack(terms).sum() if terms else None
 
     first = replace(current, compute_loss=keep, training=False, gradients=None)
-    failure = model.run(first)
+    with label_counts.watching():
+        failure = model.run(first)
     restore()
     if outputs and failure is None:
         position = model.mesh.progress.at("forward", model.layout.stages - 1)
-        failure = _differentiate(model, current, groups, outputs, position)
+        failure = _differentiate(model, current, groups, outputs, counts, position)
     later = model.run(replace(current, compute_loss=stand_in, abandoned=failure is not None))
     return failure or later
 
 
 def _differentiate(
-    model: SplitModel, current: Pass, groups: list[Group], outputs: list[Any], position: Position
+    model: SplitModel,
+    current: Pass,
+    groups: list[Group],
+    outputs: list[Any],
+    counts: list[Any],
+    position: Position,
 ) -> Failure | None:
     device = model.layout.workers[model.layout.stages - 1].device
     try:
@@ -86,8 +96,9 @@ def _differentiate(
                 )
             if target is None:
                 target = concatenate([part.target for part in parts], examples)
+            own = slice(indices.start, indices.stop)
             with torch.enable_grad():
-                joined = concatenate([outputs[index] for index in indices], examples)
+                joined = concatenate(outputs[own], examples, counts[own])
                 loss = current.compute_loss(number, joined, map_tensors(device.upload, target))
                 if loss is not None and loss.requires_grad:
                     loss.backward()

@@ -54,11 +54,17 @@ COUNTED = {
     "classes": lambda logits, labels: token_mean(logits, labels, weight=WEIGHTS),
     "smoothed": lambda logits, labels: token_mean(logits, labels, label_smoothing=0.1),
     "masked": masked_mean,
+    "masked and scaled": lambda logits, labels: (
+        0.5 * token_mean(logits, labels, reduction="none").sum(1).sum(0) / (labels >= 0).sum()
+    ),
 }
 UNCOUNTED = {
     "sum": lambda logits, labels: token_mean(logits, labels, reduction="sum") / 50,
     "two terms": lambda logits, labels: token_mean(logits, labels) + logits.square().mean(),
     "selected": lambda logits, labels: logits[labels >= 0].square().mean(),
+    "weighted first": lambda logits, labels: (
+        token_mean(logits, labels, reduction="none") * (labels >= 0).sum().reciprocal()
+    ).sum(),
     "root": lambda logits, _: logits.square().mean().sqrt(),
 }
 
@@ -75,9 +81,27 @@ def test_any_other_loss_gets_the_joined_outputs(name):
 
 
 def test_a_selection_that_is_uneven_only_between_proofs_is_noticed():
-    batches = token_batches()
-    batches[2][1][4:6, 0] = 1
-    assert_trains_as_plain(mlp(), UNCOUNTED["selected"], batches)
+    """No entry of the batch looks like padding, so only the loss's graph can tell."""
+
+    def loss_fn(output, limits):
+        return output[limits > 1].square().mean()
+
+    batches = [(random(8, 8, seed=n), torch.full((8, 8), 2.0)) for n in range(3)]
+    batches[2][1][:3] = 0.5
+    assert_trains_as_plain(mlp(), loss_fn, batches)
+
+
+def test_the_models_own_loss_keeps_its_weights_among_joined_outputs():
+    def forward(model, x, labels):
+        logits = model.last(model.first(x))
+        return {"loss": token_mean(logits, labels), "rows": logits[:, 0]}
+
+    def loss_fn(output, reference):
+        return output["loss"] + preference(output["rows"], reference)
+
+    batches = [({"x": x, "labels": labels}, x[:, 0]) for x, labels in token_batches()]
+    [said] = assert_trains_as_plain(TwoLayers(forward), loss_fn, batches)
+    assert JOINED in said
 
 
 @on_pool(Ranks("mpi", 2, stages=2))

@@ -157,7 +157,7 @@ class BatchQuestions:
             return "the loss reads more of the model than its output"
 
         def used_outputs(whole: Result, pieces: Sequence[Result]) -> Distances:
-            found = _joined_outputs(whole, pieces, by_counts=False)
+            found = _joined_outputs(whole, pieces)
             return {name: size for name, size in found.items() if name in whole.gradients}
 
         try:
@@ -258,10 +258,10 @@ def _values(result: Result) -> dict[str, Tensor]:
     return values
 
 
-def _joined_outputs(whole: Result, pieces: Sequence[Result], by_counts: bool = True) -> Distances:
+def _joined_outputs(whole: Result, pieces: Sequence[Result]) -> Distances:
     """The whole's outputs against those that the caller would be given."""
     trees = [unflatten([s.values for s in p.outputs.values()], p.structure) for p in pieces]
-    counts = [piece.count for piece in pieces] if by_counts else []
+    counts = [piece.labels for piece in pieces]
     tensors, structure = flatten(concatenate(trees, [p.examples for p in pieces], counts))
     joined = dict(zip(tensor_names(structure, "output"), tensors, strict=True))
     found = {

@@ -53,10 +53,11 @@ class Result:
     examples: int
     structure: Structure
     outputs: dict[str, Sample]
-    count: float | None = None  # of the targets that its loss is the mean of
+    labels: float | None = None  # how many targets the model's own loss is the mean of
     picks: list[Tensor] = field(default_factory=list)  # see `Choices`
     # The rest is only known where there is an objective.
     total: float | None = None
+    count: float | None = None
     is_pair: bool = False
     loss_error: str | None = None
     # For the outputs and the last layers' results: their values, and the gradient of the total.
@@ -146,8 +147,8 @@ class Trials:
                 if with_loss:
                     self._differentiate(result, precision.cast_outputs(output), part, steady, whole)
                     run.loss_drew |= self.saved.has_drawn()
-                elif (count := counts.take(part.inputs, output)) is not None:
-                    result.count = float(count)
+                if (labels := counts.take(part.inputs, output)) is not None:
+                    result.labels = float(labels)
                 result.picks, choices.picks = choices.picks, []
                 run.results.append(result)
                 del output, inputs

@@ -22,7 +22,7 @@ class Case(NamedTuple):
     is_chosen: bool = False  # whether the user has asked for several micro-batches
     loss_gets_all: bool = False  # whether the loss function is given the joined outputs
     has_failed: bool = False  # whether its step has met an exception or a NaN
-    suspects: tuple[int, int] | None = None  # the two micro-batches that are least alike
+    suspects: tuple[int, int] | None = None  # two micro-batches that the loss weighs out of step
 
 
 class Verdict(NamedTuple):
@@ -56,7 +56,10 @@ def judge(trials: Trials, cutting: Cutting, case: Case) -> Verdict:
 class _Judge:
     def __init__(self, trials: Trials, cutting: Cutting, case: Case) -> None:
         self._trials, self._cutting, self._case = trials, cutting, case
-        self._indices = sorted(set(case.suspects or (0, len(cutting.parts) - 1)))
+        ends = 0, len(cutting.parts) - 1
+        if shares := next(iter(cutting.uneven_padding.values()), None):
+            ends = shares.index(min(shares)), shares.index(max(shares))
+        self._indices = sorted(set(case.suspects or ends))
         self._parts = [cutting.parts[index] for index in self._indices]
         self._conditions = Conditions()
 
