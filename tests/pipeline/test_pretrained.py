@@ -202,7 +202,9 @@ def sentences_for(name, step):
     batch = dict(tokenizer(SENTENCES, padding=True, return_tensors="pt"))
     ids = batch["input_ids"]
     hidden = (torch.arange(ids.size(1)) % 3 == 1 + step) & batch["attention_mask"].bool()
-    batch["input_ids"] = ids.masked_fill(hidden, tokenizer.mask_token_id)
+    has_mask = tokenizer.mask_token_id < transformers.AutoConfig.from_pretrained(name).vocab_size
+    stand_in = tokenizer.mask_token_id if has_mask else tokenizer.unk_token_id
+    batch["input_ids"] = ids.masked_fill(hidden, stand_in)
     return batch | {"labels": ids.masked_fill(~hidden, -100)}
 
 
@@ -232,7 +234,8 @@ def test_a_real_model_on_two_ranks_whose_hash_seeds_differ(name, tmp_path):
     except OSError as error:
         pytest.skip(f"cannot download {name}: {error}")
     job = on_ranks(two_steps_under_other_hash_seeds, name, tmp_path)
-    launch("torchrun", 2, *job, env={"HVTRAIN_CHECK_STREAMS": "0"}, timeout=1200)
+    ended = launch("torchrun", 2, *job, env={"HVTRAIN_CHECK_STREAMS": "0"}, timeout=1200)
+    assert "could not prove" not in ended.output
     optimizer, losses = torch.optim.SGD(plain.parameters(), RATE), []
     for step in range(2):
         optimizer.zero_grad()
