@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from hvtrain.amp.fused import fused_class
+from hvtrain.devices.choose import device_of
 from hvtrain.uniter.config.options import Options
 
 _EXEMPT_FROM_DECAY = ("bias", "LayerNorm.weight")
@@ -44,7 +45,7 @@ class AdamW(Optimizer):
                     state["exp_avg"] = torch.zeros_like(parameter)
                     state["exp_avg_sq"] = torch.zeros_like(parameter)
                 state["step"] += 1
-                alike[parameter.device, parameter.dtype, int(state["step"])].append(parameter)
+                alike[device_of(parameter), parameter.dtype, int(state["step"])].append(parameter)
             for (_, _, step), parameters in alike.items():
                 self._update(parameters, step, group)
 
@@ -53,7 +54,7 @@ class AdamW(Optimizer):
         # and its fused kernel reads each tensor once where separate operations take seven passes.
         beta1, beta2 = group["betas"]
         kept = 1 - group["lr"] * group["weight_decay"]
-        steps = torch.full((), step, dtype=torch.float32, device=parameters[0].device)
+        steps = parameters[0].new_full((), step, dtype=torch.float32)
         torch._fused_adamw_(
             parameters,
             [torch.zeros_like(p) if p.grad is None else p.grad.contiguous() for p in parameters],
