@@ -18,7 +18,7 @@ from hvtrain.devices.patching import intercepted
 from hvtrain.training.proving import Proving
 
 STEPS = 1000
-# Small, so that the steps take two minutes. A proof's share is larger for it than for a large one.
+# Small, so that the steps take about two minutes.
 _TIMED = {"vocab_size": 2048, "hidden_size": 192, "intermediate_size": 512}
 _TIMED |= {"num_hidden_layers": 4, "num_attention_heads": 4}
 # With a real vocabulary, since logits are the largest tensor of a step and of a proof.

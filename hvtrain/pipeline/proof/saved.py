@@ -56,7 +56,8 @@ class Saved:
 
     def restore(self) -> None:
         for container, before in self._containers:
-            if not _is_same(container, before):
+            # Most are a module's tables of hooks, and are empty.
+            if (container or before) and not _is_same(container, before):
                 container.clear()
                 refill = container.extend if isinstance(before, list) else container.update
                 refill(before)

@@ -54,6 +54,8 @@ class Steady(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name == "__get__":  # a property, as most calls are
+            return func(*args)
         if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
             raise CannotRun(f"it calls {name}, which other ranks would have to join")
         if name in _DROPOUTS:

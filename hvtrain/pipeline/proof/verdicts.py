@@ -59,7 +59,9 @@ class _Judge:
         ends = 0, len(cutting.parts) - 1
         if shares := next(iter(cutting.uneven_padding.values()), None):
             ends = shares.index(min(shares)), shares.index(max(shares))
-        self._indices = sorted(set(case.suspects or ends))
+        self._ends = sorted(set(case.suspects or ends))
+        # A second micro-batch shows state that leaks from the first. Repeats save its cost.
+        self._indices = self._ends if case.is_new else self._ends[-1:]
         self._parts = [cutting.parts[index] for index in self._indices]
         self._conditions = Conditions()
 
@@ -77,7 +79,7 @@ class _Judge:
         return Verdict(WRONG_MODEL, reason) if reason else verdict
 
     def _reference(self) -> Run | None:
-        """The model's own `forward` on two micro-batches. It settles how to avoid randomness."""
+        """The model's own `forward` on a micro-batch or two. It settles how to avoid randomness."""
         for as_in_evaluation in (False, True):
             self._conditions = Conditions(as_in_evaluation=as_in_evaluation)
             try:
@@ -115,7 +117,7 @@ class _Judge:
     def _samples(self, reference: Run | None) -> Iterator[tuple[list[Span], bool]]:
         spans, case = self._cutting.spans, self._case
         is_small = reference is not None and reference.largest * len(spans) <= _SMALL_BYTES
-        ends = [spans[index] for index in self._indices]
+        ends = [spans[index] for index in self._ends]
         if not (case.has_failed or (is_small and case.is_new)):
             (start, first_end), (last_start, end) = ends
             half = min(first_end - start, end - last_start) // 2

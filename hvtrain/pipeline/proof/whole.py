@@ -92,26 +92,27 @@ class Whole(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in _OF_THE_PLACE:
             return func(self._sample_of(args[0]) if id(args[0]) in self._places else args[0])
-        operands: list[Tensor] = []
-        args = self._localise(args, operands)
-        kwargs = dict(zip(kwargs, self._localise([*kwargs.values()], operands), strict=True))
-        weights = [tensor for tensor in operands if _IS_WEIGHT in tensor.__dict__]
+        name, operands = getattr(func, "__name__", ""), list[Tensor]()
+        with no_function_modes():  # the mode below this one need not see its bookkeeping
+            args = self._localise(args, operands)
+            kwargs = dict(zip(kwargs, self._localise(kwargs.values(), operands), strict=True))
+            weights = [tensor for tensor in operands if _IS_WEIGHT in tensor.__dict__]
+            is_layer = any(weight.numel() > 1 for weight in weights) and not is_edit(name)
+            if not self._conditions.batch_statistics and is_edit(name) and self._is_state(args[0]):
+                return args[0]
         if weights and len(weights) == len(operands):
             result = func(*args, **kwargs)
             for tensor in flatten(result)[0]:
                 tensor.__dict__[_IS_WEIGHT] = True
             return result
-        name = getattr(func, "__name__", "")
-        if not self._conditions.batch_statistics and is_edit(name) and self._is_state(args[0]):
-            return args[0]
-        is_layer = any(weight.numel() > 1 for weight in weights) and not is_edit(name)
         if self._is_in_model and is_layer:
             result = self._layer(func, args, kwargs, operands)
         else:
             result = func(*args, **kwargs)
         if isinstance(result, Tensor):
-            self.largest = max(self.largest, result.numel() * result.itemsize)
-            self.dtypes.add(result.dtype)
+            with no_function_modes():
+                self.largest = max(self.largest, result.numel() * result.itemsize)
+                self.dtypes.add(result.dtype)
         return result
 
     def _is_state(self, value: Any) -> bool:
@@ -123,6 +124,10 @@ class Whole(TorchFunctionMode):
         """An operation of the data with a weight."""
         with torch.no_grad():
             result = func(*args, **kwargs)
+        with no_function_modes():
+            return self._as_leaves(result, operands)
+
+    def _as_leaves(self, result: Any, operands: list[Tensor]) -> Any:
         tensors, structure = flatten(result)
         for index, tensor in enumerate(tensors):
             if not tensor.is_floating_point() or any(tensor is operand for operand in operands):
@@ -210,10 +215,9 @@ def leaf_name(tensor: Tensor) -> str | None:
 def _jittered(tensor: Tensor, size: float) -> Tensor:
     if not size:
         return tensor
-    with no_function_modes():
-        generator = torch.Generator(tensor.device).manual_seed(tensor.numel())
-        noise = torch.empty_like(tensor).uniform_(-2 * size, 2 * size, generator=generator)
-        return noise.mul_(tensor).add_(tensor)
+    generator = torch.Generator(tensor.device).manual_seed(tensor.numel())
+    noise = torch.empty_like(tensor).uniform_(-2 * size, 2 * size, generator=generator)
+    return noise.mul_(tensor).add_(tensor)
 
 
 def _table_of(place: Place) -> dict[str, Any]:
