@@ -131,6 +131,12 @@ def t5():
     return _build("T5ForConditionalGeneration", **sizes, **rest)
 
 
+def wav2vec2():
+    front = {"conv_dim": (8, 8), "conv_stride": (5, 4), "conv_kernel": (10, 4)}
+    positions = {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
+    return _build("Wav2Vec2ForCTC", **ENCODER, **front, **positions, do_stable_layer_norm=True)
+
+
 def vit():
     return _build("ViTForImageClassification", image_size=8, patch_size=4, **ENCODER)
 

@@ -235,6 +235,32 @@ def test_the_models_own_loss_is_that_of_the_whole_padded_batch(name):
     follows_a_plain_loop(name)
 
 
+def test_a_multiple_choice_model_that_defines_its_head_first():
+    def choices(seed):
+        text = zoo.tokens(seed)
+        inputs = {key: text[key].view(3, 2, -1) for key in ("input_ids", "attention_mask")}
+        return inputs | {"labels": torch.tensor([0, 1, 1])}
+
+    plain = zoo.bert("CamembertForMultipleChoice")
+    pipe = hvtrain.Pipeline(copy.deepcopy(plain), ["cpu"] * 2, schedule="zero-bubble")
+    zoo.assert_follows_a_plain_loop(plain, pipe, choices)
+
+
+def test_a_speech_model_that_defines_its_last_norm_first():
+    sounds = torch.randn(2, 400, generator=torch.Generator().manual_seed(0))
+    plain = zoo.wav2vec2().eval()
+    pipe = hvtrain.Pipeline(copy.deepcopy(plain), ["cpu"] * 2, schedule="zero-bubble")
+    assert_close(pipe(sounds).logits, plain(sounds).logits)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_sequence_with_a_scripted_layer():
+    model = nn.Sequential(torch.jit.script(nn.Linear(WIDTH, WIDTH)), nn.Linear(WIDTH, WIDTH))
+    expected = model(inputs := vector_batch(0)[0])
+    with unchecked():
+        assert_close(hvtrain.Pipeline(model, ["cpu"] * 2)(inputs), expected)
+
+
 def test_a_model_without_labels_is_told_to_get_some():
     pipe = hvtrain.Pipeline(zoo.gpt2(), stages=2)
     trainer = hvtrain.Trainer(pipe, torch.optim.SGD(pipe.parameters(), 0.1))

@@ -21,6 +21,7 @@ from hvtrain.pipeline.slots import tensor_names_of
 from hvtrain.pipeline.unmodified.relocation import DEVICE
 
 _USUAL_IMAGE_SIZE = 224
+_SOUND_SAMPLES = 4000
 _guesses: WeakKeyDictionary[nn.Module, Profile | None] = WeakKeyDictionary()
 _inherited: WeakKeyDictionary[nn.Module, Profile | None] = WeakKeyDictionary()
 
@@ -77,12 +78,15 @@ def _candidates(model: Any) -> Iterator[Any]:
     main = getattr(model, "main_input_name", None)
     if main == "pixel_values":
         yield {main: _image(config)} | decoder
+    if main == "input_values":
+        yield {main: torch.zeros(2, _SOUND_SAMPLES)} | decoder
     if (given := _dummy_inputs(model)) is not None:
         yield given
     if main == "input_ids":
         text = {main: tokens, "attention_mask": torch.ones_like(tokens)}
         yield text | decoder
         yield text | {"labels": tokens}
+        yield {key: torch.stack([rows, rows], 1) for key, rows in text.items()}  # two choices each
         yield text | {"pixel_values": _image(config)} | decoder
 
 

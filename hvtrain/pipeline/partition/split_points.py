@@ -136,6 +136,8 @@ def _outermost(layer: nn.Module, own: set[nn.Module]) -> list[nn.Module]:
 
 def _is_plain_sequential(module: nn.Module) -> bool:
     """Running its layers one by one must be the same as calling it."""
+    if not isinstance(module, nn.Sequential):
+        return False
     plain = type(module).forward is nn.Sequential.forward and "forward" not in module.__dict__
     return plain and not hooks_of(module) and len(child_table(module)) > 0
 

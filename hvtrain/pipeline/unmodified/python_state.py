@@ -45,7 +45,7 @@ def held_by(modules: Iterable[nn.Module]) -> list[Any]:
     """The values of their attributes, and of the globals that their `forward` names."""
     modules = list(modules)
     own = (item for module in modules for item in vars(module).items())
-    forwards = dict.fromkeys(type(module).forward for module in modules)
+    forwards = dict.fromkeys(getattr(type(module), "forward", None) for module in modules)
     return [value for key, value in own if key not in _PYTORCHS_OWN] + _named_by(forwards, depth=3)
 
 
