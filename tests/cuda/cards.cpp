@@ -10,6 +10,7 @@
 #include <mutex>
 #include <sstream>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace standin {
@@ -268,7 +269,11 @@ void* allocate(size_t bytes, int card) {
 }
 
 void release(void* block) {
-  synchronize_card();  // as cudaFree does
+  // cudaFree waits for the block's card, so whoever gets its addresses next has no race with it.
+  int owner = owner_of(block);
+  int caller = std::exchange(current_card(), owner < 0 ? current_card() : owner);
+  synchronize_card();
+  current_card() = caller;
   Lock lock(state().mutex);
   if (auto entry = state().blocks.extract(static_cast<char*>(block))) {
     if (entry.mapped().card != kPinned) {
