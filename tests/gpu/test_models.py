@@ -34,10 +34,10 @@ def test_on_two_replicas_of_two_stages(job, name):
 
 
 @needs_the_stand_in
-@pytest.mark.parametrize("recompute", [False, True])
-def test_a_models_own_loss_adds_no_read(recompute):
+@pytest.mark.parametrize("options", [{}, {"schedule": "zero-bubble", "recompute": True}], ids=str)
+def test_a_models_own_loss_adds_no_read(options):
     build, batch_of = zoo.ZOO["llama"]
-    pipe = hvtrain.Pipeline(build(), ["cuda:0", "cuda:1"], recompute=recompute)
+    pipe = hvtrain.Pipeline(build(), ["cuda:0", "cuda:1"], **options)
     trainer = hvtrain.Trainer(pipe, torch.optim.AdamW(pipe.parameters()), opt_level="bf16")
     trainer.step(batch_of(0))
     trainer.step(batch_of(1))  # these two prove the split
