@@ -1,5 +1,6 @@
 """Run a job again after an accident that would not recur."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -9,10 +10,11 @@ from typing import Annotated, Any
 
 import typer
 
-from hvtrain.cli.report.reading import read_faults
+from hvtrain.cli.report.reading import Fault, read_faults
 from hvtrain.comm.processes import is_running_here, kill_if_here
 from hvtrain.errors import InputError
-from hvtrain.faults.runs import EXIT_PREEMPTED, Run, newest_run
+from hvtrain.faults.runs import EXIT_PREEMPTED, FOLDER_VARIABLE, STOP_FILE, Run, newest_run
+from hvtrain.faults.termination import grace_seconds
 
 _ACCIDENTS = ("rank-lost", "hang", "device-error", "network-error")
 _LINGER_SECONDS = 10.0  # for ranks that outlive their launcher, to write a report
@@ -29,6 +31,7 @@ def restart(
     job, in_vain = _Job(folder, command), 0
     signal.signal(signal.SIGTERM, job.pass_on)
     signal.signal(signal.SIGINT, job.note)  # the terminal sends it to the launcher too
+    signal.signal(signal.SIGUSR1, job.ask_to_stop)
     while True:
         saved = _checkpoints(folder)
         status = job.run()
@@ -36,7 +39,7 @@ def restart(
             return
         if job.signal is not None:
             raise typer.Exit(EXIT_PREEMPTED if job.was_preempted else 128 + job.signal)
-        cause, may_pass = job.cause()
+        cause, may_pass = job.cause(status)
         in_vain = 1 if _checkpoints(folder) - saved else in_vain + 1
         if not may_pass or in_vain > max_restarts:
             why = f"{max_restarts} restart(s) saved nothing new" if may_pass else "it would recur"
@@ -51,6 +54,7 @@ class _Job:
         self.signal: int | None = None
         self._launcher: subprocess.Popen[bytes] | None = None
         self._before, self._has_begun = Run(), False
+        self._grace = grace_seconds()
 
     @property
     def was_preempted(self) -> bool:
@@ -61,30 +65,33 @@ class _Job:
         self._reports = set(self._folder.glob("faults/*.json"))
         if self.signal is not None:
             return 128 + self.signal
+        known = {FOLDER_VARIABLE: str(self._folder.absolute())}
         try:
-            self._launcher = subprocess.Popen(self._command)
+            self._launcher = subprocess.Popen(self._command, env=os.environ | known)
         except OSError as error:
             raise InputError(f"Cannot run {self._command[0]}: {error.strerror}.") from None
         status = self._launcher.wait()
-        ranks, deadline = self._run().processes, time.monotonic() + _LINGER_SECONDS
-        while any(map(is_running_here, ranks)) and time.monotonic() < deadline:
-            time.sleep(0.05)
+        ranks = self._run().processes
+        self._wait_for(ranks, _LINGER_SECONDS)
+        if not self._fatal_faults():  # ranks that have lost their launcher are saving
+            self._wait_for(ranks, self._grace)
         for rank in ranks:
             kill_if_here(rank)
         self._has_begun |= bool(ranks)
         return status if status >= 0 else 128 - status
 
-    def cause(self) -> tuple[str, bool]:
+    def cause(self, status: int) -> tuple[str, bool]:
         """Why the job ended, and whether another try may pass."""
-        faults = read_faults(self._folder)[0] if self._folder.is_dir() else []
-        fatal = [fault for fault in faults if fault.fatal and fault.path not in self._reports]
+        fatal = self._fatal_faults()
         for fault in fatal:
             # An assertion in a kernel, such as on an index, is the program's own mistake.
             if fault.kind not in _ACCIDENTS or "device-side assert" in fault.message:
                 return f"{fault.kind} at step {fault.step}", False
         if fatal:
             return f"{fatal[0].kind} at step {fatal[0].step}", True
-        if not (run := self._run()).name:  # a command that has got further before may again
+        run = self._run()
+        if not run.name and status != 128 + signal.SIGKILL:
+            # A command that has got further before may again.
             return f"a failure before any Trainer opened {self._folder}", self._has_begun
         if run.ending == "exited":
             return "an error in the program", False
@@ -99,6 +106,21 @@ class _Job:
         reached = [kill_if_here(rank, number) for rank in self._run().processes]
         if not any(reached) and self._launcher is not None:
             self._launcher.send_signal(number)
+
+    def ask_to_stop(self, *_: Any) -> None:
+        """By a file, which waits for ranks that are still starting, on whatever host."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        (self._folder / STOP_FILE).touch()
+
+    def _wait_for(self, ranks: list[Any], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while any(map(is_running_here, ranks)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    def _fatal_faults(self) -> list[Fault]:
+        """This try's."""
+        faults = read_faults(self._folder)[0] if self._folder.is_dir() else []
+        return [fault for fault in faults if fault.fatal and fault.path not in self._reports]
 
     def _run(self) -> Run:
         """This try's, or a blank one."""

@@ -69,7 +69,7 @@ def judge(
     (timeout, ends), stall, everyone = time_limit(peers), None, peers.values()
     stuck = all(now - p.moved_at > timeout and not p.status["busy"] for p in live.values())
     for rank, peer in live.items():
-        if peer.closed and not any(p.status["timeout"] or p.status["waiting_in"] for p in everyone):
+        if peer.closed and not any(map(_means_to_train, everyone)):
             continue  # before any training, a program may leave as it likes
         if peer.closed:
             # If Horovod started MPI, one rank's exit ends it, and crashes those that still use it.
@@ -98,6 +98,10 @@ def judge(
     if stall is not None and not ends:
         return stall | {"fatal": False, "advice": f"{stall['advice']} {_GOES_ON}"}
     return stall
+
+
+def _means_to_train(peer: Peer) -> bool:
+    return any(peer.status.get(key) for key in ("timeout", "waiting_in", "output_dir"))
 
 
 def abort_report(own: Peer) -> Report:

@@ -18,7 +18,7 @@ class Termination:
         self.deferred = False  # while a Trainer will save
         self._asked_at: float | None = None
         self._asked_again = False
-        self._grace = _grace_seconds()
+        self._grace = grace_seconds()
 
     @property
     def is_asked(self) -> bool:
@@ -79,7 +79,7 @@ def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def _grace_seconds() -> float:
+def grace_seconds() -> float:
     text = os.environ.get("HVTRAIN_GRACE_SECONDS") or str(_GRACE_SECONDS)
     if not text.replace(".", "", 1).isdecimal():
         raise InputError(f"HVTRAIN_GRACE_SECONDS={text!r} must be a number of seconds.")

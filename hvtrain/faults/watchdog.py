@@ -27,7 +27,7 @@ from hvtrain.faults.exceptions import ends_the_job, is_network_error, local_repo
 from hvtrain.faults.liveness import DEFAULT_TIMEOUT, Peer, abort_report, judge, time_limit
 from hvtrain.faults.lookout import Lookout
 from hvtrain.faults.report import Report, write_report
-from hvtrain.faults.runs import end_run
+from hvtrain.faults.runs import FOLDER_VARIABLE, end_run
 from hvtrain.faults.termination import Termination, obey_only_the_parent
 
 log = logging.getLogger("hvtrain")
@@ -46,7 +46,8 @@ class Watchdog:
         self.timeout: float | None = None  # the latest guard's
         self.given: float | None = None  # the same, if the user chose it
         self.job_timeout: float | None = None  # `init`'s, which also holds outside all guards
-        self.output_dir: Path | None = None
+        folder = os.environ.get(FOLDER_VARIABLE)
+        self.output_dir = Path(folder) if folder else None
         self.training = 0  # how many guards are open
         self.verdict: Report | None = None
         self.termination = Termination()
@@ -118,6 +119,7 @@ class Watchdog:
             "own_stage": mesh.column if mesh.columns > 1 else None,
             "state": self._state,
             "report": self._own_report,
+            "all_exited": self._state == "exited" and self._others_have_left(),
             "step": progress.step,
             "moves": progress.moves,
             "waiting_in": progress.waiting_in,
@@ -134,6 +136,11 @@ class Watchdog:
             "stack": thread_stacks(self.thread_id) if with_stack else None,
         }
         return status | self._lookout.corrections()
+
+    def _others_have_left(self) -> bool:
+        """As far as this rank hears of them. Only rank 0 hears of all."""
+        others = (self._peers[rank] for rank in self._lines)
+        return all(peer.closed or peer.state == "exited" for peer in others)
 
     def _run(self) -> None:
         selector = selectors.DefaultSelector()
@@ -271,9 +278,19 @@ class Watchdog:
         elif self.verdict is None:
             self._announce("terminated" if interrupted else "exited")
             self._published.wait(_VERDICT_SECONDS)
+            if not interrupted and self.mesh.backend.exit_ends_other_groups:
+                self._wait_for_all_to_exit()
         if self.verdict is not None or interrupted:
             self._kill_lost_ranks()
             processes.exit_now(128 + signal.SIGINT if interrupted else EXIT_TRAINING_FAULT)
+
+    def _wait_for_all_to_exit(self) -> None:
+        """Not for ever, because a peer may need this rank in a call that hvtrain cannot see."""
+        first = self._peers[0]
+        deadline = time.monotonic() + (self.timeout or DEFAULT_TIMEOUT)
+        while not (first.closed or first.status["all_exited"] or time.monotonic() > deadline):
+            if self._decided.wait(_BEAT_SECONDS / 10):
+                return
 
     def _note_ending(self, ending: str) -> None:
         if self.output_dir is not None:

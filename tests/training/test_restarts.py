@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import hvtrain
+from hvtrain.cli import restart
 from hvtrain.faults.runs import newest_run
 from hvtrain.faults.watchdog import guard
 from tests.faults import assert_fault
@@ -247,3 +248,70 @@ def test_a_rank_that_never_reaches_the_trainer_is_named(launcher, what, where, k
     ended = launch(launcher, 2, *on_ranks(set_up_with, tmp_path, what, where), check=False)
     assert ended.returncode != 0
     assert f"{kind}: step 0, rank 1: " in ended.output
+
+
+def come_late():
+    if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
+        time.sleep(3600)
+    hvtrain.init(stages=2, timeout=1)
+
+
+def test_a_rank_that_is_late_for_the_start_of_mpi_ends_the_job():
+    ended = launch("mpi", 2, *on_ranks(come_late), check=False, timeout=60)
+    assert "has not called hvtrain.init" in ended.output
+
+
+def finish_at_different_times():
+    job = hvtrain.init(stages=2)
+    pipe = hvtrain.Pipeline(mlp(), ["cpu"])
+    if job.replica == 0:
+        time.sleep(2)
+    assert len(pipe.state_dict()) == 8
+
+
+def test_the_first_replica_to_exit_leaves_horovod_running_for_the_others():
+    launch("mpi", 4, *on_ranks(finish_at_different_times))
+
+
+def die_once_while_loading(folder):
+    job = hvtrain.init()
+    mark = Path(folder, "was killed")
+    has_died = mark.exists()
+    job.barrier()
+    if job.rank == 1 and not has_died:
+        mark.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    job.barrier()
+
+
+def test_a_rank_that_is_lost_before_there_is_a_trainer_is_restarted(tmp_path):
+    with restarting(tmp_path, "mpi", 2, on_ranks(die_once_while_loading, tmp_path)) as job:
+        ended = job.wait(90)
+    assert ended.returncode == 0, ended.output
+    assert "restarting after rank-lost" in ended.output
+
+
+def test_sigusr1_to_the_wrapper_saves_and_stops(tmp_path):
+    with restarting(tmp_path, "alone", 1, on_ranks(train, tmp_path)) as job:
+        job.wait_until((tmp_path / "stepping-0").exists)
+        job.process.send_signal(signal.SIGUSR1)
+        ended = job.wait(60)
+    assert (ended.returncode, ended.survivors) == (0, []), ended.output
+    assert make_trainer(mlp(), output_dir=tmp_path).resume()
+
+
+def test_the_wrapper_gives_ranks_that_outlive_their_launcher_time_to_save(tmp_path, monkeypatch):
+    rank = f"""
+import os, pathlib, time
+from hvtrain.comm.processes import identify
+from hvtrain.faults.runs import begin_run
+folder = pathlib.Path({str(tmp_path)!r})
+if launched := os.fork():
+    begin_run(folder, [identify(launched)])
+else:
+    time.sleep(1)
+    (folder / "saved").touch()
+"""
+    monkeypatch.setattr(restart, "_LINGER_SECONDS", 0)
+    restart._Job(tmp_path, [sys.executable, "-c", rank]).run()
+    assert (tmp_path / "saved").exists()

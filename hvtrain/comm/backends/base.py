@@ -40,6 +40,7 @@ class Backend:
     rank, size, local_rank, local_size = 0, 1, 0, 1
     reduces_over_nccl = False
     has_mpi = False
+    exit_ends_other_groups = False  # whether a rank's exit fails collectives that it has no part in
 
     def add_group(self, ranks: Ranks) -> None:
         """Prepare collectives among `ranks`. All ranks call this, members or not."""

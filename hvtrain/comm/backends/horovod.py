@@ -58,6 +58,7 @@ class HorovodBackend(Backend):
                 "before hvd.init(), or use hvd.init(process_sets='dynamic')."
             )
         self._sets[ranks] = self._hvd.add_process_set(list(ranks))
+        self.exit_ends_other_groups = True
 
     def allreduce(self, tensor: Tensor, name: str, ranks: Ranks) -> Wait:
         if tensor.is_cuda and not self._hvd.cuda_built():
@@ -134,7 +135,7 @@ def _prepare_for_stages() -> None:
     if "HOROVOD_GLOO_RENDEZVOUS_ADDR" not in os.environ:
         # Whichever starts MPI also ends it. Horovod would do so on all ranks as soon as one
         # exits, and a peer that is waiting for activations would crash.
-        start_mpi()
+        start_mpi(first=True)
 
 
 def _import_horovod() -> Any:

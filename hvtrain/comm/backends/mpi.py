@@ -13,15 +13,24 @@ from hvtrain.errors import InputError
 _LARGEST_MESSAGE = 2**31 - 1  # MPI counts in a C int
 
 
-def start_mpi() -> Any:
-    """mpi4py's `MPI` module. Importing it starts MPI, unless that has been done."""
+def start_mpi(*, first: bool = False) -> Any:
+    """mpi4py's `MPI` module, with MPI started. `first`: before Horovod could start it."""
     try:
+        import mpi4py
+
+        if first:
+            mpi4py.rc(initialize=False, finalize=True)
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise InputError(
             f"One rank per stage under MPI needs mpi4py ({error}). "
             "Run `pip install mpi4py`, or launch with `horovodrun --gloo`."
         ) from error
+    if not MPI.Is_initialized():
+        # It waits for every rank. ctypes frees the GIL, so a late one can be reported meanwhile.
+        provided = ctypes.byref(ctypes.c_int())
+        ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, provided)
+        MPI.COMM_WORLD.Set_errhandler(MPI.ERRORS_RETURN)
     return MPI
 
 
