@@ -1,9 +1,10 @@
 """What a checkpoint holds. All of it is keyed by the model's own names, and none by the split."""
 
 import logging
+import os
 from collections import ChainMap
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,8 @@ from hvtrain.checkpoint.encoding import encode
 from hvtrain.checkpoint.files import Contents
 from hvtrain.checkpoint.optimizers import OptimizerState
 from hvtrain.checkpoint.saved import BY_NAME, Saved, open_checkpoint
-from hvtrain.checkpoint.tensors import Deferred, Tensors
-from hvtrain.errors import InputError
+from hvtrain.checkpoint.tensors import Deferred, Tensors, fingerprint
+from hvtrain.errors import DamagedCheckpointError, InputError, shared
 from hvtrain.optim.several import Optimizers, Schedulers
 from hvtrain.optim.sharded import ShardedWeights
 from hvtrain.pipeline.split_model import SplitModel
@@ -50,6 +51,7 @@ class Checkpointer:
 
     def before_step(self) -> None:
         self.before_save()
+        self._optimizers.require_no_override()
         self._has_trained = True
         if self._loaded is not None:
             (folder, frozen), self._loaded = self._loaded, None
@@ -73,14 +75,39 @@ class Checkpointer:
 
     def load(self, folder: Path) -> None:
         saved = open_checkpoint(self.model.mesh, folder)
+        kept = self._frozen_in_place_of_damaged(saved) if saved.damaged else {}
         self._note_settings()
         with self.model.mesh.world.together():
-            self._restore(saved)
+            self._restore(saved, kept)
         self._counters.load_state_dict(saved.summary)
 
     def require_encodable(self) -> None:
         """Before training, so that the first save does not find out."""
         encode(self._settings(), {}, "the optimizer, scheduler and state", copy=False)
+
+    def _frozen_in_place_of_damaged(self, saved: Saved) -> dict[str, Tensor]:
+        """All of a run's checkpoints link one file, so an earlier one would be no better."""
+        model, mesh = self.model, self.model.mesh
+        file = _frozen_file(mesh.column)
+        names = []
+        if file in saved.damaged:
+            owned = model.whole.owned(mesh.column)
+            frozen = set(saved.part(saved.twin, "frozen") or ())
+            own: Tensors = {n: self._full(tensor) for n, tensor in owned.items() if n in frozen}
+            if fingerprint(own) == saved.summary["files"][file]["fingerprint"]:
+                names = list(own)
+        offers = mesh.world.gather([file, names])
+        for damaged, problem in saved.damaged.items():
+            answers = [offered for name, offered in offers if name == damaged]
+            if not (answers and all(answers)):
+                raise shared(DamagedCheckpointError(problem))
+            if mesh.rank == 0:
+                log.warning("%s. The program's own frozen weights are the same.", problem)
+                with suppress(OSError):
+                    os.utime(saved.folder / damaged)  # so that the next save does not link it
+        entries = model.whole.entries()
+        kept = sorted({name for _, offered in offers for name in offered})
+        return {name: model.masters.value_of(entries[name]) for name in kept}
 
     def _note_settings(self) -> None:
         if not self._knows_settings:
@@ -107,7 +134,7 @@ class Checkpointer:
         states = _encode_part(self._optimizers.states(parameters), of_optimizer, "optimizer")
         text["optimizer"] = {} if mesh.replica else states
         weights = {name: self._full(tensor) for name, tensor in (parameters | buffers).items()}
-        frozen_file = f"model/frozen-{mesh.column}.safetensors"
+        frozen_file = _frozen_file(mesh.column)
         stage = {frozen_file: {name: weights.pop(name) for name in frozen}} if frozen else {}
         stage[f"model/stage-{mesh.column}.safetensors"] = weights
         stage[f"optimizer-{mesh.column}.safetensors"] = of_optimizer
@@ -135,7 +162,7 @@ class Checkpointer:
     def _generators(self) -> list[torch.Generator]:
         return [w.device.generators()[0] for w in self.model.layout.distinct_workers()]
 
-    def _restore(self, saved: Saved) -> None:
+    def _restore(self, saved: Saved, kept: dict[str, Tensor]) -> None:
         for name in (n for n in self._state if n not in (saved.entries(saved.twin, "state") or ())):
             raise InputError(
                 f"{saved.folder} was saved without state[{name!r}]. Load it into a Trainer without "
@@ -143,15 +170,16 @@ class Checkpointer:
             )
         changes = [found for rank in saved.row if (found := saved.part(rank, "changes"))]
         with self._optimizers.restoring(saved) if self.optimizer else nullcontext():
-            self._restore_weights(saved, {name for found in changes for name in found["shape"]})
+            reshaped = {name for found in changes for name in found["shape"]}
+            self._restore_weights(saved, kept, reshaped)
         for name, own in self._state.items():
             _restore_state(saved, name, own)
         if self.optimizer:
             self._restore_changes(saved, changes)
             self._restore_position(saved)
 
-    def _restore_weights(self, saved: Saved, reshaped: set[str]) -> None:
-        sources: list[Any] = [saved.part(saved.twin, "extras")]
+    def _restore_weights(self, saved: Saved, kept: dict[str, Tensor], reshaped: set[str]) -> None:
+        sources: list[Any] = [kept, saved.part(saved.twin, "extras")]
         sources += [saved.entries(rank, "buffers") for rank in saved.row]
         weights = ChainMap(*sources, saved.weights())  # type: ignore[arg-type]
         try:
@@ -182,6 +210,10 @@ class Checkpointer:
         self._data.load_state_dict(data)
         if mesh.replica < saved.replicas:
             restore_randomness(saved.part(saved.twin, "randomness"), self._generators())
+
+
+def _frozen_file(column: int) -> str:
+    return f"model/frozen-{column}.safetensors"
 
 
 def _with_values(state: Any) -> Any:

@@ -5,7 +5,8 @@ from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch.optim import Optimizer
 
 from hvtrain.checkpoint.saved import Saved
 from hvtrain.checkpoint.tensors import Deferred
-from hvtrain.errors import InputError
+from hvtrain.errors import InputError, shared
 from hvtrain.optim.several import Optimizers, Schedulers
 from hvtrain.optim.sharded import ShardedWeights, per_element
 from hvtrain.pipeline.split_model import SplitModel
@@ -26,10 +27,21 @@ Settings = dict[str, Any]
 _NOT_SETTINGS = ("params", "param_names")
 
 
+class _Overridden(NamedTuple):
+    """What a load has done to the settings. It is kept until the next step."""
+
+    folder: Path
+    summary: str  # of those that the program had changed; empty if there are none
+    after: list[Settings]
+    asked: dict[tuple[int, int], Settings]
+    asked_of_schedulers: list[Settings]
+
+
 class OptimizerState:
     def __init__(self, model: SplitModel, optimizers: Optimizers, schedulers: Schedulers) -> None:
         self._model, self.optimizers, self._schedulers = model, optimizers, schedulers
         self._waiting: list[tuple[Optimizer, int, Settings, dict[Tensor, Any]]] = []
+        self._overridden: _Overridden | None = None
         self.note_start()
 
     def note_start(self) -> None:
@@ -72,6 +84,7 @@ class OptimizerState:
                 f"{saved.folder} was trained with {kind}, not {self.optimizers.name}. To take "
                 f"only its weights, call pipe.load_state_dict({str(saved.folder / 'model')!r})."
             )
+        asked = dict(self._asked), self._asked_of_schedulers
         counts = [len(optimizer.param_groups) for optimizer in self.optimizers]
         try:
             self._add_groups(saved)
@@ -80,13 +93,34 @@ class OptimizerState:
             overridden = self._load(saved) + self._load_schedulers(saved, scheduler_rank)
         finally:
             self._hold_back(counts)
-        if overridden and self._model.mesh.replica == 0:
-            log.warning(
-                "%s overrides settings that this program asks for: %s. To change one, call "
-                "trainer.resume(), set it in optimizer.param_groups or on the scheduler (whose "
-                "base_lrs give the rate), and then call fit.",
-                *(saved.folder, "; ".join(dict.fromkeys(overridden))),
+        self._overridden = None
+        summary = "; ".join(dict.fromkeys(overridden))
+        if saved.part(saved.twin, "origins") is not None:
+            self._overridden = _Overridden(saved.folder, summary, self._current(), *asked)
+        elif summary and self._model.mesh.replica == 0:
+            # The first version cannot tell a change of the program from one that the run made.
+            log.warning("%s overrides settings of this program's: %s.", saved.folder, summary)
+
+    def require_no_override(self) -> None:
+        """All ranks call this before a step. A program that has set anything since has chosen."""
+        if (overridden := self._overridden) is None:
+            return
+        has_chosen = self._current()[: len(overridden.after)] != overridden.after
+        answers = self._model.mesh.world.gather([overridden.summary, has_chosen])
+        summary = next((summary for summary, _ in answers if summary), None)
+        if summary and not any(chosen for _, chosen in answers):
+            raise shared(
+                InputError(
+                    f"{overridden.folder} would override settings that this program has changed: "
+                    f"{summary}. Change them back; or call trainer.resume(), set them in "
+                    "optimizer.param_groups or on the scheduler (whose base_lrs give the rate), "
+                    "and then train."
+                )
             )
+        if summary:  # so that the next resume does not ask again
+            self._asked |= overridden.asked
+            self._asked_of_schedulers = overridden.asked_of_schedulers
+        self._overridden = None
 
     def catch_up(self) -> None:
         """Add the groups that the saved run had added, unless the program has by now."""
@@ -209,6 +243,10 @@ class OptimizerState:
             )
             for difference in _differences(own, asked, _plain(now.state_dict()))
         ]
+
+    def _current(self) -> list[Settings]:
+        of_schedulers: list[Any] = [getattr(own, "state_dict", dict)() for own in self._schedulers]
+        return [_plain(own) for own in (*of_schedulers, *self.optimizers.param_groups)]
 
     def _groups(self) -> list[tuple[int, int, Settings]]:
         numbered = enumerate(self.optimizers)

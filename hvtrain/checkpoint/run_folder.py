@@ -23,12 +23,12 @@ from hvtrain.checkpoint.tensors import Snapshot
 from hvtrain.comm.mesh import Mesh
 from hvtrain.errors import DamagedCheckpointError, InputError, shared
 from hvtrain.faults.manifest import MANIFEST
-from hvtrain.faults.runs import begin_run
+from hvtrain.faults.runs import STOP_FILE, begin_run
 from hvtrain.faults.watchdog import start_watchdog
 
 log = logging.getLogger("hvtrain")
 
-STOP_FILE, LOCK_FILE = "STOP", ".lock"
+LOCK_FILE = ".lock"
 _LOCK_PATIENCE_SECONDS = 5.0  # the ranks of a job that was just killed take a moment to go
 _stop_signal = threading.Event()
 

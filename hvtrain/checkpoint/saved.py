@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hvtrain.checkpoint.encoding import decode
 from hvtrain.comm.mesh import Mesh
+from hvtrain.errors import DamagedCheckpointError
 from hvtrain.faults.manifest import read_manifest, verify_files
 from hvtrain.pipeline.weights import Safetensors
 
@@ -23,6 +24,7 @@ class Saved:
         first = mesh.replica % self.replicas * self.stages
         self.row = range(first, first + self.stages)
         self.twin = self.row[min(mesh.column, self.stages - 1)]
+        self.damaged: dict[str, str] = {}  # files of frozen weights, each with what is wrong
         self._ranks: dict[int, tuple[Any, Safetensors]] = {}
 
     def weights(self) -> Safetensors:
@@ -49,16 +51,29 @@ class Saved:
         return self._ranks[rank]
 
     def _tensors(self, *prefixes: str) -> Safetensors:
-        names = self.summary["files"]
+        names = [name for name in self.summary["files"] if name not in self.damaged]
         return Safetensors([self.folder / name for name in names if name.startswith(prefixes)])
 
 
 def open_checkpoint(mesh: Mesh, folder: Path) -> Saved:
-    """All ranks call this. Every file is checked, each by one rank."""
+    """All ranks call this. Every file is checked, each by one rank.
+
+    A file of frozen weights may be damaged, because the program may still have them.
+    """
+    damaged = {}
     with mesh.world.together():
         summary = read_manifest(folder)
-        verify_files(folder, list(summary["files"].items())[mesh.rank :: mesh.size])
-    return Saved(folder, summary, mesh)
+        for name, entry in list(summary["files"].items())[mesh.rank :: mesh.size]:
+            try:
+                verify_files(folder, [(name, entry)])
+            except DamagedCheckpointError as error:
+                if "fingerprint" not in entry:
+                    raise
+                damaged[name] = str(error)
+    saved = Saved(folder, summary, mesh)
+    for found in mesh.world.gather(damaged):
+        saved.damaged |= found
+    return saved
 
 
 def _table(encoded: Any, tensors: Mapping[str, Tensor]) -> dict[Any, Any] | None:

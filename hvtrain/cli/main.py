@@ -10,6 +10,7 @@ from hvtrain.cli.install_horovod import install_horovod
 from hvtrain.cli.plan import plan
 from hvtrain.cli.report import report
 from hvtrain.cli.restart import restart
+from hvtrain.cli.terminal import say
 from hvtrain.errors import InputError, TrainingFault
 
 EXIT_TRAINING_FAULT = 1
@@ -35,8 +36,8 @@ def main() -> None:
     try:
         app(prog_name="hvtrain")
     except InputError as error:
-        print(f"hvtrain: {error}", file=sys.stderr)
+        say(f"hvtrain: {error}", is_error=True)
         sys.exit(EXIT_BAD_INPUT)
     except TrainingFault as fault:
-        print(f"hvtrain: {fault}", file=sys.stderr)
+        say(f"hvtrain: {fault}", is_error=True)
         sys.exit(EXIT_TRAINING_FAULT)

@@ -8,6 +8,12 @@ from pathlib import Path
 from typing import Any
 
 RUN_FILE = ".run"
+STOP_FILE = "STOP"
+# For reports within a folder that transformers may upload. It leaves out names that begin with "_".
+UNPUBLISHED = "_hvtrain"
+# Set by `hvtrain restart`, so that a fault has a place for its report before there is a Trainer.
+FOLDER_VARIABLE = "HVTRAIN_RESTART_DIR"
+_MOST_BYTES = 2**26  # of a run file: far more than the names of all a folder's reports
 EXIT_PREEMPTED = 75  # EX_TEMPFAIL
 
 
@@ -22,8 +28,9 @@ class Run:
 
 def newest_run(folder: Path) -> Run:
     """Blank if there is no note."""
-    with suppress(OSError, ValueError, TypeError, RecursionError):
-        run = Run(**json.loads((folder / RUN_FILE).read_bytes()))
+    path = folder / RUN_FILE
+    with suppress(OSError, ValueError, TypeError, RecursionError), path.open("rb") as file:
+        run = Run(**json.loads(file.read(_MOST_BYTES)))
         if isinstance(run.earlier_reports, list) and isinstance(run.processes, list):
             return run
     return Run()

@@ -8,6 +8,7 @@ from transformers import TrainerCallback
 
 from hvtrain.devices.patching import intercepted
 from hvtrain.errors import InputError
+from hvtrain.faults.runs import UNPUBLISHED
 from hvtrain.integrations.callback import Watching
 
 # The Trainer tells no callback of an exception, so the next run must end a block that one left.
@@ -25,7 +26,8 @@ class WatchCallback(Watching, TrainerCallback):
                 "watch cannot follow. Start it with torchrun, or set CUDA_VISIBLE_DEVICES to one."
             )
         optimizer = objects["optimizer"]
-        _block.enter_context(self._watching(objects["model"], optimizer, args.output_dir))
+        folder = f"{args.output_dir}/{UNPUBLISHED}"
+        _block.enter_context(self._watching(objects["model"], optimizer, folder))
         _block.enter_context(intercepted(optimizer, "step", _step))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:

@@ -20,7 +20,9 @@ from hvtrain.pipeline.partition.guess import keep_guess
 from hvtrain.pipeline.split_model import SplitModel
 
 _SHARD_BYTES = 2**29
-_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_WEIGHTS = re.compile(r"model((-new)?-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 _ADAPTER = "adapter_model.safetensors"
 
 
@@ -84,7 +86,14 @@ def save_model(split_model: SplitModel, folder: Path) -> None:
             partial.mkdir(parents=True)
     with mesh.progress.busy():
         values = {name: split_model.masters.value_of(tensor) for name, tensor in owned.items()}
-    if hasattr(split_model.model, "peft_config"):  # it looks some weights up by name
+    model = split_model.model
+    if _has_merged_its_adapters(model):
+        model = model.get_base_model()  # type: ignore[operator]
+        names = {
+            tensor: name for name, tensor in reversed(model.state_dict(keep_vars=True).items())
+        }
+        values = {names[owned[name]]: value for name, value in values.items()}
+    elif hasattr(model, "peft_config"):  # it looks some weights up by name
         by_tensor, absent = {owned[name]: value for name, value in values.items()}, torch.empty(0)
         entries = split_model.whole.entries().items()
         values = {n: by_tensor.get(t, absent) for n, t in entries if isinstance(t, Tensor)}
@@ -92,11 +101,18 @@ def save_model(split_model: SplitModel, folder: Path) -> None:
         if not partial.is_dir():
             raise InputError(f"{folder} must be on a file system that all hosts share.")
         if mesh.replica == 0:
-            _write(split_model.model, values, partial / str(mesh.column))
+            _write(model, values, partial / str(mesh.column))
     widened = split_model.precision.master_weights
     world.from_first(
         lambda: _merge([partial / str(n) for n in range(mesh.columns)], folder, widened)
     )
+
+
+def _has_merged_its_adapters(model: Any) -> bool:
+    """After peft's `merge_and_unload`, its wrapper would save an adapter with no tensor."""
+    if not hasattr(model, "get_base_model") or model.active_peft_config.is_prompt_learning:
+        return False
+    return not any(hasattr(module, "adapter_layer_names") for module in model.modules())
 
 
 def refuse_generate(model: nn.Module) -> None:
@@ -132,7 +148,6 @@ def _write(model: Any, values: dict[str, Tensor], folder: Path) -> None:
 
 
 def _merge(parts: list[Path], folder: Path, widened: bool) -> None:
-    from safetensors import safe_open
     from safetensors.torch import load_file, save_file
 
     shards = [path for part in parts for path in sorted(part.glob("model*.safetensors"))]
@@ -147,22 +162,43 @@ def _merge(parts: list[Path], folder: Path, widened: bool) -> None:
         config.write_text(
             json.dumps(json.loads(config.read_bytes()) | {"dtype": "float32"}, indent=2)
         )
-    for old in (path for path in folder.iterdir() if shards and _WEIGHTS.fullmatch(path.name)):
-        old.unlink()
-    index: dict[str, Any] = {
-        "metadata": {"total_size": sum(s.stat().st_size for s in shards)},
-        "weight_map": {},
-    }
-    for number, shard in enumerate(shards, start=1):
-        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        name = name if len(shards) > 1 else "model.safetensors"
-        with safe_open(shard, "pt") as file:
-            index["weight_map"] |= dict.fromkeys(file.keys(), name)
-        shard.rename(folder / name).chmod(folder.stat().st_mode & 0o666)
-    shutil.copytree(parts[0], folder, dirs_exist_ok=True)
-    if len(shards) > 1:
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    if shards:
+        _replace_weights(shards, folder, scratch=parts[0].parent)
+    for path in [path for path in parts[0].rglob("*") if path.is_file()]:
+        target = folder / path.relative_to(parts[0])
+        target.parent.mkdir(exist_ok=True)
+        if path.name != _INDEX:  # which lists only the first stage's files
+            path.replace(target)
     shutil.rmtree(parts[0].parent)
+
+
+def _replace_weights(shards: list[Path], folder: Path, scratch: Path) -> None:
+    """Whenever this is killed, transformers finds all the old weights or all the new."""
+    from safetensors import safe_open
+
+    old = {path.name for path in folder.iterdir() if _WEIGHTS.fullmatch(path.name)}
+    for shard in shards:
+        shard.chmod(folder.stat().st_mode & 0o666)
+    if len(shards) == 1:
+        new = [_SINGLE]  # which transformers prefers to an index
+        shards[0].replace(folder / _SINGLE)
+    else:
+        numbers = [f"{n:05d}-of-{len(shards):05d}" for n in range(1, len(shards) + 1)]
+        new = [f"model-{number}.safetensors" for number in numbers]
+        if _INDEX in old and new[0].encode() in (folder / _INDEX).read_bytes():
+            new = [f"model-new-{number}.safetensors" for number in numbers]
+        weight_map: dict[str, str] = {}
+        total_size = sum(shard.stat().st_size for shard in shards)
+        for shard, name in zip(shards, new, strict=True):
+            with safe_open(shard, "pt") as file:
+                weight_map |= dict.fromkeys(file.keys(), name)
+            shard.replace(folder / name)
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+        (scratch / _INDEX).write_text(json.dumps(index, indent=2))
+        (scratch / _INDEX).replace(folder / _INDEX)
+        new.append(_INDEX)
+    for name in old.difference(new):
+        (folder / name).unlink()
 
 
 @contextmanager

@@ -26,16 +26,18 @@ _MAPPED_BYTES = 2**24
 class WholeModel:
     def __init__(self, placement: Placement, replica: Group) -> None:
         self._model, self._replica = placement.model, replica
-        holders, self._column_of = placement.partition.holders, placement.layout.column_of
+        self._holders = placement.partition.holders
+        self._column_of = placement.layout.column_of
         # By name, because a module may replace a buffer with a new tensor.
-        self._first_stages = {
-            name: holders[tensor][0]
-            for name, tensor in self.entries().items()
-            if isinstance(tensor, Tensor) and tensor in holders
-        }
+        self._first_stages: dict[str, int] = {}
+        self.entries()  # which fills it
 
     def entries(self) -> dict[str, Any]:
-        return self._model.state_dict(keep_vars=True)
+        entries = self._model.state_dict(keep_vars=True)
+        for name, entry in entries.items():  # a weight may get a new name, as when adapters merge
+            if isinstance(entry, Tensor) and entry in self._holders:
+                self._first_stages.setdefault(name, self._holders[entry][0])
+        return entries
 
     def owner(self, name: str) -> int:
         """The column of the mesh that speaks for this entry."""

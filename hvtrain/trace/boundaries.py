@@ -94,6 +94,10 @@ def has_range(tensor: Tensor) -> bool:
     return tensor.dtype in _RANGED_TYPES and tensor.numel() > 0
 
 
+def has_norm(tensor: Tensor) -> bool:
+    return has_range(tensor) or (tensor.is_complex() and tensor.numel() > 0)
+
+
 def _fingerprints(worker: Worker, tensors: Sequence[Tensor]) -> list[Tensor]:
     if worker not in _fingerprinters:
         _fingerprinters[worker] = Fingerprinter()

@@ -12,7 +12,7 @@ from hvtrain.comm.backends.base import Ranks
 from hvtrain.devices.base import Device
 from hvtrain.devices.foreach import norms_of
 from hvtrain.internals import saved_buffers, stored_values
-from hvtrain.trace.boundaries import has_range
+from hvtrain.trace.boundaries import has_norm, has_range
 from hvtrain.trace.fingerprint import Fingerprinter
 from hvtrain.trace.readout import Readings, Readout
 
@@ -39,7 +39,7 @@ def measure_norms(
     """Call the result once the readout is fetched. Merely huge values may give infinity."""
     alike = defaultdict(list)
     for item in items:
-        if has_range(stored_values(item.tensor)):
+        if has_norm(stored_values(item.tensor)):
             alike[item.device, item.tensor.device, item.tensor.dtype].append(item)
     found = [
         (own, readout.add(key[0], [norms_of([stored_values(item.tensor) for item in own], order)]))

@@ -9,8 +9,7 @@ from hvtrain.faults.report import Report
 from hvtrain.faults.status import Flag
 from hvtrain.training.attempt import Attempt
 
-_OUT_OF_MEMORY_SKIPS = 3  # in a row, after which the next is fatal
-_SKIPPABLE = ("bad-input", "nonfinite-forward", "nonfinite-backward")
+_SKIPPABLE = ("bad-input", "nonfinite-forward", "nonfinite-backward", "out-of-memory")
 
 
 class Recovery:
@@ -21,7 +20,7 @@ class Recovery:
         self.shrink = 1  # how many times less is in flight, since running out of memory
         self._fitted = 1
         self._shortage: Report | None = None  # of the step's first try
-        self._out_of_memory_skips = self._dropped = 0
+        self._dropped = 0
 
     def shrinks(self, attempt: Attempt) -> bool:
         """Whether the attempt ran out of memory, and is to be tried with less in flight."""
@@ -35,7 +34,7 @@ class Recovery:
         if status.failed:
             self.shrink = self._fitted
         elif status.has_data:
-            self._fitted, self._out_of_memory_skips = self.shrink, 0
+            self._fitted = self.shrink
             if shortage is not None:
                 self._note_retry(shortage, max(row.microbatches for row in status.rows))
         return False
@@ -43,18 +42,14 @@ class Recovery:
     def skip_or_raise(self, attempt: Attempt) -> None:
         """For an attempt in which some rank raised an exception."""
         report = _failure_report(attempt)
-        if Flag.ERROR not in attempt.status.flags:
-            self._out_of_memory_skips += 1
-            report["fatal"] = self._out_of_memory_skips > _OUT_OF_MEMORY_SKIPS
-            report["message"] += " The smallest micro-batches that are tried did not fit" + (
-                f", as for the {_OUT_OF_MEMORY_SKIPS} batches before."
-                if report["fatal"]
-                else ", so all ranks skipped the batch."
-            )
-        self._file(report, attempt)
+        if Flag.ERROR in attempt.status.flags:
+            self._file(report, attempt)
+        else:
+            report["message"] += " The smallest micro-batches that are tried did not fit."
+            self.drop_or_raise(report, attempt)
 
     def drop_or_raise(self, report: Report, attempt: Attempt) -> None:
-        """For a fault that a check has found."""
+        """For a fault of the batch, which `on_fault="skip"` may leave out."""
         limit = self._max_skips if report["kind"] in _SKIPPABLE else 0
         if self._dropped < limit:
             self._dropped += 1

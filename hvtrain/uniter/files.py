@@ -1,6 +1,7 @@
 """Read JSON however it was saved, and write files that are either whole or absent."""
 
 import csv
+import io
 import json
 import os
 import re
@@ -65,6 +66,8 @@ def read_text(path: Path, max_bytes: int) -> str:
             data = b"" if size > max_bytes else file.read(max(size, MAX_SETTINGS_BYTES) + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except MemoryError:
+        raise InputError(f"{path} does not fit in memory. Is it the right file?") from None
     if max(size, len(data)) > max_bytes:
         raise InputError(f"{path} is over the limit of {max_bytes:,} bytes. Is it the right file?")
     try:
@@ -136,7 +139,11 @@ def write_json(path: Path, value: Any, indent: int | None = None) -> None:
 
 def write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
     with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows(map(as_text, row) for row in rows)
+        for row in rows:
+            # The writer quotes a carriage return only if its own lines end with one.
+            line = io.StringIO()
+            csv.writer(line, lineterminator="\r\n").writerow(map(as_text, row))
+            file.write(line.getvalue().removesuffix("\r\n") + "\n")
 
 
 def as_text(cell: Any) -> Any:

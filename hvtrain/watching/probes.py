@@ -11,7 +11,7 @@ from hvtrain.devices.base import Device, Stream
 from hvtrain.devices.choose import device_of
 from hvtrain.devices.foreach import grouped, norms_of
 from hvtrain.internals import no_dispatch_modes, no_function_modes
-from hvtrain.trace.boundaries import has_range
+from hvtrain.trace.boundaries import has_norm
 from hvtrain.trace.readout import Readings, Readout
 from hvtrain.watching.shards import local
 
@@ -64,7 +64,7 @@ class Probe(NamedTuple):
 
 def gradient_norms(parameters: Iterable[Tensor]) -> list[Probe]:
     """One norm for each device and type. It is not finite if any element is not."""
-    gradients = (local(p.grad) for p in parameters if p.grad is not None and has_range(p.grad))
+    gradients = (local(p.grad) for p in parameters if p.grad is not None and has_norm(p.grad))
     return [
         Probe.on(device_of(alike[0]), torch.linalg.vector_norm(norms_of(alike)))
         for alike in grouped(gradients)

@@ -172,7 +172,7 @@ def test_transformers(tmp_path):
             phase,
             "transformer.h.1.mlp.act",
         )
-        saved = tmp_path / f"faults/step-00000002-nonfinite-{phase}.json"
+        saved = tmp_path / f"_hvtrain/faults/step-00000002-nonfinite-{phase}.json"
         assert json.loads(saved.read_text()) == report
 
 

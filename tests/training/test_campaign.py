@@ -259,7 +259,7 @@ def test_a_step_survives_running_out_of_memory(job, replica, stage, phase, tmp_p
 def test_steps_are_skipped_and_then_stop_if_memory_never_suffices(job):
     model, last = nn.Sequential(nn.BatchNorm1d(WIDTH), *mlp()), job.size - 1
     run_out_of_memory(model[-1], "backward", lambda tensor: job.rank == last and len(tensor) > 2)
-    trainer = make_trainer(model, pipeline={"microbatches": 4})
+    trainer = make_trainer(model, pipeline={"microbatches": 4}, on_fault="skip", max_skips=3)
     assert not trainer.step(*vector_batch(0, 32)).skipped
     before = trainer.pipe.state_dict()
     assert before["0.num_batches_tracked"] == 16

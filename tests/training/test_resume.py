@@ -252,7 +252,7 @@ def test_a_program_that_now_freezes_otherwise_has_its_way_and_is_told(tmp_path, 
     assert "requires_grad is not as in" in caplog.text and "0.0.weight" in caplog.text
 
 
-def test_overridden_settings_are_named_and_the_remedy_works(tmp_path, caplog):
+def test_changed_settings_are_refused_and_the_remedy_works(tmp_path, caplog):
     def trainer_with(gamma=0.5, **settings):
         pipe = hvtrain.Pipeline(mlp())
         scheduler = ExponentialLR(torch.optim.AdamW(pipe.parameters(), **settings), gamma)
@@ -262,13 +262,18 @@ def test_overridden_settings_are_named_and_the_remedy_works(tmp_path, caplog):
     for steps in (2, 4):
         trainer_with(eps=1e-12).fit(BATCHES, steps)
     assert not caplog.messages  # that the scheduler has moved the rate is no news
-    (trainer := trainer_with(0.9, eps=1e-6)).resume()
-    assert "eps is 1e-12, not 1e-06; the scheduler's gamma is 0.5, not 0.9" in caplog.text
+    trainer = trainer_with(0.9, eps=1e-6)
+    changes = "eps is 1e-12, not 1e-06; the scheduler's gamma is 0.5, not 0.9"
+    with pytest.raises(hvtrain.InputError, match=changes):
+        trainer.fit(BATCHES, 6)
+    assert trainer.steps_done == 4
+    trainer.resume()
     trainer.optimizer.param_groups[0]["eps"], trainer.scheduler.gamma = 1e-6, 0.9
     trainer.fit(BATCHES, 6)
     caplog.clear()
     (trainer := trainer_with(0.9, eps=1e-6)).resume()
     assert (trainer.optimizer.param_groups[0]["eps"], caplog.messages) == (1e-6, [])
+    trainer.fit(BATCHES, 7)
 
 
 def test_a_restart_follows_the_new_branch_and_the_old_one_is_kept(tmp_path, caplog):

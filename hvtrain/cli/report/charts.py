@@ -12,6 +12,7 @@ from hvtrain.cli.report.reading import Fault
 
 WIDTH, HEIGHT = 340, 110
 LEFT, RIGHT, TOP, BOTTOM = 58, 330, 10, 90
+_MOST_STAGES = 256  # that are charted, each over all the steps
 _STRETCH_FROM = 100  # times the typical size, past which one outlier would flatten all the rest
 
 Ranges = dict[int, tuple[float, float]]  # by step; a single value is a range of no width
@@ -56,7 +57,7 @@ def chart_history(fault: Fault, event_steps: Iterable[int | None]) -> Charts | N
 
     by_stage = [record.get("stages", {}) for record in records]
     stages = {}
-    for stage in sorted({int(stage) for own in by_stage for stage in own}):
+    for stage in sorted({int(stage) for own in by_stage for stage in own})[:_MOST_STAGES]:
         entries = [own.get(str(stage), {}) for own in by_stage]
         stages[stage] = [
             chart("Activations sent on", "forward", entries),

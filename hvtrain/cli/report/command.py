@@ -15,6 +15,7 @@ from hvtrain.cli.report.reading import Fault, read_faults
 from hvtrain.cli.report.spread import step_shape
 from hvtrain.cli.terminal import say
 from hvtrain.errors import InputError
+from hvtrain.faults.runs import RUN_FILE, UNPUBLISHED
 from hvtrain.pipeline.schedule import SCHEDULES
 from hvtrain.pipeline.schedule.timeline import simulate
 
@@ -26,6 +27,10 @@ def report(
     ] = None,
 ) -> None:
     """Print a run's verdict, and write its evidence as one HTML page."""
+    if (folder / UNPUBLISHED / RUN_FILE).exists():
+        if (folder / "faults").is_dir():
+            say(f"{folder} also holds reports of its own: `hvtrain report {folder / 'faults'}`.")
+        folder /= UNPUBLISHED  # the page is kept from the upload too
     faults, problems = read_faults(folder)
     if faults:
         say(*_summary(faults))
