@@ -232,7 +232,7 @@ def proofs_in(monkeypatch, trainer, batches):
 def test_proofs_come_at_steps_that_double_and_with_each_new_kind(monkeypatch):
     batches = [tuple(random(2, 4 + step % 3, 8)) for step in range(17)]
     batches[5] = batches[6] = BATCHES[0]
-    assert proofs_in(monkeypatch, trainer_of(mlp(2), mse_loss), batches) == [1, 2, 4, 6, 8, 16]
+    assert proofs_in(monkeypatch, trainer_of(mlp(2), mse_loss), batches) == [1, 4, 6, 8, 16]
     assert proofs_in(monkeypatch, trainer_of(mlp(2), mse_loss, {"prove": False}), batches[:2]) == []
 
 

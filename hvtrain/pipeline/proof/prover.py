@@ -45,6 +45,8 @@ _JOINED_LOSS = (
     "of the tokens, return (sum, count) to save that pass."
 )
 
+_SECOND_ROUND = 4  # by then a few updates have moved the weights that start at zero
+
 Finding = tuple[str, Verdict]  # with the kind of batch
 
 
@@ -146,7 +148,7 @@ class Prover:
         """Note that these are proved."""
         self._proved |= {self._key(cutting, note) for cutting in cuttings}
         if count >= self._next_round:
-            self._next_round = 1 << count.bit_length()
+            self._next_round = max(_SECOND_ROUND, 1 << count.bit_length())
 
     def proved_cut(self, inputs: Any, target: Any, count: int) -> Cutting:
         """For a pass without a loss. The ranks of a replica call this with the same batch."""
