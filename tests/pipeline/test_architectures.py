@@ -13,16 +13,17 @@ architectures = pytest.importorskip("tests.architectures")
 
 STEPS = 2  # blocks are examined in the first, and trusted in the second
 RATE = 0.05
-SAMPLED_FOR_EACH_HEAD = 2
+# Half of the image models cannot be shrunk, and are skipped.
+SAMPLED = dict.fromkeys(architectures.HEADS, 2) | {"ImageClassification": 4}
 
 
 def cases():
     """A seeded sample, and with --exhaustive the rest."""
     everything, draw = architectures.all_cases(), random.Random(0)
     sample = []
-    for head in architectures.HEADS:
+    for head, count in SAMPLED.items():
         of_head = sorted(case for case in everything if case[0] == head)
-        sample += draw.sample(of_head, SAMPLED_FOR_EACH_HEAD)
+        sample += draw.sample(of_head, count)
     return [
         pytest.param(*case, marks=[] if case in sample else [pytest.mark.exhaustive])
         for case in everything
