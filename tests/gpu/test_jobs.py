@@ -178,7 +178,7 @@ def test_uniter_learns_vqa_from_its_config_in_float16_on_two_cards(tmp_path, mon
     assert not any(result.skipped for result in results[6:])
     assert [result.loss for result in results] == pytest.approx(expected, abs=1e-3)
     assert expected[-1] < expected[0] - 0.5
-    assert {*reads[4:7], *reads[9:]} == {2}  # the others prove the split
+    assert {*reads[5:7], *reads[9:]} == {2}  # the others overflow, or prove the split
 
 
 def test_the_doctor_examines_every_card_and_horovods_nccl():
