@@ -39,8 +39,10 @@ def test_freeing_what_another_stream_reads_needs_record_stream(records):
 
 
 def test_pytorchs_own_checks_of_devices_run():
+    # Kept alive: with PyTorch's trace hooks on, freeing a tensor wipes a pending exception.
+    first, second = torch.ones(2, device="cuda:0"), torch.ones(2, device="cuda:1")
     with pytest.raises(RuntimeError, match="same device"):
-        torch.ones(2, device="cuda:0") + torch.ones(2, device="cuda:1")
+        first + second
 
 
 def test_a_card_draws_from_its_own_generator_alone():
