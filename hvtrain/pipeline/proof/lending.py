@@ -22,6 +22,7 @@ Place = tuple[nn.Module, str]  # where a module keeps a parameter or a buffer
 _TAG = 32_000  # above those of the channels, and within what every MPI allows
 _REQUEST_BYTES = 256
 _CHUNK_BYTES = 2**23
+_KEPT_BYTES = 2**15  # of a vector, such as a bias, which costs less to keep than to ask for again
 
 
 class _Offer(NamedTuple):
@@ -53,12 +54,15 @@ class Lending:
                     self._held.append(tensor)
                     offers.append([name, str(tensor.dtype).removeprefix("torch."), tensor.shape])
         self._offers: dict[str, _Offer] = {}
+        self._kept: dict[Place, Tensor] = {}
         for rank, own in zip(self.row.ranks, self.row.gather(offers), strict=True):
             for number, (name, dtype, shape) in enumerate(own):
                 self._offers.setdefault(name, _Offer(rank, number, getattr(torch, dtype), shape))
 
     def fetch(self, place: Place, device: Device) -> Tensor:
         """A weight that another rank holds, on `device`."""
+        if place in self._kept:
+            return self._kept[place].clone()  # a model may edit what it is given
         offer = self._offers.get(self._names[place])
         if offer is None:
             raise LookupError(f"no rank holds '{self._names[place].lstrip('.')}'")
@@ -73,6 +77,8 @@ class Lending:
             self._receive(offer.rank, chunk if staging is None else staging[: len(chunk)])
             if staging is not None:
                 chunk.copy_(staging[: len(chunk)])  # it blocks, so the buffer can be used again
+        if weight.dim() <= 1 and size <= _KEPT_BYTES:
+            self._kept[place] = weight.clone()
         return weight
 
     def ask_all(self, request: Any) -> None:

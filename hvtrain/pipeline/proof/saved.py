@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from hvtrain.devices.base import Device
-from hvtrain.internals import no_dispatch, no_function_modes
+from hvtrain.internals import no_dispatch, no_function_modes, tensor_tables
 from hvtrain.tree import ATOMS, flatten
 
 _LIBRARIES = (
@@ -56,10 +56,9 @@ class Saved:
 
     def restore(self) -> None:
         for container, before in self._containers:
-            # Most are a module's tables of hooks, and are empty.
             if (container or before) and not _is_same(container, before):
                 container.clear()
-                refill = container.extend if isinstance(before, list) else container.update
+                refill = container.update if isinstance(container, dict | set) else container.extend
                 refill(before)
         for put_back in self._variables:
             put_back()
@@ -96,12 +95,12 @@ class Saved:
 
     def _open(self, value: Any, opens_libraries: bool) -> Iterable[Any]:
         """Remember the value, and return what it holds."""
+        if type(value) in _CONTAINERS or isinstance(value, tuple):
+            return self._open_container(value)
         if isinstance(value, Tensor):
             self._note_tensor(value)
         elif isinstance(value, _STREAMS) and not isinstance(value, random.SystemRandom):
             self._streams.append(value)
-        elif type(value) in _CONTAINERS or isinstance(value, tuple):
-            return self._open_container(value)
         elif isinstance(value, FunctionType):
             return self._open_function(value) if _is_own(value.__module__) else ()
         elif isinstance(value, MethodType):
@@ -113,6 +112,9 @@ class Saved:
         return ()
 
     def _open_container(self, value: Any) -> Iterable[Any]:
+        if not value:  # as most of a module's tables of hooks are
+            self._containers.append((value, ()))
+            return ()
         if len(value) > _LONGEST:
             return ()
         items = list(value.values() if isinstance(value, dict) else value)
@@ -131,9 +133,11 @@ class Saved:
         if not isinstance(value, nn.Module) and any(isinstance(v, _OF_THREADS) for v in held):
             return ()
         if isinstance(value, nn.Module):
-            for buffer in value.buffers(recurse=False):
-                self._copy(buffer)
-            held += [*value.children(), *value.parameters(recurse=False)]
+            parameters, buffers = tensor_tables(value)
+            for buffer in buffers.values():
+                if buffer is not None:
+                    self._copy(buffer)
+            held += [*value.children(), *parameters.values()]
         if is_own:
             held += [getattr(type(value), name, None) for name in ("forward", "__call__")]
         return held
@@ -206,7 +210,7 @@ def _is_same(container: Any, before: Any) -> bool:
     if len(container) != len(before):
         return False
     if isinstance(container, set):
-        return container == before
+        return container == set(before)
     if isinstance(container, dict):
         return all(key in before and before[key] is item for key, item in container.items())
     return all(item is old for item, old in zip(container, before, strict=True))

@@ -55,6 +55,7 @@ class Whole(TorchFunctionMode):
             for module in modules
             for key, tensor in weights_of(module).items()
         }
+        self._holders = {module for module, _ in self._weights}
         self._places = {id(tensor): place for place, tensor in self._weights.items()}
         self._homes = {id(t): workers[stage].device for t, stage in model.placement.home.items()}
         self._kept: dict[int, Tensor] = {}  # by the id of the weight that each stands for
@@ -70,7 +71,7 @@ class Whole(TorchFunctionMode):
         self._leaves.clear()
         self._is_in_model = True
         with ExitStack() as hooks:
-            for module in self._modules:
+            for module in self._holders:
                 if not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_pre_hook(self._enter, prepend=True))
                     hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
