@@ -197,9 +197,13 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 cudaError_t cudaEventQuery(cudaEvent_t event) { return as_error(query(event_of(event))); }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  thread_local int unanswered = 0;  // a stream that is polled catches up, as an event does
   Event now;
   record(now, stream_of(stream));
-  return as_error(query(now));
+  now.queries = unanswered;
+  Outcome outcome = query(now);
+  unanswered = outcome == Outcome::kNotReady ? now.queries : 0;
+  return as_error(outcome);
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import hvtrain
+from hvtrain.cli.install_horovod import proof
 from hvtrain.pipeline.batches import call
 from hvtrain.pipeline.channels.device import DeviceChannel
 from hvtrain.uniter.commands.monitor import Monitor
@@ -186,3 +187,7 @@ def test_the_doctor_examines_every_card_and_horovods_nccl():
     assert "4 of Stand-in" in ended.output
     assert "12 of 12 routes" in ended.output
     assert "cuda values over 2 ranks is exact" in ended.output
+
+
+def test_the_installers_check_of_horovod_sums_on_the_cards():
+    assert "The allreduce on cuda is right." in launch("gloo", 2, proof.__file__, "Gloo").output

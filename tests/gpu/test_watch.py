@@ -1,6 +1,8 @@
 """`watch` and `amp` on real devices and streams."""
 
+import math
 from contextlib import nullcontext
+from itertools import count
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ import hvtrain
 from hvtrain import amp
 from tests.cuda import standin
 from tests.cuda.races import take_races
-from tests.gpu.cards import own_card
+from tests.gpu.cards import needs_two_cards, own_card
 from tests.pool import Ranks, on_pool
 from tests.toys import mlp, vector_batch
 
@@ -76,6 +78,63 @@ def test_a_missing_wait_is_named_and_a_present_one_is_not(check_streams):
     with pytest.raises(hvtrain.TrainingFault, match=r"stream-race.*tanh writes"):
         train(Split(on_a_side_stream(waits=False)), check_streams=check_streams)
     assert take_races() or not standin.IS_IN_USE  # it has seen the race too
+
+
+def test_polling_counts_as_waiting():
+    side = torch.cuda.Stream("cuda:0")
+
+    def between(hidden):
+        torch.cuda.current_stream("cuda:0").synchronize()
+        with torch.cuda.stream(side), torch.no_grad():
+            scale = hidden.abs().mean()
+            event = side.record_event()
+        while not event.query():
+            pass
+        hidden = hidden / scale
+        torch.cuda.current_stream("cuda:0").synchronize()
+        with torch.cuda.stream(side), torch.no_grad():
+            shift = hidden.mean()
+        while not side.query():
+            pass
+        hidden = hidden - shift
+        for tensor in (scale, shift):
+            tensor.record_stream(torch.cuda.current_stream("cuda:0"))
+        return hidden
+
+    checked = train(Split(between), check_streams=True)
+    assert all(map(torch.equal, checked, train(Split(between), watched=False)))
+
+
+def test_a_nan_that_does_not_recur_is_traced_to_the_race_behind_it():
+    racing, calls = on_a_side_stream(waits=False), count()
+
+    def between(hidden):
+        # The stand-in's races spoil no value, so this plays the one that strikes.
+        return racing(hidden) * (math.nan if next(calls) == 2 else 1)
+
+    with pytest.raises(hvtrain.TrainingFault, match=r"stream-race.*tanh writes"):
+        train(Split(between), check_streams=False)
+    take_races()
+
+
+def test_a_model_without_a_device_is_refused():
+    model = mlp().to("meta")
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with (
+        pytest.raises(hvtrain.InputError, match="Move the model to a CPU or CUDA"),
+        hvtrain.watch(model, optimizer),
+    ):
+        pass
+
+
+@needs_two_cards
+def test_transformers_data_parallel_is_refused(tmp_path):
+    from transformers import TrainingArguments
+
+    from hvtrain.integrations.transformers import WatchCallback
+
+    with pytest.raises(hvtrain.InputError, match="Start it with torchrun"):
+        WatchCallback().on_train_begin(TrainingArguments(tmp_path), None, None)
 
 
 @on_pool(Ranks("torchrun", 2), Ranks("gloo", 2))

@@ -83,6 +83,8 @@ def test_balance_by_time_follows_the_clock_unless_memory_forbids(monkeypatch, un
         (LanguageModel, {"split": ["blocks.2", "blocks.1"]}, "does not run after"),
         (LanguageModel, {"split": "blocks.2"}, "must be a list"),
         (LanguageModel, {"split": ["head"], "devices": ["cpu"] * 3}, r"2 stage\(s\) for 3"),
+        (LanguageModel, {"devices": "cpu"}, "must be a list, such as"),
+        (LanguageModel, {"devices": ["gpu0"]}, "is not a device"),
         (LanguageModel, {"stages": 7}, "too few for 7 stages"),
         (LanguageModel, {"schedule": "zerobubble"}, "Did you mean 'zero-bubble'"),
         (LanguageModel, {"microbatches": 0}, "microbatches=0"),
