@@ -10,7 +10,7 @@ if [[ $cards == 0 ]]; then
     echo "PyTorch sees no GPU here. \`hvtrain doctor\` says why." >&2
     exit 2
 fi
-parts=(loop gpt2 uniter checkpoints growth memory)
+parts=(loop gpt2 uniter checkpoints growth memory proof)
 if ((cards > 1)); then
     parts+=(pipeline replicas tracing llama sharding host)
 fi
