@@ -139,5 +139,7 @@ def module_of(function):
 
 def on_ranks(function, *arguments):
     """The arguments for `launch` that call `function` on each rank, with strings."""
-    call = f"from {module_of(function)} import {function.__name__} as f; f(*sys.argv[1:])"
-    return ["-c", f"import sys; {call}", *arguments]
+    load = f"from {module_of(function)} import {function.__name__} as f"
+    # Looking for garbage among torch's modules, while loading and at exit, slows every job.
+    load = f"gc.disable(); {load}; gc.freeze(); gc.enable()"
+    return ["-c", f"import gc, sys; {load}; f(*sys.argv[1:])", *arguments]
