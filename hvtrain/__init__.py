@@ -7,7 +7,7 @@ from hvtrain.errors import InputError, TrainingFault
 
 if TYPE_CHECKING:
     from hvtrain import amp
-    from hvtrain.comm.job import Job, init
+    from hvtrain.job import Job, init
     from hvtrain.pipeline.batches import Microbatches
     from hvtrain.pipeline.pipeline import Pipeline
     from hvtrain.training.step import StepResult
@@ -29,8 +29,8 @@ __all__ = [
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
-    "Job": "hvtrain.comm.job",
-    "init": "hvtrain.comm.job",
+    "Job": "hvtrain.job",
+    "init": "hvtrain.job",
     "Microbatches": "hvtrain.pipeline.batches",
     "Pipeline": "hvtrain.pipeline.pipeline",
     "Trainer": "hvtrain.training.trainer",

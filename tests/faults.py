@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hvtrain
-from hvtrain.comm.job import current_job
+from hvtrain.job import current_job
 
 
 def fault_of(action, *arguments):

@@ -20,9 +20,9 @@ import pytest
 import torch
 
 import hvtrain
-from hvtrain.comm.job import current_job, find_launcher
 from hvtrain.faults.exceptions import note_leak
 from hvtrain.faults.watchdog import start_watchdog
+from hvtrain.job import current_job, find_launcher
 from tests.pool import JOINED_BY_THE_USER, Reply
 
 

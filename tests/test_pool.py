@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import hvtrain
-from hvtrain.comm.job import current_job
 from hvtrain.faults.watchdog import start_watchdog
+from hvtrain.job import current_job
 from tests.launch import LAUNCHERS, RunningJob, on_ranks
 from tests.pool import Pool, Ranks, on_pool
 from tests.toys import make_trainer, mlp, vector_batch

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import hvtrain
-from hvtrain.comm.job import current_job
+from hvtrain.job import current_job
 
 WIDTH, VOCABULARY = 8, 11
 

@@ -5,7 +5,7 @@ import transformers
 from torch import nn
 
 import hvtrain
-from hvtrain.comm.job import current_job
+from hvtrain.job import current_job
 from tests.toys import assert_close
 
 transformers.logging.set_verbosity_error()

@@ -16,8 +16,8 @@ from hvtrain.amp.casts import Casting
 from hvtrain.amp.models import CastModels
 from hvtrain.amp.optimizers import Scaling, overflowed, scaling_of
 from hvtrain.amp.overrides import choose_level, require_dtype
-from hvtrain.comm.job import current_job
 from hvtrain.errors import InputError, require_count
+from hvtrain.job import current_job
 from hvtrain.optim.scaler import LossScaler
 
 log = logging.getLogger("hvtrain")

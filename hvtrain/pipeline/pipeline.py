@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from hvtrain.comm.job import current_job
 from hvtrain.devices.choose import DeviceName
 from hvtrain.errors import InputError, TrainingFault, require_choice, require_count
 from hvtrain.faults.checks.changed_transfer import transfer_report
+from hvtrain.job import current_job
 from hvtrain.pipeline.batches import Microbatch
 from hvtrain.pipeline.cutting import Cutting
 from hvtrain.pipeline.outputs import Outputs

@@ -10,10 +10,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import BinaryIO
 
-from hvtrain.comm.job import find_launcher
 from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.processes import launchers
 from hvtrain.errors import InputError
+from hvtrain.job import find_launcher
 from hvtrain.training.step import Measured, StepResult
 
 _REDRAW_SECONDS, _BAR_WIDTH = 0.1, 20

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hvtrain.amp.optimizers import scaling_of
-from hvtrain.comm.job import current_job
 from hvtrain.comm.mesh import Mesh
 from hvtrain.devices.memory import UnorderedAccessError
 from hvtrain.devices.patching import intercepted
@@ -28,6 +27,7 @@ from hvtrain.faults.runs import begin_run, newest_run
 from hvtrain.faults.status import Flag
 from hvtrain.faults.watchdog import fail_alone, guard, start_watchdog
 from hvtrain.internals import current_node, scale_of
+from hvtrain.job import current_job
 from hvtrain.trace.weights import confirm_nonfinite
 from hvtrain.watching.arguments import require_watchable, unwrap, unwrap_optimizer
 from hvtrain.watching.backwards import Backwards

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hvtrain
-from hvtrain.comm.job import find_launcher
+from hvtrain.job import find_launcher
 from hvtrain.optim import buckets
 from tests.launch import launch
 from tests.pool import Ranks, on_pool

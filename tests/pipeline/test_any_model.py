@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import hvtrain
-from hvtrain.comm.job import current_job
+from hvtrain.job import current_job
 from hvtrain.pipeline.schedule import SCHEDULES
 from tests.faults import assert_fault, break_forward, fault_of, numbered_batch, unchecked
 from tests.pool import Ranks, on_pool

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import hvtrain
-from hvtrain.comm.job import current_job
+from hvtrain.job import current_job
 from hvtrain.pipeline.batches import call
 from tests.toys import assert_close
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 
 import hvtrain
-from hvtrain.comm.job import current_job
+from hvtrain.job import current_job
 from tests.pool import Ranks, on_pool
 from tests.proof.models import (
     TwoLayers,

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 import hvtrain
 from hvtrain.comm.backends.gloo import GlooLine
 from hvtrain.comm.backends.mpi import MpiLine
-from hvtrain.comm.job import current_job
+from hvtrain.job import current_job
 from tests.faults import assert_fault
 from tests.launch import RunningJob, on_ranks
 from tests.toys import make_trainer, mlp, vector_batch

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import hvtrain
-from hvtrain.comm.job import current_job
+from hvtrain.job import current_job
 from hvtrain.pipeline.channels.host import HostChannel
 from hvtrain.pipeline.channels.local import LocalChannel
 from hvtrain.pipeline.schedule import SCHEDULES

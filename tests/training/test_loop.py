@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import hvtrain
-from hvtrain.comm.job import current_job
+from hvtrain.job import current_job
 from tests.faults import assert_fault, break_forward, fault_of
 from tests.pool import Ranks, on_pool
 from tests.toys import WIDTH, Oracle, assert_close, make_trainer, mlp, sgd, vector_batch

@@ -12,8 +12,8 @@ from hvtrain.cli.doctor.findings import Finding
 from hvtrain.cli.doctor.gpus import Gpu, count_driver_gpus, judge_absence, judge_gpus, query_gpus
 from hvtrain.cli.doctor.horovod import judge_horovod, probe_horovod
 from hvtrain.cli.doctor.record import Findings
-from hvtrain.comm.job import Job, find_launcher, init
 from hvtrain.devices.choose import share_of_gpus
+from hvtrain.job import Job, find_launcher, init
 
 
 def examine(notes: Findings) -> Job | None:

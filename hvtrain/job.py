@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.progress import Progress
 from hvtrain.devices.choose import share_of_gpus
 from hvtrain.errors import InputError, require_count, require_timeout
+from hvtrain.faults.joining import watch_job, watch_joining
 from hvtrain.internals import has_context
 
 _MPI_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -87,9 +87,8 @@ def init(stages: int = 1, *, timeout: float | None = None) -> Job:
     global _job
     require_count("stages", stages)
     require_timeout(timeout)
-    watching = import_module("hvtrain.faults.joining")  # by name, for it builds on this package
     if _job is None:
-        with watching.watch_joining(progress := Progress(), timeout):
+        with watch_joining(progress := Progress(), timeout):
             mesh = Mesh(_start_backend(stages, progress), stages, progress)
         _share_the_host(mesh.backend)
     elif _job.stages != stages:
@@ -97,7 +96,7 @@ def init(stages: int = 1, *, timeout: float | None = None) -> Job:
     else:
         mesh = _job.mesh
     if _job is None or timeout is not None:
-        watching.watch_job(mesh, timeout)
+        watch_job(mesh, timeout)
     if _job is None or mesh is not _job.mesh:
         if len(asked := set(mesh.world.gather(stages))) > 1:
             raise InputError(f"All ranks must call hvtrain.init alike, but stages={sorted(asked)}.")
