@@ -30,7 +30,7 @@ class Row(NamedTuple):
     loss_id: int = 0
     weighted: int = 0  # whether the caller gave the losses' weights
     max_shrink: int = 1
-    targets: int = 0  # a fingerprint, which the ranks of one replica must share
+    targets: int = 0  # a checksum, which the ranks of one replica must share
     abandoned: int = 0  # forward passes of the user's own loop that no backward pass followed
     loss: float = 0.0
     divisor: float = 0.0  # what the loss is to be divided by

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -16,16 +17,16 @@ from hvtrain.faults.origins import oversized_report
 from hvtrain.faults.races import vanished_report
 from hvtrain.faults.report import Report, make_report, place_of
 from hvtrain.faults.status import Flag, Row
-from hvtrain.pipeline.batches import MAX_SHRINK, Microbatch
+from hvtrain.pipeline.batches import MAX_SHRINK
 from hvtrain.pipeline.label_counts import labels_of
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.proof.prover import NOT_A_COUNT
 from hvtrain.trace.boundaries import BoundaryProbes
+from hvtrain.trace.checksum import deferred_checksum, plain_checksum
 from hvtrain.trace.module_probes import ModuleProbes
 from hvtrain.trace.observer import Observer
 from hvtrain.trace.origins import OriginTracker
-from hvtrain.trace.readout import Readings, Readout
-from hvtrain.trace.weights import PRIME, fingerprint_samples
+from hvtrain.trace.readout import Readout
 from hvtrain.training.batch import Batch
 from hvtrain.training.losses import Losses, Weighting
 from hvtrain.training.model_state import ModelState
@@ -58,7 +59,7 @@ class Attempt(Evidence):
         self._module_probes = ModuleProbes(
             self.mesh.progress, self._model.layout.workers, self.readout
         )
-        self._targets: Readings = []
+        self._checksum: Callable[[], int] = lambda: 0
         self._marks_before_replay: list[Mark] = []
         self.learners, self.devices = state.learners, state.devices
 
@@ -85,7 +86,8 @@ class Attempt(Evidence):
         }
         if trace != "off" and self.failure is None:
             self.weights, self.buffers = self._state.checked, self._state.buffers.now()
-            self._targets = self._fingerprint_targets()
+        if self.mesh.columns > 1 and self.failure is None:
+            self._checksum = self._checksum_of_batch()
 
     def take_stock(self) -> None:
         """The passes are timed on their devices, which the host runs ahead of."""
@@ -121,7 +123,7 @@ class Attempt(Evidence):
             batch.loss_id,
             any(microbatch.weight is not None for microbatch in batch.microbatches),
             max([MAX_SHRINK, *(part.max_shrink for part in batch.given)]),
-            sum(self._targets) % PRIME,
+            self._checksum(),
             0,
             *self.losses.totals(),
             sum(n * n for bucket, [n] in self._norms.items() if bucket.group.ranks[0] == rank),
@@ -265,12 +267,24 @@ class Attempt(Evidence):
             return run_twice(self._model, current, self.weighting.groups, self._state.restore)
         return self._model.run(current)
 
-    def _fingerprint_targets(self) -> Readings:
-        """The first stage's inputs must belong to the last stage's targets."""
-        parts, device = self.batch.microbatches, self._model.layout.distinct_workers()[0].device
-        first = parts[0] if parts and self.mesh.columns > 1 else Microbatch(None, None, 0)
-        targets = flatten(first.target)[0] or flatten(labels_of(first.inputs))[0]
-        return fingerprint_samples(targets, device, self.readout)
+    def _checksum_of_batch(self) -> Callable[[], int]:
+        """Of what later stages take from their own rank's batch, and join to the first stage's.
+
+        The tensors among the inputs are left out, as each rank may augment them in its own way.
+        """
+        pairs = []
+        for cutting in self.batch.cuttings:
+            if cutting.is_given:
+                pairs += cutting.inputs.pairs
+            else:
+                pairs.append((cutting.inputs, cutting.target))
+        parts: list[Any] = []
+        for inputs, target in pairs:
+            parts.append(labels_of(inputs) if target is None else target)
+            if self._model.placement.partition.layers is None:  # every stage calls `forward`
+                parts.append(plain_checksum(inputs))
+        device = self._model.layout.distinct_workers()[0].device
+        return deferred_checksum(parts, device, self.readout)
 
     def _sightings(self) -> list[dict[str, Any]]:
         """Their orders are causal: forward before backward, then along the stages."""
