@@ -64,7 +64,8 @@ class RunningJob:
         self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
         self._started = time.monotonic()
         loopback = {"GLOO_SOCKET_IFNAME": "lo", "OMPI_MCA_btl_tcp_if_include": "lo"}
-        path = os.pathsep.join(filter(None, [str(ROOT), inherited.get("PYTHONPATH")]))
+        folders = [str(ROOT), str(ROOT / "tests/startup"), inherited.get("PYTHONPATH")]
+        path = os.pathsep.join(filter(None, folders))
         own = {_MARK: self._mark, "PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
         own["PYTHONDONTWRITEBYTECODE"] = ""  # or every rank would compile hvtrain again
         self.process = subprocess.Popen(
@@ -140,6 +141,4 @@ def module_of(function):
 def on_ranks(function, *arguments):
     """The arguments for `launch` that call `function` on each rank, with strings."""
     load = f"from {module_of(function)} import {function.__name__} as f"
-    # Looking for garbage among torch's modules, while loading and at exit, slows every job.
-    load = f"gc.disable(); {load}; gc.freeze(); gc.enable()"
-    return ["-c", f"import gc, sys; {load}; f(*sys.argv[1:])", *arguments]
+    return ["-c", f"import sys; {load}; f(*sys.argv[1:])", *arguments]
