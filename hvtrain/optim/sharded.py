@@ -102,7 +102,9 @@ class ShardedWeights(MasterWeights):
                 uneven.append(in_memory_order(whole))
                 padded.append(rooms[-1].as_strided((whole.numel(),), (1,)))
         own = torch.cat(runs, out=wholes[0].new_empty(sum(sizes)))
-        torch.split_with_sizes_copy(self._replicas.allgather(own), sizes, 1, out=rooms)
+        # The race checker cannot see which simulated device Horovod allocates the rows on.
+        rows = device_of(own).place(self._replicas.allgather(own))
+        torch.split_with_sizes_copy(rows, sizes, 1, out=rooms)
         copy_all(uneven, padded)
 
     def _run_length(self, parameter: Tensor) -> int:
