@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+DTYPES = {name: dtype for name, dtype in vars(torch).items() if type(dtype) is torch.dtype}
+DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in DTYPES.values()}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

@@ -1,46 +1,49 @@
 """This rank's end of a channel to another rank.
 
 A parcel travels as one buffer, whose description goes by a mailbox, so shapes may change at any
-time. Only the job's own ranks are on the other end, and a description is unpickled only after its
-header has been checked.
+time. A description is plain data (`plain.py`).
 """
 
-import pickle
 from abc import abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from hvtrain.bits import DTYPE_NAMES, DTYPES
 from hvtrain.comm.mailbox import Mailbox, aligned
 from hvtrain.devices.worker import Worker
 from hvtrain.pipeline.channels.base import Channel, Label, Parcel
-from hvtrain.tree import SINGLE_TENSOR
-
-_DTYPE_NAMES = {dtype: name for name, dtype in vars(torch).items() if type(dtype) is torch.dtype}
+from hvtrain.pipeline.channels.plain import Reader, Writer, dump, load
 
 
 class Description(NamedTuple):
-    label: Label
+    # The label stays plain until the tensors have been received, because reading it may fail.
+    label: list[Any]
     fingerprinted: bool  # if so, the last tensor holds the fingerprints of the others
     layouts: list[tuple[str, tuple[int, ...], tuple[int, ...], int]]  # type, shape, strides, offset
     size: int
+    blobs: bytes  # what the label holds of arrays
 
     def encode(self) -> bytes:
-        # Pickling is several times quicker for plain tuples, and one tensor is the usual case.
-        root, structure, *rest = self.label
-        plain = None if type(structure) is type(SINGLE_TENSOR) else structure
-        return pickle.dumps((root, plain, rest, self[1:]))
+        return dump(self[:-1], self.blobs)
 
     @classmethod
     def decode(cls, data: memoryview) -> "Description":
-        root, structure, rest, others = pickle.loads(data)
-        return cls(Label(root, structure or SINGLE_TENSOR, *rest), *others)
+        (label, fingerprinted, layouts, size), blobs = load(data)
+        return cls(label, fingerprinted, layouts, size, blobs)
+
+    def read_label(self) -> Label:
+        root, structure, chosen, requires_grad, note = self.label
+        reader = Reader(self.blobs)
+        return Label(
+            root, reader.read_structure(structure), chosen, requires_grad, reader.read(note)
+        )
 
     def views(self, buffer: Tensor, start: int) -> list[Tensor]:
         views = []
         for name, shape, strides, offset in self.layouts:
-            dtype = getattr(torch, name)
+            dtype = DTYPES[name]
             views.append(
                 buffer.view(dtype).as_strided(shape, strides, (start + offset) // dtype.itemsize)
             )
@@ -78,9 +81,10 @@ class RemoteChannel(Channel):
             tensors = [*tensors, torch.stack(list(parcel.fingerprints))]
         layouts, size = [], 0
         for tensor in tensors:
-            layouts.append((_DTYPE_NAMES[tensor.dtype], (*tensor.shape,), tensor.stride(), size))
+            layouts.append((DTYPE_NAMES[tensor.dtype], (*tensor.shape,), tensor.stride(), size))
             size += aligned(tensor.nbytes)
-        return tensors, Description(parcel.label, bool(parcel.fingerprints), layouts, size)
+        label, blobs = _write_label(parcel.label)
+        return tensors, Description(label, bool(parcel.fingerprints), layouts, size, blobs)
 
     def new_buffer(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self.device.torch_device)
@@ -97,4 +101,12 @@ class RemoteChannel(Channel):
         # A copy each, so that editing one in place leaves the others' versions alone.
         tensors = [self.device.upload(view) for view in description.views(buffer, start)]
         fingerprints = tensors.pop().unbind() if description.fingerprinted else ()
-        return Parcel(tensors, description.label, fingerprints)
+        return Parcel(tensors, description.read_label(), fingerprints)
+
+
+def _write_label(label: Label) -> tuple[list[Any], bytes]:
+    root, structure, chosen, requires_grad, note = label
+    # Of a gradient's structure, only the names are needed.
+    writer = Writer(with_constants=chosen is None)
+    plain = [root, writer.write_structure(structure), chosen, requires_grad, writer.write(note)]
+    return plain, b"".join(writer.blobs)

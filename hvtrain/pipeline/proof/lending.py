@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hvtrain.bits import as_flat, as_words
+from hvtrain.bits import DTYPE_NAMES, DTYPES, as_flat, as_words
 from hvtrain.comm.backends.base import Line
 from hvtrain.devices.base import Device
 from hvtrain.internals import tensor_tables
@@ -52,12 +52,12 @@ class Lending:
                 name = self._names[module, key] = f"{prefix}.{key}"
                 if not tensor.is_meta and not self.is_prover:
                     self._held.append(tensor)
-                    offers.append([name, str(tensor.dtype).removeprefix("torch."), tensor.shape])
+                    offers.append([name, DTYPE_NAMES[tensor.dtype], tensor.shape])
         self._offers: dict[str, _Offer] = {}
         self._kept: dict[Place, Tensor] = {}
         for rank, own in zip(self.row.ranks, self.row.gather(offers), strict=True):
             for number, (name, dtype, shape) in enumerate(own):
-                self._offers.setdefault(name, _Offer(rank, number, getattr(torch, dtype), shape))
+                self._offers.setdefault(name, _Offer(rank, number, DTYPES[dtype], shape))
 
     def fetch(self, place: Place, device: Device) -> Tensor:
         """A weight that another rank holds, on `device`."""

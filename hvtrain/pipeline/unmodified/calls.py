@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from hvtrain.bits import as_flat, as_words, has_storage
 
-TENSOR = ...  # stands among a call's settings where an operand is
-_AS_THEY_ARE = frozenset({type(None), bool, int, bytes, torch.Size, torch.dtype})
+TENSOR = "\0"  # stands among a call's settings where an operand is
+_AS_THEY_ARE = frozenset({type(None), bool, int})
 _NAME_A_DEVICE = frozenset({"to", "cuda", "device"})  # which differs from stage to stage
 _CHECKSUM_ELEMENTS = 2**16
 
@@ -22,11 +22,11 @@ _CHECKSUM_ELEMENTS = 2**16
 class Call(NamedTuple):
     name: str
     operands: tuple[int | str, ...] = ()  # each tensor's number, or a weight's name
-    settings: tuple[Any, ...] = ()  # the other arguments, flattened
+    settings: tuple[Any, ...] = ()  # the other arguments, flattened, and all of them JSON
 
     def __str__(self) -> str:
         operands = (f"tensor {n}" if isinstance(n, int) else n for n in self.operands)
-        arguments = [str(next(operands) if item is TENSOR else item) for item in self.settings]
+        arguments = [str(next(operands) if item == TENSOR else item) for item in self.settings]
         if len(arguments) > 12:
             arguments[12:] = ["..."]
         return f"{self.name}({', '.join(arguments)})"
@@ -69,6 +69,8 @@ class Operands:
                 settings.append(str(value))  # NaN must equal itself
             elif isinstance(value, tuple | list):
                 self.add(value)
+            elif kind is torch.dtype or kind is bytes:
+                settings.append(repr(value))
             elif kind is slice:
                 settings.append(":")
                 self.add((value.start, value.stop, value.step))

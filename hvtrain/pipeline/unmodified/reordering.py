@@ -95,7 +95,7 @@ class _Graph:
     def _terms(self, call: Call) -> tuple[str | None, list[_Value], tuple[Any, ...]]:
         inputs = [self.values[n] for n in call.operands if isinstance(n, int)]
         weights = [n for n in call.operands if isinstance(n, str)]
-        scalars = tuple(item for item in call.settings if item is not TENSOR)
+        scalars = tuple(item for item in call.settings if item != TENSOR)
         if call.name in _REDUCTIONS and len(inputs) == 1:
             join = self.nodes[inputs[0].node]
             if join.call.name in _JOINS and _dimension(call) in ((), _dimension(join.call) or (0,)):
@@ -254,7 +254,7 @@ class Reordering:
 
 def _dimension(call: Call) -> tuple[Any, ...]:
     """With any further settings, and empty if none is given."""
-    return tuple(item for item in call.settings if item is not TENSOR and item != "dim")
+    return tuple(item for item in call.settings if item not in (TENSOR, "dim"))
 
 
 def _following(indexes: list[int], latest: int) -> int:
