@@ -46,11 +46,13 @@ def watch_joining(progress: Progress, timeout: float | None) -> Iterator[None]:
             if is_late or (seconds == _WARNING_SECONDS and timeout is None and missing != ()):
                 complain("hang", missing or (), message, fatal=is_late)
 
-    threading.Thread(target=wait, name="hvtrain-joining", daemon=True).start()
+    watcher = threading.Thread(target=wait, name="hvtrain-joining", daemon=True)
+    watcher.start()
     try:
         yield
     finally:
         joined.set()
+        watcher.join()
 
 
 def watch_job(mesh: Mesh, timeout: float | None) -> None:

@@ -14,17 +14,41 @@ from hvtrain.comm.backends.base import PATIENCE, Wait
 
 _BYTES_KEPT = 2**23
 
+_groups: list["GlooGroup"] = []
+
 
 def join_torch(backend: str, arguments: Callable[[], dict[str, Any]] = dict) -> None:
     """Start torch.distributed, unless the user has."""
     if not dist.is_initialized():
         dist.init_process_group(backend, **arguments())
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(_leave_torch)
 
 
-def new_gloo_group(ranks: list[int] | None = None) -> Any:
-    with _threads_that_wait_their_turn():
-        return dist.new_group(ranks, PATIENCE, "gloo")
+def _leave_torch() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+class GlooGroup:
+    """Keep no other reference to `handle`: its threads are joined only when it is freed."""
+
+    def __init__(self, ranks: list[int] | None = None) -> None:
+        with _threads_that_wait_their_turn():
+            self.handle: Any = dist.new_group(ranks, PATIENCE, "gloo")
+        _groups.append(self)
+
+    def close(self) -> None:
+        with suppress(ValueError):  # it has been destroyed with the default group
+            dist.destroy_process_group(self.handle)
+        self.handle = None
+
+
+@atexit.register  # before the watchdog's hook, so it runs after that has told the peers
+def _leave() -> None:
+    """Gloo's threads free a collective's tensors after it has returned, for which they need the
+    GIL. One that asks for it once Python is shutting down aborts the process."""
+    while _groups:
+        _groups.pop().close()
 
 
 @contextmanager
@@ -44,24 +68,27 @@ def _threads_that_wait_their_turn() -> Iterator[None]:
 class GlooLine:
     knows_streams = False
 
-    def __init__(self, group: Any, peer: int, tag: int) -> None:
-        self._group, self._address = group, (peer, tag)
+    def __init__(self, group: GlooGroup, peer: int, tag: int) -> None:
+        self._group = group
+        self._address = peer, tag
         self._sends: list[Any] = []
         self._bytes = 0
         self._helpers: list[threading.Thread] = []
 
     def send(self, buffer: Tensor) -> None:
-        self._sends.append(self._group.send([buffer], *self._address))
+        self._sends.append(self._group.handle.send([buffer], *self._address))
         self._bytes += buffer.numel()
         # Only a wait shows that a buffer may be freed. A thread that woke for every send would
         # take the core from the training thread, so one is started when enough have piled up.
         if self._bytes > _BYTES_KEPT:
             helper = threading.Thread(target=_finish, args=(self._sends,), daemon=True)
-            self._sends, self._bytes, self._helpers = [], 0, [*self._helpers, helper]
+            self._helpers.append(helper)
+            self._sends = []
+            self._bytes = 0
             helper.start()
 
     def receive(self, buffer: Tensor) -> Wait:
-        return self._group.recv([buffer], *self._address).wait
+        return self._group.handle.recv([buffer], *self._address).wait
 
     def poll(self) -> None:
         """Gloo has a thread of its own."""

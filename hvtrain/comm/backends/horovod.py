@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hvtrain.comm.backends.base import PATIENCE, Backend, Line, Ranks, Wait
-from hvtrain.comm.backends.gloo import GlooLine, join_torch, new_gloo_group
+from hvtrain.comm.backends.gloo import GlooGroup, GlooLine, join_torch
 from hvtrain.comm.backends.mpi import MpiLine, mpi_allgather, own_communicator, start_mpi
 from hvtrain.comm.polling import poll_until
 from hvtrain.comm.progress import Progress
@@ -98,7 +98,7 @@ class HorovodBackend(Backend):
             join_torch(
                 "gloo", lambda: {"store": open_store(), "rank": self.rank, "world_size": self.size}
             )
-            self._lines = new_gloo_group()
+            self._lines = GlooGroup()
 
     def line(self, peer: int, tag: int) -> Line:
         return (MpiLine if self.has_mpi else GlooLine)(self._lines, peer, tag)

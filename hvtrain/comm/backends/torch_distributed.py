@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hvtrain.comm.backends import nccl
 from hvtrain.comm.backends.base import PATIENCE, Backend, Line, Ranks, Wait
-from hvtrain.comm.backends.gloo import GlooLine, join_torch, new_gloo_group
+from hvtrain.comm.backends.gloo import GlooGroup, GlooLine, join_torch
 from hvtrain.comm.progress import Progress
 from hvtrain.comm.roll_call import roll_call, torch_store
 
@@ -25,15 +25,15 @@ class TorchBackend(Backend):
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
-        self._host_groups: dict[Ranks, Any] = {}
+        self._host_groups: dict[Ranks, GlooGroup] = {}
         self._gpu_groups: dict[Ranks, Any] = {}
-        self._own = new_gloo_group()  # for lines, and for the collectives of every step
+        self._own = GlooGroup()  # for lines, and for the collectives of every step
         self.add_group(tuple(range(self.size)))
 
     def add_group(self, ranks: Ranks) -> None:
         if ranks in self._host_groups:
             return
-        self._host_groups[ranks] = new_gloo_group(list(ranks))
+        self._host_groups[ranks] = GlooGroup(list(ranks))
         if self.reduces_over_nccl:
             self._gpu_groups[ranks] = dist.new_group(list(ranks), PATIENCE, "nccl")
 
@@ -41,11 +41,11 @@ class TorchBackend(Backend):
         if tensor.is_cuda and self._gpu_groups:
             group = self._gpu_groups[ranks]
             return partial(nccl.finish, dist.all_reduce(tensor, group=group, async_op=True), group)
-        work: Any = dist.all_reduce(tensor, group=self._host_groups[ranks], async_op=True)
+        work: Any = dist.all_reduce(tensor, group=self._host_groups[ranks].handle, async_op=True)
         return work.wait
 
     def broadcast(self, data: Tensor, root: int, ranks: Ranks) -> None:
-        dist.broadcast(data, root, self._host_groups[ranks])
+        dist.broadcast(data, root, self._host_groups[ranks].handle)
 
     def allgather(self, row: Tensor, ranks: Ranks, *, agreed: bool) -> Tensor:
         rows = row.new_empty(len(ranks), len(row))
@@ -54,10 +54,11 @@ class TorchBackend(Backend):
             # Newer releases of PyTorch warn of the older name.
             gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
             nccl.finish(gather(rows, row, group, async_op=True), group)
-        else:
+        elif agreed and len(ranks) == self.size:
             # Apart from the user's own calls: Gloo aborts if it pairs two of different lengths.
-            apart = self._own if agreed and len(ranks) == self.size else None
-            dist.all_gather(list(rows), row, apart or self._host_groups[ranks])
+            dist.all_gather(list(rows), row, self._own.handle)
+        else:
+            dist.all_gather(list(rows), row, self._host_groups[ranks].handle)
         return rows
 
     def line(self, peer: int, tag: int) -> Line:
