@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hvtrain.amp.casts import autocast
 from hvtrain.comm.group import Group
 from hvtrain.internals import replica_for_data_parallel, running_ddp, tensor_tables
-from hvtrain.optim.levels import OptLevel, widen
+from hvtrain.optim.levels import HALF_TYPES, OptLevel, widen
 from hvtrain.optim.masters import MasterWeights
 from hvtrain.tree import map_tensors
 
@@ -27,10 +27,10 @@ class CastModels:
         optimizers: list[torch.optim.Optimizer],
         output_dtype: torch.dtype | None,
     ) -> None:
-        self._level, self._output_dtype = level, output_dtype
         together = nn.ModuleList(models)
+        self._level = level = level.for_buffers_of(together)
+        self._output_dtype = output_dtype
         self.masters = MasterWeights()
-        level.warn_of_rounded_buffers(models[0] if len(models) == 1 else together)
         self.masters.cast(level, together, optimizers)
         self.reduction_deferred = False  # whether the latest forward pass ran under no_sync()
         self._as_cast = {weight: weight.detach().clone() for weight, _ in self.masters.pairs()}
@@ -38,9 +38,9 @@ class CastModels:
         for model in dict.fromkeys(models):
             self._cast_calls(model, model.forward)
             vars(model)["_replicate_for_data_parallel"] = partial(self._replicate, model)
-        is_half = level.model_dtype in (torch.half, torch.bfloat16)
-        for module in together.modules() if is_half else ():
-            if _own_tensors(module):  # through the base class, which TorchScript does not block
+        for module in together.modules():
+            if any(tensor.dtype in HALF_TYPES for _, tensor in _own_tensors(module)):
+                # Through the base class, which TorchScript does not block.
                 nn.Module.register_state_dict_post_hook(module, partial(self._save))
                 nn.Module.register_load_state_dict_pre_hook(module, self._load)
 
@@ -58,6 +58,11 @@ class CastModels:
         for index in {index for edited in world.gather(own) for index in edited}:
             weight, master = pairs[index]
             master.copy_(weight)
+
+    def follow_edits(self) -> None:
+        """A script that has not asked for a cast knows of no masters, and may edit its weights."""
+        if self._level.model_dtype is None:
+            self.masters.follow_edits()
 
     def _cast_calls(self, model: nn.Module, forward: Callable[..., Any]) -> None:
         vars(model)["forward"] = update_wrapper(partial(self._forward, forward), forward)
@@ -92,10 +97,10 @@ class CastModels:
         for name, tensor in _own_tensors(module):
             if prefix + name in state:
                 master = self.masters.of(tensor)
-                is_current = master is not tensor and _agree(tensor, master)
-                state[prefix + name] = (
-                    master.detach() if is_current else widen(state[prefix + name])
-                )
+                if master is not tensor and _agree(tensor, master):
+                    state[prefix + name] = master.detach()
+                elif self._level.model_dtype is not None:
+                    state[prefix + name] = widen(state[prefix + name])
 
     @torch.no_grad()
     def _load(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -92,10 +92,15 @@ class Scaling:
             )
         mastered = [tensor for pair in pairs if pair[0] is not pair[1] for tensor in pair]
         if mastered and any(map(callable, (*args, *kwargs.values()))):
-            raise InputError("A closure cannot be used with master weights. Use opt_level='O1'.")
+            raise InputError(
+                "A closure cannot be used with master weights. Use 'O1', on a float32 model."
+            )
+        if any(weight is not own and weight.grad is not None for weight, own in pairs):
+            self.unscale()  # a backward pass outside `scale_loss` has left them with the model
         reduced, self._reduced_here = self._reduced_here, False
         if self.must_skip:
             return self._skip()
+        self.models.follow_edits()
         with self._optimizer.skip_synchronize() if reduced else nullcontext():
             result = step(*args, **kwargs)
         if mastered:

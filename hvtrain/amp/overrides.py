@@ -35,8 +35,9 @@ def choose_level(
         level = replace(level, master_weights=_flag("master_weights", master_weights))
     if loss_scale is not None:
         level = replace(level, loss_scale=loss_scale)
+    asks_for_masters = master_weights is not None and level.master_weights
     if level.autocast_dtype and (
-        level.master_weights or level.model_dtype not in (None, torch.float32)
+        asks_for_masters or level.model_dtype not in (None, torch.float32)
     ):
         raise InputError(
             f"opt_level={opt_level!r} with these overrides casts each operation, so the weights "

@@ -87,6 +87,7 @@ class OptimizerState:
         asked = dict(self._asked), self._asked_of_schedulers
         counts = [len(optimizer.param_groups) for optimizer in self.optimizers]
         try:
+            self._widen_trained(saved)
             self._add_groups(saved)
             scheduler_rank = self._scheduler_rank(saved)
             yield
@@ -143,6 +144,23 @@ class OptimizerState:
                 state = {p: optimizer.state.pop(p) for p in group["params"] if p in optimizer.state}
                 self._waiting.append((optimizer, place, group, state))
             del optimizer.param_groups[count:]
+
+    def _widen_trained(self, saved: Saved) -> None:
+        """A weight that the saved run had thawed needs its master before its value is loaded."""
+        frozen = {name for rank in saved.row for name in saved.part(rank, "frozen") or ()}
+        held = {
+            name
+            for rank in saved.row
+            for group in saved.part(rank, "groups")
+            for name in group["params"]
+        }
+        trained = {
+            name for rank in range(saved.stages) for name in saved.entries(rank, "optimizer") or ()
+        }
+        if saved.part(saved.twin, "frozen") is not None:  # the first version does not say
+            trained |= held - frozen
+        weights = self._model.placement.weights()
+        self._model.masters.widen(weight.tensor for weight in weights if weight.name in trained)
 
     def _add_groups(self, saved: Saved) -> None:
         held = {name for names in self._names() for name in names}

@@ -33,11 +33,13 @@ class Weight:
     tied: bool  # to a stage on another rank
 
 
-def flat_views(tensors: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
+def flat_views(
+    tensors: Sequence[Tensor], dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, list[Tensor]]:
     """A zeroed flat buffer, and in it a view that is laid out like each tensor."""
     sizes = [-(-tensor.numel() // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
     sizes[-1] += -sum(sizes) % _ROW
-    flat = torch.zeros(sum(sizes), dtype=dtype, device=tensors[0].device)
+    flat = torch.zeros(sum(sizes), dtype=dtype, device=device)
     views = [
         part.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
         for tensor, part in zip(tensors, flat.split(sizes), strict=True)
@@ -51,7 +53,8 @@ class Bucket:
         self.weights = weights
         self.stage, self.worker, self.group = first.stage, first.worker, first.group
         self.name = f"hvtrain.gradients.{first.number}.{len(weights)}"
-        self.flat, self.views = flat_views([w.tensor for w in weights], first.tensor.dtype)
+        tensors = [weight.tensor for weight in weights]
+        self.flat, self.views = flat_views(tensors, first.tensor.dtype, first.tensor.device)
         self.worker.device.place(self.flat)
         self.unfinished = len(weights)
         self.held = False

@@ -1,22 +1,21 @@
 """What each opt level casts."""
 
-import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 from torch.overrides import TorchFunctionMode
 
 from hvtrain.errors import require_choice
-from hvtrain.internals import BatchNorm
+from hvtrain.internals import BatchNorm, NormWithStatistics
 from hvtrain.tree import flatten, map_tensors
 
-log = logging.getLogger("hvtrain")
-
-_HALF_TYPES = (torch.float16, torch.bfloat16)
+HALF_TYPES = (torch.float16, torch.bfloat16)
+_NORMS = (NormWithStatistics, nn.LayerNorm, nn.GroupNorm)
 
 
 @dataclass(frozen=True)
@@ -24,8 +23,9 @@ class OptLevel:
     model_dtype: torch.dtype | None = None
     autocast_dtype: torch.dtype | None = None
     keep_batchnorm_fp32: bool = False
-    master_weights: bool = False
+    master_weights: bool = True  # for weights in half precision, whether cast or stored so
     loss_scale: float | str = 1.0
+    retries_overflow: bool = False  # at half the scale, where otherwise the step is skipped
 
     @property
     def uses_float16(self) -> bool:
@@ -58,32 +58,61 @@ class OptLevel:
             return self.cast_outputs(output), nullcontext()
         return output, _WidenOnUse(flatten(output)[0])
 
-    def tensors_to_cast(self, model: nn.Module) -> list[Tensor]:
-        """The parameters and buffers that this level keeps in `model_dtype`."""
-        found = {
-            id(tensor): tensor
-            for module in model.modules()
-            if not (self.keep_batchnorm_fp32 and isinstance(module, BatchNorm))
-            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False))
-            if tensor.is_floating_point()
-        }
-        return list(found.values()) if self.model_dtype else []
+    def for_buffers_of(self, model: nn.Module) -> "OptLevel":
+        """Buffers keep their precision, so autocast must reconcile them with half weights."""
+        is_mixed = any(buffer.dtype not in HALF_TYPES for buffer in _free_buffers(model))
+        if self.model_dtype in HALF_TYPES and is_mixed:
+            return replace(self, autocast_dtype=self.model_dtype)
+        return self
 
-    def warn_of_rounded_buffers(self, model: nn.Module) -> None:
-        """No master copy makes up for it, and rotary frequencies, for one, need every bit."""
-        cast = set(self.tensors_to_cast(model))
-        names = [
-            f"'{name}'"
-            for name, buffer in model.named_buffers()
-            if buffer in cast and not buffer.is_meta and buffer.layout is torch.strided
-            if not buffer.to(self.model_dtype).to(buffer.dtype).equal(buffer)
-        ]
-        if names:
-            log.warning(
-                "This opt level casts the model to %s, so %d buffer(s) lose precision: %s. To keep "
-                "them in float32, use opt_level 'O1' or 'bf16'.",
-                *(self.model_dtype, len(names), ", ".join(names[:4]) + ", ..." * (len(names) > 4)),
-            )
+    def for_weights_of(self, model: nn.Module) -> "OptLevel":
+        """A model that is stored in float16 has gradients in it, which underflow unless scaled."""
+        is_float16 = any(parameter.dtype == torch.float16 for parameter in model.parameters())
+        if is_float16 and not self.uses_float16:
+            return replace(self, loss_scale="dynamic", retries_overflow=True)
+        return self
+
+    def types_in(self, model: nn.Module) -> dict[Tensor, torch.dtype]:
+        """The type that this level gives each floating parameter and buffer, if it casts any."""
+        if self.model_dtype is None:
+            return {}
+        types = {}
+        for module in model.modules():
+            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                if tensor.is_floating_point():
+                    types[tensor] = self.model_dtype
+                    if self._keeps_in_float32(module):
+                        types[tensor] = torch.float32
+        for buffer in _free_buffers(model):
+            if self.model_dtype in HALF_TYPES and buffer.dtype not in HALF_TYPES:
+                types[buffer] = torch.float32
+        return types
+
+    def _keeps_in_float32(self, module: nn.Module) -> bool:
+        if self.model_dtype not in HALF_TYPES:
+            return False
+        if self.autocast_dtype is not None:
+            # On a CPU, autocast leaves norms alone, and half weights refuse a float32 input.
+            return isinstance(module, _NORMS)
+        return self.keep_batchnorm_fp32 and isinstance(module, BatchNorm)
+
+
+def _free_buffers(model: nn.Module) -> Iterator[Tensor]:
+    """The floating buffers, but for those that must have the type of a weight.
+
+    Those are batch norm's statistics, and what a weight is computed from, as in spectral norm.
+    """
+    bound: set[Tensor] = set()
+    for module in model.modules():
+        if isinstance(module, BatchNorm | ParametrizationList):
+            bound.update(module.buffers())
+        parameters = dict(module.named_parameters(recurse=False))
+        for name, buffer in module.named_buffers(recurse=False):
+            if name.rpartition("_")[0] + "_orig" in parameters:  # `weight_u`, beside `weight_orig`
+                bound.add(buffer)
+    for buffer in model.buffers():
+        if buffer.is_floating_point() and buffer not in bound:
+            yield buffer
 
 
 class _WidenOnUse(TorchFunctionMode):
@@ -102,14 +131,12 @@ class _WidenOnUse(TorchFunctionMode):
         return self._versions.get(id(tensor), tensor)
 
 
-# O0 leaves the model as it is, so a model built in bfloat16 or float64 trains in that type.
+# O0 leaves the model as it is, so a model built in bfloat16 or float64 computes in that type.
 LEVELS = {
     "O0": OptLevel(),
     "O1": OptLevel(autocast_dtype=torch.float16, loss_scale="dynamic"),
-    "O2": OptLevel(
-        torch.float16, keep_batchnorm_fp32=True, master_weights=True, loss_scale="dynamic"
-    ),
-    "O3": OptLevel(torch.float16),
+    "O2": OptLevel(torch.float16, keep_batchnorm_fp32=True, loss_scale="dynamic"),
+    "O3": OptLevel(torch.float16, master_weights=False),
     "bf16": OptLevel(autocast_dtype=torch.bfloat16),
 }
 
@@ -120,4 +147,6 @@ def find_level(name: str) -> OptLevel:
 
 
 def widen(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in _HALF_TYPES else tensor
+    if tensor.dtype in HALF_TYPES:
+        return tensor.float()
+    return tensor

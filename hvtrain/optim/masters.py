@@ -1,4 +1,4 @@
-"""Float32 master weights for a float16 model."""
+"""Float32 master weights, without which half precision rounds most updates away."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hvtrain.devices.foreach import copy_all
-from hvtrain.optim.levels import OptLevel
+from hvtrain.optim.levels import HALF_TYPES, OptLevel, widen
 
 
 class MasterWeights:
@@ -15,21 +15,26 @@ class MasterWeights:
 
     def __init__(self) -> None:
         self._masters: dict[Tensor, nn.Parameter] = {}
-        self._in_float32: set[Tensor] = set()
+        self._in_float32: set[Tensor] = set()  # the weights whose master is, or will be, wider
+        self._half: set[Tensor] = set()  # those that join them once they are trained
 
     def cast(
         self, level: OptLevel, model: nn.Module, optimizers: Iterable[torch.optim.Optimizer]
     ) -> None:
         """Cast the model, and give the optimizers float32 copies if the level wants them."""
-        to_cast = level.tensors_to_cast(model)
-        self._in_float32 = {t for t in to_cast if level.master_weights and not t.is_meta}
-        # Before the cast, so that the masters keep the bits that float16 drops.
+        types = level.types_in(model)
+        changed = [tensor for tensor, dtype in types.items() if tensor.dtype != dtype]
+        if level.master_weights:
+            own = (parameter for parameter in model.parameters() if not parameter.is_meta)
+            self._half = {p for p in own if types.get(p, p.dtype) in HALF_TYPES}
+        # Before the cast, so that the masters keep the bits that it drops, of frozen weights too.
+        self.widen(changed)
         for optimizer in optimizers:
             self.adopt(optimizer)
-        for tensor in to_cast:
+        for tensor in changed:
             tensor.grad = None
-            tensor.data = tensor.data.to(level.model_dtype)
-        if to_cast:
+            tensor.data = tensor.data.to(types[tensor])
+        if changed:
             flatten_recurrent_layers(model)
 
     def of(self, parameter: Tensor) -> Tensor:
@@ -42,20 +47,21 @@ class MasterWeights:
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
         return list(self._masters.items())
 
+    def widen(self, parameters: Iterable[Tensor]) -> None:
+        """Those in half precision get float32 masters, as soon as an optimizer holds them."""
+        for parameter in self._half.intersection(parameters) - self._in_float32:
+            self._in_float32.add(parameter)
+            if parameter in self._masters:  # a replica's share, which was a view until now
+                self._masters[parameter].grad = None
+                self._masters[parameter].data = self._first_value(parameter)
+
     def adopt(self, optimizer: torch.optim.Optimizer) -> None:
-        """Put masters in place of the optimizer's parameters, newly added ones too."""
+        """Put masters in place of the optimizer's parameters, newly added or thawed ones too."""
+        self.widen(parameter for parameter in self._half if parameter.requires_grad)
         for group in optimizer.param_groups:
             for index, parameter in enumerate(group["params"]):
-                if not self._needs_master(parameter):
-                    continue
-                if parameter not in self._masters:
-                    own = self.part(parameter, parameter.detach())
-                    own = own.to(torch.float32, copy=True) if parameter in self._in_float32 else own
-                    self._masters[parameter] = nn.Parameter(own, parameter.requires_grad)
-                group["params"][index] = self._masters[parameter]
-                if parameter in optimizer.state:
-                    state = self.part_of_state(parameter, optimizer.state.pop(parameter))
-                    optimizer.state[self._masters[parameter]] = state
+                if self._needs_master(parameter):
+                    group["params"][index] = self._take_over(parameter, optimizer)
 
     def before_update(self) -> None:
         """For a subclass."""
@@ -64,13 +70,21 @@ class MasterWeights:
         """`updated` are the parameters that the optimizer has changed, if that is known."""
         copy_all(list(self._masters), list(self._masters.values()))
 
+    @torch.no_grad()
+    def follow_edits(self) -> None:
+        """Take over what the program has written to the model, or the next update would undo it."""
+        for parameter, master in self._masters.items():
+            if self.is_wider(parameter):
+                master.copy_(self._with_edits(parameter))
+
     def value_of(self, tensor: Tensor) -> Tensor:
         """A parameter or buffer at its full precision. Every replica must ask for the same."""
-        return (
-            self.whole(tensor, self.of(tensor).detach())
-            if self.is_wider(tensor)
-            else tensor.detach()
-        )
+        if not self.is_wider(tensor):
+            return tensor.detach()
+        value = self.of(tensor).detach()
+        if not torch.equal(value.to(tensor.dtype), self.part(tensor, tensor.detach())):
+            value = self._with_edits(tensor)
+        return self.whole(tensor, value)
 
     @torch.no_grad()
     def assign(self, tensor: Tensor, value: Tensor) -> None:
@@ -91,6 +105,32 @@ class MasterWeights:
 
     def _needs_master(self, parameter: Tensor) -> bool:
         return parameter in self._in_float32
+
+    def _take_over(self, parameter: Tensor, optimizer: torch.optim.Optimizer) -> nn.Parameter:
+        """Returns its master, which inherits any state."""
+        if parameter not in self._masters:
+            value = self._first_value(parameter)
+            self._masters[parameter] = nn.Parameter(value, parameter.requires_grad)
+        master = self._masters[parameter]
+        if parameter in optimizer.state:
+            state = self.part_of_state(parameter, optimizer.state.pop(parameter))
+            for key, value in state.items():
+                if self.is_wider(parameter) and isinstance(value, Tensor):
+                    state[key] = widen(value)
+            optimizer.state[master] = state
+        return master
+
+    def _first_value(self, parameter: Tensor) -> Tensor:
+        own = self.part(parameter, parameter.detach())
+        if parameter in self._in_float32:
+            return own.to(torch.float32, copy=True)
+        return own
+
+    def _with_edits(self, parameter: Tensor) -> Tensor:
+        """The master where it still rounds to the model's weight, and elsewhere that weight."""
+        master = self.of(parameter).detach()
+        weight = self.part(parameter, parameter.detach())
+        return torch.where(master.to(weight.dtype) == weight, master, weight)
 
 
 def flatten_recurrent_layers(model: nn.Module) -> None:

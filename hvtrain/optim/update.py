@@ -6,7 +6,9 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
+from hvtrain.devices.foreach import copy_all
 from hvtrain.optim.buckets import Bucket, GradientBuckets, Weight, flat_views
+from hvtrain.optim.edits import Edits
 from hvtrain.optim.masters import MasterWeights
 from hvtrain.optim.several import Optimizers
 
@@ -19,9 +21,10 @@ class Update:
     ) -> None:
         self._optimizers, self._masters, self._weights = optimizers, masters, weights
         self.gradients = GradientBuckets(w for w in weights if w.tensor.requires_grad)
+        self.edits = Edits(weight for weight in weights if masters.is_wider(weight.tensor))
         self.factor = 1.0  # the latest update's
         self._master_gradients = {
-            bucket: _in_float32(bucket)
+            bucket: self._in_float32(bucket)
             for bucket in self.gradients.buckets
             if any(masters.is_wider(weight.tensor) for weight in bucket.weights)
         }
@@ -31,11 +34,14 @@ class Update:
         self.factor = factor
         with self._on_the_workers_streams():
             self._masters.before_update()
+            if self.edits.are_possible():
+                self._masters.follow_edits()
             for bucket in self.gradients.buckets:
                 self._hand_over(bucket, was_used)
             for optimizer in self._optimizers:
                 optimizer.step()
             self._masters.copy_to_model(w.tensor for w in self._weights if was_used(w.number))
+        self.edits.note_update()
 
     def clear_gradients(self) -> None:
         for weight in self._weights:
@@ -66,19 +72,27 @@ class Update:
             yield
 
     def _hand_over(self, bucket: Bucket, was_used: Callable[[int], bool]) -> None:
-        flat, views = self._master_gradients.get(bucket, (bucket.flat, bucket.views))
-        if flat is not bucket.flat:
-            flat.copy_(bucket.flat)
+        gradients = {}
+        for weight, view in zip(bucket.weights, bucket.views, strict=True):
+            if self._masters.of(weight.tensor) is not weight.tensor:
+                gradients[weight] = self._masters.part(weight.tensor, view)
+        flat = bucket.flat
+        if bucket in self._master_gradients:
+            flat, wide = self._master_gradients[bucket]
+            copy_all(list(wide.values()), [gradients[weight] for weight in wide])
+            gradients = wide
         if self.factor != 1:
             flat.mul_(self.factor)
-        for weight, view in zip(bucket.weights, views, strict=True):
+        for weight in bucket.weights:
             updated = self._masters.of(weight.tensor)
             if not was_used(weight.number):
                 weight.tensor.grad = updated.grad = None
-            elif updated is not weight.tensor:
-                updated.grad = self._masters.part(weight.tensor, view)
+            elif weight in gradients:
+                updated.grad = gradients[weight]
 
-
-def _in_float32(bucket: Bucket) -> tuple[Tensor, list[Tensor]]:
-    flat, views = flat_views([weight.tensor for weight in bucket.weights], torch.float32)
-    return bucket.worker.device.place(flat), views
+    def _in_float32(self, bucket: Bucket) -> tuple[Tensor, dict[Weight, Tensor]]:
+        """Room for the gradients of the bucket's masters, which may be only a replica's shares."""
+        weights = [weight for weight in bucket.weights if self._masters.is_wider(weight.tensor)]
+        masters = [self._masters.of(weight.tensor) for weight in weights]
+        flat, views = flat_views(masters, torch.float32, bucket.flat.device)
+        return bucket.worker.device.place(flat), dict(zip(weights, views, strict=True))

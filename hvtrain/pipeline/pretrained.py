@@ -102,7 +102,7 @@ def save_model(split_model: SplitModel, folder: Path) -> None:
             raise InputError(f"{folder} must be on a file system that all hosts share.")
         if mesh.replica == 0:
             _write(model, values, partial / str(mesh.column))
-    widened = split_model.precision.master_weights
+    widened = any(world.gather(any(map(split_model.masters.is_wider, owned.values()))))
     world.from_first(
         lambda: _merge([partial / str(n) for n in range(mesh.columns)], folder, widened)
     )

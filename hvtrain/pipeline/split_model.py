@@ -115,7 +115,7 @@ class SplitModel:
         """As advice would spell them, so that it does not."""
         is_on = {
             "recompute=True": len(self.layout.recomputed) == self.layout.stages,
-            "opt_level='bf16'": self.precision == LEVELS["bf16"],
+            "opt_level='bf16'": self.precision.autocast_dtype == LEVELS["bf16"].autocast_dtype,
             "HVTRAIN_TRANSPORT=host": os.environ.get("HVTRAIN_TRANSPORT") == "host",
             "HVTRAIN_CHECK_STREAMS=1": os.environ.get("HVTRAIN_CHECK_STREAMS") == "1"
             and self._device.torch_device.type == "cpu",

@@ -58,6 +58,10 @@ class WholeModel:
         # A buffer may have changed its shape, which only its own rank has seen.
         own = {n: t.shape for n, t in state.items() if _is_buffer(t) and not t.is_meta}
         shapes = self._replica.gather(own) if any(map(_is_buffer, state.values())) else []
+        # Nor do the other ranks know which of its weights have masters.
+        wider = self._replica.gather(
+            [n for n, t in state.items() if isinstance(t, Tensor) and masters.is_wider(t)]
+        )
         copies: dict[Tensor, Tensor] = {}
         by_owner: list[list[Tensor]] = [[] for _ in self._replica.ranks]
         # By name, since ranks may have registered their buffers in different orders.
@@ -67,7 +71,10 @@ class WholeModel:
             if tensor not in copies:
                 full = widen(masters.value_of(tensor))
                 shape = shapes[self.owner(name)].get(name, full.shape) if shapes else full.shape
-                copies[tensor] = torch.empty(shape, dtype=full.dtype, device="cpu")
+                dtype = widen(torch.empty(0, dtype=tensor.dtype, device="meta")).dtype
+                if name in wider[self.owner(name)]:
+                    dtype = torch.float32
+                copies[tensor] = torch.empty(shape, dtype=dtype, device="cpu")
                 if not tensor.is_meta and full.shape == copies[tensor].shape:
                     copies[tensor].copy_(full)
                 by_owner[self.owner(name)].append(copies[tensor])

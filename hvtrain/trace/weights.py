@@ -70,7 +70,7 @@ def measure_drift(
             alike[item.ranks, item.device].append(as_flat(item.tensor))
     found = []
     for (ranks, device), flats in alike.items():
-        sums = map(Fingerprinter(), flats) if thorough else _sums_of_bits(flats, device)
+        sums = map(Fingerprinter(), flats) if thorough else sums_of_bits(flats, device)
         found.append((ranks, readout.add(device, list(sums))))
 
     def term() -> int:
@@ -114,7 +114,7 @@ def confirm_nonfinite(suspects: Iterable[Checked]) -> list[dict[str, Any]]:
     return [item.describe() | {"count": n, "of": item.tensor.numel()} for item, n in counted if n]
 
 
-def _sums_of_bits(flats: list[Tensor], device: Device) -> Iterator[Tensor]:
+def sums_of_bits(flats: list[Tensor], device: Device) -> Iterator[Tensor]:
     """Small tensors are joined first. The total does not depend on which."""
     packs: dict[torch.dtype, list[Tensor]] = defaultdict(list)
     sizes: dict[torch.dtype, int] = defaultdict(int)

@@ -32,7 +32,8 @@ def check_parts(pipe: Any, optimizers: Optimizers, loss_fn: Any, schedulers: lis
         _check_optimizer(optimizer)
         if pipe.split_model.mesh.columns > 1:
             require_separable(optimizer, pipe.split_model.layout.distinct_workers()[0].device)
-    require_own_parameters(optimizers, set(pipe.model.parameters()))
+    masters = (master for _, master in pipe.split_model.masters.pairs())  # of an earlier Trainer
+    require_own_parameters(optimizers, {*pipe.model.parameters(), *masters})
     if loss_fn is not None and not callable(loss_fn):
         raise InputError("loss_fn must be a function of (output, target).")
     if any(isinstance(s, torch.optim.lr_scheduler.ReduceLROnPlateau) for s in schedulers):

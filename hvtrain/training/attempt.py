@@ -84,6 +84,7 @@ class Attempt(Evidence):
             for bucket in self._gradients.buckets
             if bucket.group.size > 1 and trace != "off"
         }
+        self._state.update.edits.probe(readout)
         if trace != "off" and self.failure is None:
             self.weights, self.buffers = self._state.checked, self._state.buffers.now()
         if self.mesh.columns > 1 and self.failure is None:

@@ -48,15 +48,10 @@ class ModelState:
                 warm_up(group, by_group[group], gathers=sharded)
         for group in groups:
             group.broadcast(by_group[group], group.ranks[0])
-        self.masters, mesh = MasterWeights(), model.mesh
-        if sharded and mesh.replicas > 1:
-            self.masters = ShardedWeights(
-                self._parameters, mesh.holders([mesh.column]), mesh.replica
-            )
-        if mesh.replica == 0:
-            level.warn_of_rounded_buffers(model.model)
+        self.masters = self._choose_masters(level, sharded=sharded and model.mesh.replicas > 1)
         self.masters.cast(level, model.model, self.optimizers)
-        model.precision, model.masters = level, self.masters
+        model.precision = level
+        model.masters = self.masters
 
     def require_optimizer(self) -> None:
         if not self.optimizers:
@@ -82,8 +77,10 @@ class ModelState:
         for optimizer in optimizers:
             self.masters.adopt(optimizer)
         weights = list(placement.weights())
-        if signature != self._update_for:  # after a load, new buckets would double the gradients
-            self.update, self._update_for = Update(optimizers, self.masters, weights), signature
+        update_for = signature, [self.masters.is_wider(weight.tensor) for weight in weights]
+        if update_for != self._update_for:  # after a load, new buckets would double the gradients
+            self.update = Update(optimizers, self.masters, weights)
+            self._update_for = update_for
         self.update.place_state()
         self.checked = [item for weight in weights for item in self._checks_of(weight)]
         self.buffers = Buffers(placement, first_number=2 * self.parameter_count)
@@ -117,6 +114,17 @@ class ModelState:
         if self._masks is None:
             self._masks = {item.number for item in suspects if is_mask(item.tensor)}
         return [item for item in suspects if item.number not in self._masks]
+
+    def _choose_masters(self, level: OptLevel, *, sharded: bool) -> MasterWeights:
+        """An earlier Trainer's are kept where they fit: they have bits that the model has not."""
+        mesh, earlier = self.model.mesh, self.model.masters
+        if not self.optimizers:
+            return earlier
+        if level.master_weights and isinstance(earlier, ShardedWeights) == sharded:
+            return earlier
+        if sharded:
+            return ShardedWeights(self._parameters, mesh.holders([mesh.column]), mesh.replica)
+        return MasterWeights()
 
     def _publish_trained(self, *, changed: bool) -> None:
         """For the watchdog: ranks that reduce different parameters wait for each other for ever."""

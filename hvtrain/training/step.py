@@ -237,10 +237,10 @@ class Stepper:
         self._faults.warn_once(_NO_LABELS.format(batches="A batch"))
 
     def _is_in_doubt(self, attempt: Attempt) -> bool:
-        """Whether to run again after a spike, or after a guess at the count that was too low."""
+        """Whether to run again after a spike, or after an overflow that a retry can cure."""
         status = attempt.status
         if status.flags & Flag.SYMPTOMS:
-            return self._count_overflowed(status)
+            return self._count_overflowed(status) or self._retries_at_lower_scale(status)
         return status.has_data and self._checks.doubt(attempt)
 
     def _note_findings(self, evidence: Evidence, batches: list[Any]) -> None:
@@ -261,6 +261,15 @@ class Stepper:
         if retries := self._state.model.precision.uses_float16:
             self.scaling.expect(status.loss_id, status.count)
         return retries
+
+    def _retries_at_lower_scale(self, status: StepStatus) -> bool:
+        """A program whose opt level has no loss scale expects no step to be skipped."""
+        only_overflow = status.flags & Flag.SYMPTOMS == Flag.NONFINITE_GRADIENT
+        can_fall = Flag.SCALE_CAN_FALL in status.flags
+        if only_overflow and can_fall and self._state.model.precision.retries_overflow:
+            self.scaling.scalers[status.loss_id].update(overflow=True)
+            return True
+        return False
 
     def _unscale(self, attempt: Attempt) -> tuple[StepResult, float]:
         """The result if the step is skipped, and the factor that unscales and clips otherwise."""

@@ -109,7 +109,7 @@ class Trainer:
             raise InputError(
                 "whole_batch_loss=True needs a loss_fn, to give the joined outputs to."
             )
-        level = find_level(opt_level)
+        level = find_level(opt_level).for_weights_of(pipe.model).for_buffers_of(pipe.model)
         require_choice("trace", trace, ("off", "stage", "module"))
         require_choice("on_fault", on_fault, ("raise", "skip"))
         require_count("accumulate", accumulate)

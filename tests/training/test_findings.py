@@ -90,7 +90,11 @@ class InBfloat16(nn.Sequential):
     ],
 )
 def test_a_parameter_that_does_not_learn_is_named(train, build, optimizer, cause, names):
-    [finding] = train(build(), batches(100), optimizer=optimizer)
+    findings = train(build(), batches(100), optimizer=optimizer)
+    if cause == "rounded" and train is with_trainer:  # which has master weights
+        assert findings == []
+        return
+    [finding] = findings
     assert_fault(finding, "parameter-stalled", fatal=False, module=names[0])
     assert (finding["evidence"]["cause"], finding["evidence"]["parameters"]) == (cause, names)
 
@@ -244,13 +248,6 @@ def test_a_cache_that_fills_is_no_leak():
 
     cache = []
     assert with_trainer(mlp(), batches(80), loss_fn, pipeline={"microbatches": 1}) == []
-
-
-def test_buffers_that_a_cast_rounds_are_named(caplog):
-    (model := mlp()).register_buffer("frequencies", 10_000 ** -(torch.arange(16) / 16))
-    model.register_buffer("mask", torch.full((2, 2), -torch.inf).triu(1))
-    make_trainer(model, opt_level="O2")
-    assert "1 buffer(s) lose precision: 'frequencies'. To keep them" in caplog.text
 
 
 def test_an_overflow_after_huge_updates_is_blamed_on_the_rate():

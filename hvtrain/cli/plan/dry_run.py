@@ -34,8 +34,8 @@ class DryRun:
         with self._mode:
             backbone = Backbone(task.sizes, task.options.dropout)
             self.model = UniterModel(backbone, task.head(backbone))
-            for tensor in level.tensors_to_cast(self.model):
-                tensor.data = tensor.data.to(level.model_dtype)
+            for tensor, dtype in level.types_in(self.model).items():
+                tensor.data = tensor.data.to(dtype)
 
     def run(self, stages: Sequence[Sequence[nn.Module]], inputs: Any) -> list[StageCost]:
         """The cost of each stage for one micro-batch."""

@@ -142,7 +142,8 @@ def _linear_weights(layer: nn.Module) -> float:
 
 
 def _state_bytes(cost: UnitCost, level: OptLevel) -> int:
-    if level.master_weights:  # the model's weights and gradients, and the optimizer's float32 set
+    if level.model_dtype is not None and level.master_weights:
+        # The model's weights and gradients, and the optimizer's float32 set.
         return 2 * cost.weight_bytes + STATE_PER_WEIGHT * _MASTER_BYTES * cost.parameters
     return STATE_PER_WEIGHT * cost.weight_bytes
 
