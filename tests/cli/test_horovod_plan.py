@@ -1,5 +1,6 @@
 """Which Horovod gets built for which machine."""
 
+import runpy
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from hvtrain.cli.install_horovod import cuda, machine
 from hvtrain.cli.install_horovod.machine import Torch
 from hvtrain.cli.install_horovod.patches import Patch
 from hvtrain.cli.install_horovod.plan import Plan
+from hvtrain.cli.install_horovod.shortcuts import shortcuts_for
 from hvtrain.errors import InputError
 from tests.cli.fake_tools import write_tool
 
@@ -81,6 +83,21 @@ def test_a_patch_without_exactly_one_place_fails(tmp_path, text):
         (tmp_path / "file").write_text(text)
     with pytest.raises(InputError, match="does not apply: Horovod's file"):
         Patch("file", "old", "new").apply(tmp_path)
+
+
+@pytest.mark.parametrize("mpi", ["Open MPI 4.1.4", None])
+def test_horovodrun_knows_its_controllers_without_asking_the_extension(mpi, tmp_path):
+    launcher = tmp_path / "horovod/runner/launch.py"
+    touch(launcher)
+    launcher.write_text(
+        "def run_controller():\n"
+        "    # keep logic in sync with is_gloo_used(...)\n"
+        "    return mpi_built(verbose=False), gloo_built(verbose=False)\n"
+    )
+    for patch in shortcuts_for(replace(CPU_PLAN, mpi=mpi)):
+        if tmp_path / patch.file == launcher:
+            patch.apply(tmp_path)
+    assert runpy.run_path(str(launcher))["run_controller"]() == (mpi is not None, True)
 
 
 def test_builds_that_cannot_replace_each_other_have_different_versions():

@@ -9,6 +9,7 @@ from pathlib import Path
 from hvtrain.cli.install_horovod.machine import find_cmake
 from hvtrain.cli.install_horovod.patches import COMPILER_FIXES
 from hvtrain.cli.install_horovod.plan import RELEASE, Plan
+from hvtrain.cli.install_horovod.shortcuts import shortcuts_for
 from hvtrain.cli.install_horovod.steps import PIP, Steps
 
 _SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
@@ -34,7 +35,7 @@ def build_wheel(plan: Plan, steps: Steps) -> Path:
     with tempfile.TemporaryDirectory(prefix="hvtrain-horovod-") as name:
         scratch = Path(name)
         source = fetch_source(scratch, steps)
-        for patch in [*COMPILER_FIXES, *plan.patches]:
+        for patch in [*COMPILER_FIXES, *plan.patches, *shortcuts_for(plan)]:
             patch.apply(source)
         command = [*PIP, "wheel", "--verbose", *_AS_IT_IS, "--wheel-dir", name, str(source)]
         steps.run("Compiling Horovod (a few minutes, once)", command, environment)
