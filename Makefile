@@ -2,8 +2,9 @@ BIN := .venv/bin
 # A new folder for each run, because training resumes from a folder that it has used before.
 DIR := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 # Whole files at a time, because many tests of a file share one job's results.
-IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
-PYTEST := $(BIN)/python -m pytest $(IN_PARALLEL)
+IN_PARALLEL := --maxprocesses 4 --dist loadfile
+PYTEST := $(BIN)/python -m pytest $(IN_PARALLEL) --numprocesses auto
+CUDA_WORKERS := auto
 COMPOSE := docker compose
 
 .PHONY: setup setup-cuda test test-cuda test-all test-gpu accidents demo bench lint image lint-docker
@@ -20,7 +21,7 @@ setup-cuda: setup
 
 # The GPU tests, on a stand-in for the cards.
 test-cuda: setup-cuda
-	.venv/cuda/bin/python -m pytest $(IN_PARALLEL) -m gpu
+	.venv/cuda/bin/python -m pytest $(IN_PARALLEL) --numprocesses $(CUDA_WORKERS) -m gpu
 
 test-all: setup
 	$(PYTEST) --exhaustive

@@ -8,6 +8,7 @@ import torch
 
 from tests.cuda.races import collect_races, take_races
 from tests.pool import Pools, Ranks
+from tests.startup import sitecustomize  # noqa: F401  It speeds up this process too.
 
 # Every simulated stream in the suite, in launched jobs too, runs under the race checker.
 os.environ.setdefault("HVTRAIN_CHECK_STREAMS", "1")
