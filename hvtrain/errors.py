@@ -28,10 +28,10 @@ class TrainingFault(RuntimeError):
         self.report = report
 
     def __str__(self) -> str:
-        return "\n".join(
-            [f"{self.report['kind']}: {self.report['message']}"]
-            + [f"  What to do: {self.report['advice']}"] * bool(self.report["advice"])
-        )
+        text = f"{self.report['kind']}: {self.report['message']}"
+        if self.report["advice"]:
+            text += f"\n  What to do: {self.report['advice']}"
+        return text
 
 
 def shared(error: _Error) -> _Error:
@@ -48,8 +48,10 @@ def require_choice(name: str, value: object, choices: Collection[str]) -> None:
     if isinstance(value, str) and value in choices:
         return
     close = get_close_matches(str(value), list(choices), n=1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
-    raise InputError(f"{name}={value!r} is not one of {', '.join(map(repr, choices))}.{hint}")
+    message = f"{name}={value!r} is not one of {', '.join(map(repr, choices))}."
+    if close:
+        message += f" Did you mean {close[0]!r}?"
+    raise InputError(message)
 
 
 def require_count(name: str, value: object, minimum: int = 1) -> None:

@@ -13,6 +13,7 @@ from torch import _disable_dynamo as never_compiled
 from torch import _foreach_copy_ as foreach_copy_
 from torch import _foreach_mul_ as foreach_mul_
 from torch import _foreach_norm as foreach_norm
+from torch import _fused_adamw_ as fused_adamw_
 from torch._C import DisableTorchFunction as no_function_modes
 from torch._C import _activate_gpu_trace as activate_gpu_trace
 from torch._C import _are_functorch_transforms_active as inside_functorch
@@ -22,7 +23,9 @@ from torch._C import _is_fwd_grad_enabled, _len_torch_dispatch_stack
 from torch._C import _nn as loss_kernels  # where `functional.cross_entropy` finds its kernel
 from torch._C import _swap_tensor_impl as swap_contents
 from torch._functorch import apis as functorch_apis
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import _get_sequence_nr as next_node_number
+from torch.cuda import _gpu_trace as gpu_trace
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.batchnorm import _NormBase as NormWithStatistics
 from torch.overrides import _get_current_function_mode as current_function_mode
@@ -31,6 +34,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 __all__ = [
     "BatchNorm",
+    "FakeTensorMode",
     "NormWithStatistics",
     "TorchDispatchMode",
     "activate_gpu_trace",
@@ -39,6 +43,8 @@ __all__ = [
     "foreach_copy_",
     "foreach_mul_",
     "foreach_norm",
+    "fused_adamw_",
+    "gpu_trace",
     "inside_functorch",
     "loss_kernels",
     "never_compiled",
@@ -50,10 +56,19 @@ __all__ = [
     "without_top_mode",
 ]
 
+COMPILED_PREFIX = "_orig_mod."  # what `torch.compile` adds to the names within a module
+
+# Operators, by the names under which a dispatch mode sees them.
+BLOCKING_OPERATORS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero"}
+COPY_OPERATORS = {"copy_", "_to_copy"}
+LIST_OPERATOR_PREFIXES = ("_foreach", "_fused_adam", "_fused_sgd")  # they take lists of tensors
+
 
 def version_of(tensor: Tensor) -> int:
     """It rises with each edit in place."""
-    return 0 if tensor.is_inference() else tensor._version  # noqa: SLF001
+    if tensor.is_inference():
+        return 0
+    return tensor._version  # noqa: SLF001
 
 
 def base_of(view: Tensor) -> Tensor | None:
@@ -62,7 +77,9 @@ def base_of(view: Tensor) -> Tensor | None:
 
 def stored_values(tensor: Tensor) -> Tensor:
     """Of a sparse tensor too, coalesced or not."""
-    return tensor._values() if tensor.is_sparse else tensor  # noqa: SLF001
+    if tensor.is_sparse:
+        return tensor._values()  # noqa: SLF001
+    return tensor
 
 
 def editable(leaf: Tensor) -> Tensor:
@@ -112,24 +129,31 @@ def python_references(reference: weakref.ref[Tensor]) -> int:
     """How often Python's variables and containers hold the tensor. Autograd's graph is left out."""
     if (tensor := reference()) is None:
         return 0
-    return sys.getrefcount(tensor) - 2 - (tensor._use_count() > 1)  # type: ignore[attr-defined]  # noqa: SLF001
+    count = sys.getrefcount(tensor) - 2  # less this function's variable, and the call's argument
+    if tensor._use_count() > 1:  # type: ignore[attr-defined]  # noqa: SLF001
+        count -= 1  # PyTorch keeps the object alive for its other owners
+    return count
 
 
 def can_count_references() -> bool:
     """Whether `python_references` is right for this PyTorch and this Python."""
     with torch.enable_grad(), no_dispatch():
         held = [torch.ones(2, requires_grad=True, device="cpu") * 2]
-        reference, counts = weakref.ref(held[0]), []
-        for change in (lambda: None, lambda: held.append(held[0].sin()), lambda: held.pop(0)):
-            change()
-            counts.append(python_references(reference))
-    return counts == [1, 1, 0]
+        reference = weakref.ref(held[0])
+        in_a_list = python_references(reference)
+        held.append(held[0].sin())  # whose node saves the tensor
+        also_in_a_graph = python_references(reference)
+        held.pop(0)
+        only_in_a_graph = python_references(reference)
+    return (in_a_list, also_in_a_graph, only_in_a_graph) == (1, 1, 0)
 
 
 def mean_divisor(node: Any) -> Tensor | None:
     """What the node of a mean cross-entropy divides by: the weight of the targets that count."""
     is_nll = node.name().startswith("NllLoss")
-    return _saved_by(node, "total_weight") if is_nll and node_reduction(node) == "mean" else None
+    if is_nll and node_reduction(node) == "mean":
+        return _saved_by(node, "total_weight")
+    return None
 
 
 def schema_of(operator: Any) -> Any:
@@ -142,7 +166,9 @@ def node_number(node: Any) -> int:
 
 def saved_target(node: Any) -> Tensor | None:
     """What a loss function's node keeps. Unpacking it through a hook could recompute."""
-    return node._saved_target if node._raw_saved_target.unpack_hook is None else None  # noqa: SLF001
+    if node._raw_saved_target.unpack_hook is not None:  # noqa: SLF001
+        return None
+    return node._saved_target  # noqa: SLF001
 
 
 def after_this_backward(callback: Callable[[], None]) -> None:
@@ -156,7 +182,9 @@ def inside_custom_function() -> bool:
 
 def no_dispatch_modes() -> AbstractContextManager[Any]:
     """Unlike `no_dispatch`, it leaves a subclass such as a jagged tensor its own dispatch."""
-    return _disable_current_modes() if _len_torch_dispatch_stack() else nullcontext()
+    if not _len_torch_dispatch_stack():
+        return nullcontext()
+    return _disable_current_modes()
 
 
 def running_ddp() -> Any:
@@ -197,13 +225,17 @@ VMAP_CALL = functorch_apis, "vmap_impl"  # what a function from `torch.vmap` cal
 def node_input_count(node: Any) -> int:
     """How many elements the node of a mean, or of an element-wise loss, was given."""
     child, number = node.next_functions[0]
-    return torch.Size(child._input_metadata[number].shape).numel() if child else 0  # noqa: SLF001
+    if not child:
+        return 0
+    return torch.Size(child._input_metadata[number].shape).numel()  # noqa: SLF001
 
 
 def node_reduction(node: Any) -> str | None:
     """That of a loss function's node: "none", "mean" or "sum". None for any other node."""
     reduction = _saved_by(node, "reduction")
-    return None if reduction is None else ("none", "mean", "sum")[reduction]
+    if reduction is None:
+        return None
+    return ("none", "mean", "sum")[reduction]
 
 
 def node_divisor(node: Any) -> Tensor | float:
@@ -211,7 +243,9 @@ def node_divisor(node: Any) -> Tensor | float:
     with no_dispatch(), no_function_modes():  # a mode would turn a wrapped number into Python's
         divisor = _saved_by(node, "other")
         is_number = not isinstance(divisor, Tensor) or (divisor.is_cpu and divisor.numel() == 1)
-        return float(divisor) if is_number else divisor
+        if is_number:
+            return float(divisor)
+        return divisor
 
 
 def _saved_by(node: Any, name: str) -> Any:

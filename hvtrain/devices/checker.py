@@ -10,9 +10,13 @@ from torch import Tensor
 
 from hvtrain.devices.memory import allocate, allocation_of
 from hvtrain.devices.streams import Host, StreamRaceError, barrier
-from hvtrain.internals import TorchDispatchMode, no_function_modes, schema_of
-
-_BLOCKS_THE_HOST = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero"}
+from hvtrain.internals import (
+    BLOCKING_OPERATORS,
+    LIST_OPERATOR_PREFIXES,
+    TorchDispatchMode,
+    no_function_modes,
+    schema_of,
+)
 
 Operands = list[tuple[Tensor, bool]]  # each tensor, and whether the operation writes it
 
@@ -39,12 +43,14 @@ class RaceChecker(TorchDispatchMode):
         if func.namespace != "aten" or (func.is_view and name != "lift_fresh"):
             return result
         arguments = [*zip(names, args, strict=False), *kwargs.items()]
-        if name.startswith(("_foreach", "_fused_adam", "_fused_sgd")):
+        if name.startswith(LIST_OPERATOR_PREFIXES):
             for row in range(len(args[0])):  # each row may be on a device of its own
                 picked = [(key, _row(value, row)) for key, value in arguments]
                 self._run(name, _operands(picked, written), _row(result, row))
+        elif name == "lift_fresh":  # `torch.tensor` has made its operand, which counts as new
+            self._run(name, [], result)
         else:
-            self._run(name, [] if name == "lift_fresh" else _operands(arguments, written), result)
+            self._run(name, _operands(arguments, written), result)
         return result
 
     def _run(self, name: str, operands: Operands, result: Any) -> None:
@@ -56,18 +62,19 @@ class RaceChecker(TorchDispatchMode):
             return
         stream = devices[-1].current_stream()
         if len(devices) > 1:
+            # A copy between devices holds up the current streams of both, as on CUDA.
             barrier(stream, devices[0].current_stream())
-        takes_only_a_layout = name.endswith("_like") or name.startswith("new_")
-        for home, write in () if takes_only_a_layout else placed:
-            home.access(stream, name, write=write)
-        for output in _tensors(result):
+        if not takes_only_a_layout(name):
+            for home, write in placed:
+                home.access(stream, name, write=write)
+        for output in tensors_in(result):
             is_new = allocation_of(output) is None and all(output is not t for t, _ in operands)
             if is_new and output.layout is torch.strided and not output.is_meta:
                 allocate(output, devices[0], stream, name).access(stream, name, write=True)
         stream.spend(self._cost(name) if self._cost else 0.0)
         if len(devices) > 1:
             barrier(devices[0].current_stream(), stream)
-        if placed and name in _BLOCKS_THE_HOST:
+        if placed and name in BLOCKING_OPERATORS:
             self.host_reads.append(devices[0].name)
             stream.synchronize()
 
@@ -93,7 +100,8 @@ def checking(
         with checker:
             yield checker
     finally:
-        RaceChecker.active, Host.outruns_devices = None, False
+        RaceChecker.active = None
+        Host.outruns_devices = False
 
 
 @cache
@@ -104,13 +112,23 @@ def _signature(func: Any) -> tuple[str, list[str], set[str]]:
 
 
 def _row(value: Any, row: int) -> Any:
-    return value[row : row + 1] if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return value[row : row + 1]
+    return value
 
 
-def _tensors(value: Any) -> list[Tensor]:
-    values = value if isinstance(value, list | tuple) else [value]
-    return [item for item in values if isinstance(item, Tensor)]
+def takes_only_a_layout(operation: str) -> bool:
+    """Whether it copies its operands' shape and type, and reads none of their elements."""
+    return operation.endswith("_like") or operation.startswith("new_")
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [item for item in value if isinstance(item, Tensor)]
+    if isinstance(value, Tensor):
+        return [value]
+    return []
 
 
 def _operands(arguments: list[tuple[str, Any]], written: set[str]) -> Operands:
-    return [(tensor, key in written) for key, value in arguments for tensor in _tensors(value)]
+    return [(tensor, key in written) for key, value in arguments for tensor in tensors_in(value)]

@@ -24,13 +24,17 @@ def device_of(tensor: Tensor) -> Device:
     if tensor.is_cuda:
         return _gpu(tensor.device.index)
     allocation = allocation_of(tensor)
-    return HOST if allocation is None or allocation.device.name == "host" else allocation.device
+    if allocation is None or allocation.device.name == "host":
+        return HOST
+    return allocation.device
 
 
 def share_of_gpus(gpus: int, local_rank: int, local_size: int) -> list[int]:
     """An equal, consecutive share for each rank of this host, or one that ranks must share."""
+    if not gpus:
+        return []
     if gpus < local_size:
-        return [local_rank % gpus] if gpus else []
+        return [local_rank % gpus]
     each = gpus // local_size
     return list(range(local_rank * each, (local_rank + 1) * each))
 
@@ -58,7 +62,9 @@ def make_workers(names: Sequence[DeviceName]) -> list[Worker]:
 
 def _parse(name: DeviceName) -> torch.device:
     try:
-        return torch.device("cuda", name) if isinstance(name, int) else torch.device(name)
+        if isinstance(name, int):
+            return torch.device("cuda", name)
+        return torch.device(name)
     except (RuntimeError, TypeError):
         raise InputError(f"devices: {name!r} is not a device; use 'cuda:N' or 'cpu'.") from None
 
@@ -70,4 +76,6 @@ def _gpu_index(device: torch.device) -> int:
             f"devices: {device} does not exist, as this process sees {visible} GPU(s). "
             "Check CUDA_VISIBLE_DEVICES, or use 'cpu' for simulated devices."
         )
-    return torch.cuda.current_device() if device.index is None else device.index
+    if device.index is None:
+        return torch.cuda.current_device()
+    return device.index

@@ -73,10 +73,13 @@ class CudaDevice(Device):
         return [torch.cuda.default_generators[self.torch_device.index], torch.default_generator]
 
     def timestamp(self, stream: Any) -> Any:
+        # Nothing waits for this event: it is read only once it has passed.
         return stream.record_event(torch.cuda.Event(enable_timing=True))
 
     def seconds_between(self, earlier: Any, later: Any) -> float:
-        return earlier.elapsed_time(later) / 1000 if later.query() else 0.0
+        if not later.query():
+            return 0.0
+        return earlier.elapsed_time(later) / 1000
 
     def memory_in_use(self) -> int:
         return torch.cuda.memory_allocated(self.torch_device)

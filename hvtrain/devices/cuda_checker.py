@@ -11,13 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.cuda import _gpu_trace
 
-from hvtrain.devices.checker import Operands, RaceChecker, _tensors
+from hvtrain.devices.checker import Operands, RaceChecker, takes_only_a_layout, tensors_in
 from hvtrain.devices.memory import Allocation
 from hvtrain.devices.patching import intercepted
 from hvtrain.devices.streams import SimulatedEvent, SimulatedStream, barrier
-from hvtrain.internals import activate_gpu_trace, current_node
+from hvtrain.internals import COPY_OPERATORS, activate_gpu_trace, current_node, gpu_trace
 
 
 class CudaRaceChecker(RaceChecker):
@@ -32,12 +31,12 @@ class CudaRaceChecker(RaceChecker):
     @contextmanager
     def running(self) -> Iterator[None]:
         callbacks: list[tuple[Any, Callable[..., None]]] = [
-            (_gpu_trace.EventRecordCallbacks, self._record),
-            (_gpu_trace.EventWaitCallbacks, self._wait),
-            (_gpu_trace.EventDeletionCallbacks, self._forget),
-            (_gpu_trace.EventSynchronizationCallbacks, self._event_done),
-            (_gpu_trace.StreamSynchronizationCallbacks, self._stream_done),
-            (_gpu_trace.DeviceSynchronizationCallbacks, self._all_done),
+            (gpu_trace.EventRecordCallbacks, self._record),
+            (gpu_trace.EventWaitCallbacks, self._wait),
+            (gpu_trace.EventDeletionCallbacks, self._forget),
+            (gpu_trace.EventSynchronizationCallbacks, self._event_done),
+            (gpu_trace.StreamSynchronizationCallbacks, self._stream_done),
+            (gpu_trace.DeviceSynchronizationCallbacks, self._all_done),
         ]
         activate_gpu_trace()
         with ExitStack() as stack:
@@ -52,7 +51,9 @@ class CudaRaceChecker(RaceChecker):
 
     def handle_of(self, tensor: Tensor) -> int | None:
         """The current stream of the tensor's device; None on the host."""
-        return torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else None
+        if not tensor.is_cuda:
+            return None
+        return torch.cuda.current_stream(tensor.device).cuda_stream
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.record_stream.default:
@@ -64,16 +65,21 @@ class CudaRaceChecker(RaceChecker):
 
     def _run(self, name: str, operands: Operands, result: Any) -> None:
         operands = [(tensor, write) for tensor, write in operands if _has_memory(tensor)]
-        made = [tensor for tensor in _tensors(result) if _has_memory(tensor)]
+        made = [tensor for tensor in tensors_in(result) if _has_memory(tensor)]
         # A copy runs on its source's stream, and its source is its last operand.
-        handles = [self.handle_of(t) for t in (*(t for t, _ in reversed(operands)), *made)]
+        last_first = [tensor for tensor, _ in reversed(operands)]
+        handles = [self.handle_of(tensor) for tensor in last_first + made]
         streams = [self._stream(handle) for handle in handles if handle is not None]
-        stream = streams[0] if streams else self._host
-        tick = self._issued_at.get(stream, 1) if streams else None
-        takes_only_a_layout = name.endswith("_like") or name.startswith("new_")
-        for tensor, write in () if takes_only_a_layout else operands:
-            if self._matters(tensor, stream, write):
-                self._access(self._allocation(tensor), stream, name, write, tick)
+        if streams:
+            stream = streams[0]
+            tick = self._issued_at.get(stream, 1)
+        else:
+            stream = self._host
+            tick = None
+        if not takes_only_a_layout(name):
+            for tensor, write in operands:
+                if self._matters(tensor, stream, write):
+                    self._access(self._allocation(tensor), stream, name, write, tick)
         for tensor in made:
             is_new = tensor.untyped_storage() not in self._allocations
             if is_new and self._matters(tensor, stream, write=True):
@@ -82,9 +88,9 @@ class CudaRaceChecker(RaceChecker):
                     self._access(allocation, stream, name, True, tick)
         if not streams:
             self._host.synchronize()  # whatever is issued later follows what the host has done
-        elif name in ("copy_", "_to_copy"):
+        elif name in COPY_OPERATORS:
             for other in set(streams) - {stream}:
-                barrier(other, stream)
+                barrier(other, stream)  # a copy between devices holds up the streams of both
 
     def _matters(self, tensor: Tensor, stream: SimulatedStream, write: bool) -> bool:
         """Host memory does only once a device has written it."""
@@ -106,7 +112,8 @@ class CudaRaceChecker(RaceChecker):
     def _allocate(self, tensor: Tensor, name: str) -> Allocation:
         if (handle := self.handle_of(tensor)) is None:
             return self._allocation(tensor)  # the pinned allocator waits for copies by itself
-        stream, storage = self._stream(handle), tensor.untyped_storage()
+        stream = self._stream(handle)
+        storage = tensor.untyped_storage()
         while stream.freed:
             stream.freed.pop().reuse(name)
         self._allocations[storage] = allocation = Allocation(tensor.device, stream)

@@ -22,7 +22,9 @@ class Access(NamedTuple):
 class UnorderedAccessError(StreamRaceError):
     def __init__(self, earlier: Access, later: Access, remedy: str) -> None:
         super().__init__(f"race on one tensor: {earlier}, then {later}, in no order; {remedy}")
-        self.earlier, self.later, self.remedy = earlier, later, remedy
+        self.earlier = earlier
+        self.later = later
+        self.remedy = remedy
 
 
 class Allocation:
@@ -46,7 +48,8 @@ class Allocation:
                 wait = f"'{stream.name}' must wait for an event of '{earlier.stream.name}'"
                 raise UnorderedAccessError(earlier, now, wait)
         if write:
-            self._write, self._reads = now, {}
+            self._write = now
+            self._reads = {}
         else:
             self._reads[stream] = now
 
@@ -55,14 +58,19 @@ class Allocation:
             self.stream.freed.append(self)
 
     def reuse(self, operation: str) -> None:
-        for earlier in self._unprotected():
+        if unprotected := self._unprotected():
+            earlier = unprotected[0]
             now = Access(self.stream, 0, "reuses, after it was freed,", operation)
             call = f"call record_stream('{earlier.stream.name}') before freeing it"
             raise UnorderedAccessError(earlier, now, call)
 
     def _accesses(self, *, with_reads: bool) -> list[Access]:
-        reads = list(self._reads.values()) if with_reads else []
-        return reads if self._write is None else [self._write, *reads]
+        accesses = []
+        if self._write is not None:
+            accesses.append(self._write)
+        if with_reads:
+            accesses.extend(self._reads.values())
+        return accesses
 
     def _unprotected(self) -> list[Access]:
         return [
@@ -80,15 +88,18 @@ def allocation_of(tensor: Tensor) -> Allocation | None:
     """None for a tensor on the host."""
     if not _allocations or tensor.layout is not torch.strided:
         return None
-    entry = _allocations.get(id(tensor.untyped_storage()))
-    return entry[0] if entry else None
+    if (entry := _allocations.get(id(tensor.untyped_storage()))) is None:
+        return None
+    allocation, _ = entry
+    return allocation
 
 
 def allocate(tensor: Tensor, device: Any, stream: SimulatedStream, operation: str) -> Allocation:
     while stream.freed:
         stream.freed.pop().reuse(operation)
     storage = tensor.untyped_storage()
-    key, allocation = id(storage), Allocation(device, stream)
+    key = id(storage)
+    allocation = Allocation(device, stream)
     live = _allocations  # bound here, because module globals are gone at interpreter exit
     live[key] = allocation, weakref.ref(storage, lambda _: live.pop(key)[0].free())
     return allocation

@@ -9,7 +9,8 @@ from typing import Any
 @contextmanager
 def intercepted(owner: Any, name: str, handler: Callable[..., Any]) -> Iterator[None]:
     """Calls to a class's or a module's function become `handler(original, ...)`."""
-    original, own = getattr(owner, name), vars(owner).get(name)
+    original = getattr(owner, name)
+    own = vars(owner).get(name)
 
     @wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:

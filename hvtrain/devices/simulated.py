@@ -47,7 +47,9 @@ class SimulatedDevice(Device):
 
     def upload(self, tensor: Tensor) -> Tensor:
         if RaceChecker.active is None:
-            return tensor.clone() if tensor.is_cpu else tensor.cpu()
+            if tensor.is_cpu:
+                return tensor.clone()
+            return tensor.cpu()
         copy = torch.empty_like(tensor, device="cpu")
         if tensor.layout is torch.strided:
             self.place(copy)
@@ -72,8 +74,9 @@ class SimulatedDevice(Device):
             return torch.empty(size, dtype=torch.uint8, device="cpu")
 
     def read(self, tensor: Tensor) -> Tensor:
-        self.copy_to_host(tensor, value := _poisoned_like(tensor))
-        self.current.synchronize()
+        value = _poisoned_like(tensor)
+        self.copy_to_host(tensor, value)
+        self.current.synchronize()  # until then, the value may still be the poison
         if RaceChecker.active:
             RaceChecker.active.host_reads.append(self.name)
         return value
@@ -86,13 +89,15 @@ class SimulatedDevice(Device):
             stream = self.current if knows_streams else SimulatedStream("host")
             allocation.access(stream, "a communication library", write=write)
             if not knows_streams:
-                stream.synchronize()
+                stream.synchronize()  # the library has finished when it returns to the host
 
     def is_the_host(self) -> bool:
         return RaceChecker.active is None
 
     def checked(self) -> AbstractContextManager[Any]:
-        return checking() if os.environ.get("HVTRAIN_CHECK_STREAMS") == "1" else nullcontext()
+        if os.environ.get("HVTRAIN_CHECK_STREAMS") == "1":
+            return checking()
+        return nullcontext()
 
     @staticmethod
     def _start_copy(tensor: Tensor, target: Tensor, stream: SimulatedStream) -> None:
@@ -105,10 +110,12 @@ class _Use:
     """A class, because it is entered for every action, and a generator is slower."""
 
     def __init__(self, device: SimulatedDevice, stream: SimulatedStream) -> None:
-        self._device, self._stream = device, stream
+        self._device = device
+        self._stream = stream
 
     def __enter__(self) -> None:
-        self._previous, self._device.current = self._device.current, self._stream
+        self._previous = self._device.current
+        self._device.current = self._stream
         RaceChecker.current_devices.append(self._device)
 
     def __exit__(self, *_: object) -> None:

@@ -21,8 +21,9 @@ class Stopwatch:
 
     def stop(self) -> None:
         if self._running is not None:
-            worker = self._running[1]
-            self._laps.append((*self._running, worker.device.timestamp(worker.stream)))
+            work, worker, began = self._running
+            ended = worker.device.timestamp(worker.stream)
+            self._laps.append((work, worker, began, ended))
             self._running = None
 
     def seconds(self) -> dict[Work, float]:

@@ -32,7 +32,8 @@ class LateCopy:
         return self._storage() is tensor.untyped_storage()
 
     def run(self) -> None:
-        storage, target = self._storage(), self.target
+        storage = self._storage()
+        target = self.target
         self.target = self.retained = None
         if target is None or storage is None:  # a freed source leaves the poison in place
             return
@@ -80,7 +81,8 @@ class SimulatedStream:
 
     def record_event(self) -> SimulatedEvent:
         event = SimulatedEvent()
-        event.clock, event.time = self.clock.copy(), self.time
+        event.clock = self.clock.copy()
+        event.time = self.time
         if self._copies:
             self._copies = [copy for copy in self._copies if copy.target is not None]
             event.copies = list(self._copies)
@@ -119,4 +121,5 @@ class SimulatedStream:
 
 
 def barrier(first: SimulatedStream, second: SimulatedStream) -> None:
+    """What `first` is given from now on runs after all that `second` has been given."""
     first.wait_event(second.record_event())

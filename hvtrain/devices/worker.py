@@ -52,19 +52,28 @@ class Worker:
 
 
 class Link:
-    """Carries tensors one way between two workers, holding up neither's compute stream."""
+    """Carries tensors one way between two workers, holding up neither's compute stream.
+
+    source's compute   [ make ]-+-[ goes on ... ]
+    copy streams                +-[ copy ]-+
+    target's compute   [ other work ... ]--+-[ use ]
+    """
 
     def __init__(self, source: Worker, target: Worker, *, through_host: bool = False) -> None:
-        self.source, self.target = source, target
+        self.source = source
+        self.target = target
         self._through_host = through_host
         # A copy between devices holds up the current stream of both, so each has one to spare.
         self._outgoing = source.device.new_stream(for_copies=True)
-        one_device = source.device is target.device
-        self._incoming = self._outgoing if one_device else target.device.new_stream(for_copies=True)
+        if source.device is target.device:
+            self._incoming = self._outgoing
+        else:
+            self._incoming = target.device.new_stream(for_copies=True)
 
     def send(self, tensors: Sequence[Tensor]) -> InFlight:
         with self.source.lend(tensors, self._outgoing), self.target.device.use(self._incoming):
             copies = [self._copy(tensor) for tensor in tensors]
+        # The target waits for this event, and only when it needs the tensors.
         return InFlight(copies, self._incoming.record_event())
 
     def receive(self, in_flight: InFlight) -> list[Tensor]:
