@@ -51,8 +51,12 @@ def as_layers(model: nn.Module, options: PartitionOptions) -> NamedLayers | None
     if layers is None or hasattr(model, "pipeline_layers"):
         return layers
     if options.split is None:
-        return layers if len(layers) >= options.stages else None
-    return None if None in _layer_starts(model, layers, options.split) else layers
+        if len(layers) >= options.stages:
+            return layers
+        return None
+    if None in _layer_starts(model, layers, options.split):
+        return None
+    return layers
 
 
 def partition_layers(
@@ -61,15 +65,16 @@ def partition_layers(
     options: PartitionOptions,
     measured: Sequence[tuple[float, int]] | None,
 ) -> Partition:
-    costs = [
-        UnitCost(*_weight_of(list(layer.parameters())), *(measured[i] if measured else ()))
-        for i, (_, layer) in enumerate(layers)
-    ]
+    costs = []
+    for index, (_, layer) in enumerate(layers):
+        seconds, saved = measured[index] if measured else (0.0, 0)
+        costs.append(_cost_of(list(layer.parameters()), seconds, saved))
     if options.split is None:
         starts = _balanced(costs, options)
         split = [layers[start][0] for start in starts]
     else:
-        starts, split = _checked_layer_starts(model, layers, options.split), list(options.split)
+        starts = _checked_layer_starts(model, layers, options.split)
+        split = list(options.split)
     bounds = list(pairwise([0, *starts, len(layers)]))
     stages = [[layer for _, layer in layers[start:end]] for start, end in bounds]
     holders: dict[Tensor, list[int]] = {tensor: [] for tensor in tensors_of([model])}
@@ -101,10 +106,14 @@ def partition_model(
         split = list(options.split)
         _check_order(split, [entered.get(module) for module in modules], profiled=bool(profile))
     starts = sorted(entered[module] for module in modules)
-    holders = {t: sorted({bisect_right(starts, at) for at in own}) for t, own in used.items()}
+    holders = {}
+    for tensor, positions in used.items():
+        holders[tensor] = sorted({bisect_right(starts, position) for position in positions})
     if profile is None:  # constants, such as rotary frequencies, are often defined out of turn
         saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
-        holders |= {b: list(range(options.stages)) for b in model.buffers() if id(b) not in saved}
+        for buffer in model.buffers():
+            if id(buffer) not in saved:
+                holders[buffer] = list(range(options.stages))
     entries = {module: bisect_right(starts, entered[module]) for module in modules}
     for block in blocks_within_stages(model, modules):  # layer drop may skip the one that is named
         stages = {stage for parameter in block.parameters() for stage in holders[parameter]}
@@ -122,11 +131,15 @@ def _positions(
     used: dict[Tensor, list[int]] = {}
     latest = 0  # what the profile did not see stays with what is defined before it
     for index, (name, module) in enumerate(model.named_modules()):
-        if profile is None or name in profile["entered"]:
-            latest = entered[module] = profile["entered"][name] if profile else index
+        if profile is None:
+            latest = entered[module] = index
+        elif name in profile["entered"]:
+            latest = entered[module] = profile["entered"][name]
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-            seen = profile["used"].get(tensor_names[tensor]) if profile else None
-            used[tensor] = seen or [*used.get(tensor, ()), latest]
+            if profile and (seen := profile["used"].get(tensor_names[tensor])):
+                used[tensor] = seen
+            else:
+                used[tensor] = [*used.get(tensor, ()), latest]
     return entered, used
 
 
@@ -134,18 +147,23 @@ def _costs_between(
     starts: list[int], used: dict[Tensor, list[int]], profile: Profile | None
 ) -> list[UnitCost]:
     weights: list[list[Tensor]] = [[] for _ in range(len(starts) + 1)]
-    for tensor, (position, *_) in used.items():
+    for tensor, positions in used.items():
         if isinstance(tensor, nn.Parameter):
-            weights[bisect_right(starts, position)].append(tensor)
-    seconds, saved = (profile["seconds"], profile["activation_bytes"]) if profile else ([], [])
+            weights[bisect_right(starts, positions[0])].append(tensor)
+    if not profile:
+        return [_cost_of(own, 0, 0) for own in weights]
+    seconds = profile["seconds"]
+    saved = profile["activation_bytes"]
     return [
-        UnitCost(*_weight_of(own), sum(seconds[start:end]), sum(saved[start:end]))
+        _cost_of(own, sum(seconds[start:end]), sum(saved[start:end]))
         for own, (start, end) in zip(weights, pairwise([0, *starts, len(seconds)]), strict=True)
     ]
 
 
-def _weight_of(parameters: Sequence[Tensor]) -> tuple[int, int]:
-    return sum(p.numel() for p in parameters), sum(p.numel() * p.itemsize for p in parameters)
+def _cost_of(parameters: Sequence[Tensor], seconds: float, activation_bytes: int) -> UnitCost:
+    count = sum(parameter.numel() for parameter in parameters)
+    size = sum(parameter.numel() * parameter.itemsize for parameter in parameters)
+    return UnitCost(count, size, seconds, activation_bytes)
 
 
 def _balanced(costs: list[UnitCost], options: PartitionOptions) -> list[int]:

@@ -24,7 +24,12 @@ class UnitCost(NamedTuple):
 
 
 def total(costs: Sequence[UnitCost]) -> UnitCost:
-    return UnitCost._make(map(sum, zip(UnitCost(0, 0), *costs, strict=True)))
+    return UnitCost(
+        parameters=sum(cost.parameters for cost in costs),
+        weight_bytes=sum(cost.weight_bytes for cost in costs),
+        seconds=sum((cost.seconds for cost in costs), 0.0),
+        activation_bytes=sum(cost.activation_bytes for cost in costs),
+    )
 
 
 def memory_bytes(cost: UnitCost, microbatches_held: int) -> int:
@@ -38,7 +43,10 @@ def balance(
 
     `held` gives, for each stage, how many micro-batches' activations it keeps at once.
     """
-    load = _running([cost.seconds if by == "time" else cost.parameters for cost in costs])
+    if by == "time":
+        load = _running([cost.seconds for cost in costs])
+    else:
+        load = _running([cost.parameters for cost in costs])
     memories = [_running([memory_bytes(cost, max(n, 1)) for cost in costs]) for n in held]
     limit = np.inf if memory_limit is None else memory_limit
 
@@ -50,7 +58,7 @@ def balance(
         return [np.maximum(earliest, fits) for fits in fitting]
 
     fitting = within_memory(limit)
-    if not _possible_starts(fitting)[-1][-1]:
+    if not _has_a_split(fitting):
         needed = _lowest_bound(within_memory, max(memory[-1] for memory in memories))
         raise InputError(
             f"No split into {len(held)} stages fits memory_limit: the best needs about "
@@ -77,11 +85,16 @@ def _possible_starts(windows: Windows) -> list[np.ndarray]:
     return starts
 
 
+def _has_a_split(windows: Windows) -> bool:
+    """Whether the last stage can end with the last unit."""
+    return bool(_possible_starts(windows)[-1][-1])
+
+
 def _lowest_bound(windows: Callable[[float], Windows], enough: float) -> float:
     low = 0.0
     for _ in range(_BISECTIONS):
         middle = (low + enough) / 2
-        if _possible_starts(windows(middle))[-1][-1]:
+        if _has_a_split(windows(middle)):
             enough = middle
         else:
             low = middle
@@ -90,11 +103,13 @@ def _lowest_bound(windows: Callable[[float], Windows], enough: float) -> float:
 
 def _even_cuts(load: np.ndarray, windows: Windows) -> list[int]:
     """From the last stage back, each takes as near an equal share of the rest as it may."""
-    possible, cuts = _possible_starts(windows), [len(load) - 1]
+    possible = _possible_starts(windows)
+    cuts = [len(load) - 1]
     for stage in range(len(windows) - 1, 0, -1):
-        end, earliest = cuts[-1], windows[stage][cuts[-1]]
+        end = cuts[-1]
+        earliest = windows[stage][end]
         # Ties go to the latest cut, so that an activation stays with the layer before it.
         options = earliest + np.flatnonzero(possible[stage][earliest:end])[::-1]
         unevenness = np.abs(load[options] * (stage + 1) - load[end] * stage)
         cuts.append(int(options[unevenness.argmin()]))
-    return cuts[:0:-1]
+    return list(reversed(cuts[1:]))

@@ -32,6 +32,7 @@ def guess_profile(model: nn.Module, device: Device, world: Group) -> Profile | N
         return _inherited.pop(model)
     if _dummy_inputs(model) is None and not hasattr(model, "main_input_name"):
         return None
+    # Rank 0 guesses for all, so that all take the same split.
     _guesses[model] = world.from_first(lambda: _first_that_runs(model, device))
     return _guesses[model]
 
@@ -93,13 +94,18 @@ def _candidates(model: Any) -> Iterator[Any]:
 def _end_of_text(config: Any) -> int:
     """A classifier may look for it."""
     token = getattr(config, "eos_token_id", None)
-    return token if isinstance(token, int) else 2
+    if isinstance(token, int):
+        return token
+    return 2
 
 
 def _image(config: Any) -> Tensor:
     vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
     size = getattr(vision, "image_size", None) or _USUAL_IMAGE_SIZE
-    height, width = size[-2:] if isinstance(size, list | tuple) else (size, size)
+    if isinstance(size, list | tuple):
+        height, width = size[-2:]
+    else:
+        height = width = size
     return torch.zeros(2, getattr(vision, "num_channels", 3), height, width)
 
 
@@ -119,10 +125,8 @@ def _for_other_modalities(model: Any) -> list[str]:
     language = submodels[-1]
     # The nearest that has more than the language model and its head.
     parent = next((m for m in reversed(submodels) if _holds_other_models(m, language)), language)
-    beside = {*parent.parameters(), *parent.buffers()} - {
-        *language.parameters(),
-        *language.buffers(),
-    }
+    beside = {*parent.parameters(), *parent.buffers()}
+    beside -= {*language.parameters(), *language.buffers()}
     return [name for tensor, name in tensor_names_of(model).items() if tensor in beside]
 
 

@@ -1,4 +1,7 @@
-"""Check a Pipeline's arguments, and settle how many workers and stages they mean."""
+"""Check a Pipeline's arguments, and settle how many workers and stages they mean.
+
+A column is a rank's place within its replica. The ranks of one column hold the same stages.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,9 +37,9 @@ class Layout:
 
     def distinct_workers(self) -> list[Worker]:
         """In the order of their devices, so the last stage's comes last."""
-        by_number = {
-            self.schedule.worker_of(s, self.worker_count): w for s, w in self.workers.items()
-        }
+        by_number = {}
+        for stage, worker in self.workers.items():
+            by_number[self.schedule.worker_of(stage, self.worker_count)] = worker
         return [by_number[number] for number in sorted(by_number)]
 
 
@@ -51,8 +54,11 @@ def lay_out(
     if wanted is not None:
         require_count("stages", wanted)
     if devices is None:
-        named = None if split is None else max(1, (len(split) + 1) // schedule.stages_per_worker)
-        count = 1 if mesh.columns > 1 else wanted or named
+        count = wanted  # None takes this rank's whole share
+        if mesh.columns > 1:
+            count = 1
+        elif wanted is None and split is not None:
+            count = max(1, (len(split) + 1) // schedule.stages_per_worker)
         devices = default_devices(count, mesh.backend.local_rank, mesh.backend.local_size)
     own = make_workers(devices)
     if mesh.columns > 1 and len(own) > 1:
@@ -64,15 +70,20 @@ def lay_out(
     if wanted not in (None, count):
         raise InputError(f"stages={wanted}, but a replica has {count} device(s). Drop one.")
     stages = count_stages(count, split, schedule)
-    numbers = {stage: schedule.worker_of(stage, count) for stage in range(stages)}
-    workers = {s: own[n % len(own)] for s, n in numbers.items() if n % mesh.columns == mesh.column}
+    workers = {}
+    for stage in range(stages):
+        number = schedule.worker_of(stage, count)
+        if number % mesh.columns == mesh.column:
+            workers[stage] = own[number % len(own)]
     recomputed = recomputed_stages(recompute, stages)
     return Layout(schedule, stages, recomputed, count, mesh.columns, workers)
 
 
 def count_stages(workers: int, split: Sequence[str] | None, schedule: Schedule) -> int:
     usual = workers * schedule.stages_per_worker
-    stages = usual if split is None else len(split) + 1
+    if split is None:
+        return usual
+    stages = len(split) + 1
     if stages != usual and not (schedule.takes_any_multiple and stages % workers == 0):
         raise InputError(
             f"split={split!r} makes {stages} stage(s) for {workers} device(s). Give {usual - 1} "
@@ -83,7 +94,9 @@ def count_stages(workers: int, split: Sequence[str] | None, schedule: Schedule) 
 
 def recomputed_stages(recompute: bool | Sequence[int], stages: int) -> set[int]:
     if isinstance(recompute, bool):
-        return set(range(stages)) if recompute else set()
+        if recompute:
+            return set(range(stages))
+        return set()
     listed = isinstance(recompute, list | tuple | set | range)
     if not listed or not all(type(stage) is int and 0 <= stage < stages for stage in recompute):
         raise InputError(

@@ -23,21 +23,25 @@ class Placement:
     """Where each parameter and buffer lives: on the first of this rank's stages that needs it."""
 
     def __init__(self, model: nn.Module, partition: Partition, layout: Layout, mesh: Mesh) -> None:
-        self.model, self.partition, self.layout, self._mesh = model, partition, layout, mesh
+        self.model = model
+        self.partition = partition
+        self.layout = layout
+        self._mesh = mesh
         unnamed = dict.fromkeys(partition.holders, "a buffer of pipeline_layers()")
         self.names = unnamed | tensor_names_of(model)
-        self.home = {
-            tensor: own[0]
-            for tensor, stages in partition.holders.items()
-            if (own := [stage for stage in stages if stage in layout.workers])
-        }
+        self.home: dict[Tensor, int] = {}
+        for tensor, stages in partition.holders.items():
+            if own := [stage for stage in stages if stage in layout.workers]:
+                self.home[tensor] = own[0]
         # By slot, because a module may replace its buffer with a new tensor.
         self.buffer_homes = [
             (slot, self.home[slot.tensor])
             for slot in buffer_slots([model])
             if slot.tensor in self.home
         ]
-        self.layers = {s: partition.layers[s] for s in layout.workers} if partition.layers else {}
+        self.layers: dict[int, list[nn.Module]] = {}
+        if partition.layers:
+            self.layers = {stage: partition.layers[stage] for stage in layout.workers}
 
     def move_tensors(self) -> list[Tensor]:
         """Returns those that were built on the meta device. They are filled with a marker."""
@@ -57,10 +61,11 @@ class Placement:
         return unloaded
 
     def require_values(self, unloaded: list[Tensor]) -> None:
-        present = set(tensors_of([self.model])) if unloaded else set()
-        for tensor in (tensor for tensor in unloaded if tensor in present and tensor.numel()):
-            is_float = tensor.is_floating_point()
-            if (tensor.isnan() if is_float else as_words(as_flat(tensor), 1) == _MARKER).all():
+        if not unloaded:
+            return
+        present = set(tensors_of([self.model]))
+        for tensor in unloaded:
+            if tensor in present and tensor.numel() and _is_still_marked(tensor):
                 raise InputError(
                     f"'{self.names[tensor]}' was built on the meta device and has no value. Call "
                     "pipe.load_state_dict(path) or initialise it, before the first step. A buffer "
@@ -75,7 +80,8 @@ class Placement:
     def weights(self) -> Iterator[Weight]:
         for number, (name, tensor) in enumerate(self.model.named_parameters()):
             if (stage := self.home.get(tensor)) is not None:
-                group, worker = self.group_of(tensor), self.layout.workers[stage]
+                group = self.group_of(tensor)
+                worker = self.layout.workers[stage]
                 tied = group.size > self._mesh.replicas
                 yield Weight(number, name, tensor, stage, worker, group, tied)
 
@@ -85,6 +91,12 @@ def _marked(tensor: Tensor) -> Tensor:
         return tensor.fill_(torch.nan)  # which survives a cast
     as_words(in_memory_order(tensor), 1).fill_(_MARKER)
     return tensor
+
+
+def _is_still_marked(tensor: Tensor) -> bool:
+    if tensor.is_floating_point():
+        return bool(tensor.isnan().all())
+    return bool((as_words(as_flat(tensor), 1) == _MARKER).all())
 
 
 def _replace(tensor: Tensor, data: Tensor) -> None:

@@ -1,4 +1,9 @@
-"""Trial runs that show how a model executes. They leave no mark on it."""
+"""Trial runs that show how a model executes. They leave no mark on it.
+
+A layer sequence is measured a layer at a time, backward pass included (`measure_layers`). Any other
+model can only be called whole, so it runs without gradients, and its backward pass and what it
+would save are estimated (`profile_model`).
+"""
 
 import copy
 import time
@@ -6,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -37,18 +42,20 @@ def profile_model(
     model: nn.Module, inputs: Any, device: Device, precision: OptLevel, *, timed: bool = False
 ) -> Profile:
     """Run the forward pass on one device, fetching each weight only while it is used."""
-    runs = [
-        _Profiler(model, device).run(inputs, precision) for _ in range(_REPEATS if timed else 1)
-    ]
+    repeats = _REPEATS if timed else 1
+    runs = [_Profiler(model, device).run(inputs, precision) for _ in range(repeats)]
+    by_position = zip(*(run["seconds"] for run in runs), strict=False)
+    profile = runs[0]
     # A backward pass costs about twice the forward pass.
-    runs[0]["seconds"] = [3 * min(t) for t in zip(*(r["seconds"] for r in runs), strict=False)]
-    return runs[0]
+    profile["seconds"] = [3 * min(seconds) for seconds in by_position]
+    return profile
 
 
 class _Profiler:
     def __init__(self, model: nn.Module, device: Device) -> None:
         self.device = device.torch_device
-        self._model, self._backend = model, device
+        self._model = model
+        self._backend = device
         self._names = {id(tensor): name for tensor, name in tensor_names_of(model).items()}
         self._buffers: dict[int, str] = {}
         self._found = Profile(entered={}, used={}, seconds=[0.0], activation_bytes=[0])
@@ -95,7 +102,8 @@ class _Profiler:
 
     def _lap(self, *, count: bool = True) -> None:
         now = _finished_at(self._backend)
-        self._found["seconds"][-1] += (now - self._lap_began) * count
+        if count:
+            self._found["seconds"][-1] += now - self._lap_began
         self._lap_began = now
 
 
@@ -114,12 +122,18 @@ def measure_layers(
             run = partial(call, twin) if index == 0 else twin
             weights = {tensor.untyped_storage().data_ptr() for tensor in tensors_of([twin])}
             trials = [_time_layer(run, value, device, weights) for _ in range(_REPEATS)]
-            measured.append((min(seconds for seconds, _, _ in trials), trials[0][1]))
-            value = trials[0][2]
+            measured.append((min(trial.seconds for trial in trials), trials[0].saved_bytes))
+            value = trials[0].output
     return measured
 
 
-def _time_layer(run: Any, value: Any, device: Device, weights: set[int]) -> tuple[float, int, Any]:
+class _LayerRun(NamedTuple):
+    seconds: float
+    saved_bytes: int
+    output: Any  # cut from the graph
+
+
+def _time_layer(run: Any, value: Any, device: Device, weights: set[int]) -> _LayerRun:
     saved: Counter[int] = Counter()
 
     def note(tensor: Tensor) -> Tensor:
@@ -135,21 +149,23 @@ def _time_layer(run: Any, value: Any, device: Device, weights: set[int]) -> tupl
         torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
     seconds = _finished_at(device) - began
     cut = map_tensors(lambda t: t.detach().requires_grad_(t.requires_grad), output)
-    return seconds, saved.total(), cut
+    return _LayerRun(seconds, saved.total(), cut)
 
 
 def _fetch(weight: Tensor, device: Device) -> Tensor:
     """One that has no value yet is taken for zeros."""
-    return device.upload(
-        torch.zeros_like(weight, device="cpu") if weight.is_meta else weight.detach()
-    )
+    if weight.is_meta:
+        return device.upload(torch.zeros_like(weight, device="cpu"))
+    return device.upload(weight.detach())
 
 
 def _twin(layer: nn.Module, device: Device) -> nn.Module:
     stand_ins: dict[int, Any] = {}
     for tensor in tensors_of([layer]):
-        data, is_parameter = _fetch(tensor, device), isinstance(tensor, nn.Parameter)
-        stand_ins[id(tensor)] = nn.Parameter(data, tensor.requires_grad) if is_parameter else data
+        stand_in = _fetch(tensor, device)
+        if isinstance(tensor, nn.Parameter):
+            stand_in = nn.Parameter(stand_in, tensor.requires_grad)
+        stand_ins[id(tensor)] = stand_in
     return _copy(layer, stand_ins)
 
 
@@ -175,5 +191,6 @@ def _trial(device: Device) -> Iterator[None]:
 
 
 def _finished_at(device: Device) -> float:
+    # The host runs ahead of the device, so without this its clock would time only the launches.
     device.current_stream().synchronize()
     return time.perf_counter()

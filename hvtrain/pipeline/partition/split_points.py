@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from torch import nn
 
 from hvtrain.errors import InputError
-from hvtrain.internals import child_table, hooks_of
+from hvtrain.internals import COMPILED_PREFIX, child_table, hooks_of
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)  # these have no forward pass of their own
 _CONTAINERS = (*_LISTS, nn.Sequential)
@@ -19,11 +19,14 @@ def find_modules(model: nn.Module, split: Sequence[str]) -> list[nn.Module]:
     modules = dict(model.named_modules(remove_duplicate=False))
     del modules[""]
     # Names may leave out what torch.compile adds to them.
-    modules = {name.replace("_orig_mod.", ""): m for name, m in reversed(modules.items())} | modules
+    shorter = {name.replace(COMPILED_PREFIX, ""): m for name, m in reversed(modules.items())}
+    modules = shorter | modules
     for name in split:
         if name not in modules:
             close = get_close_matches(name, modules, n=3, cutoff=0.0)
-            hint = f"The nearest names are {', '.join(map(repr, close))}." if close else ""
+            hint = ""
+            if close:
+                hint = f"The nearest names are {', '.join(map(repr, close))}."
             raise InputError(f"split: the model has no module {name!r}. {hint}")
     return [modules[name] for name in split]
 
@@ -37,7 +40,9 @@ def first_called(module: nn.Module) -> nn.Module:
 def layers_of(model: nn.Module) -> list[tuple[str, nn.Module]] | None:
     """The model as named layers that each take the output of the one before, if it is that."""
     if not hasattr(model, "pipeline_layers"):
-        return list(_unrolled(model, "")) if _is_plain_sequential(model) else None
+        if not _is_plain_sequential(model):
+            return None
+        return list(_unrolled(model, ""))
     layers = list(model.pipeline_layers())  # type: ignore[operator]
     if not layers or not all(isinstance(layer, nn.Module) for layer in layers):
         raise InputError("pipeline_layers() must return a list of torch.nn.Module.")
@@ -45,10 +50,11 @@ def layers_of(model: nn.Module) -> list[tuple[str, nn.Module]] | None:
     if not all(own.issuperset(layer.parameters()) for layer in layers):
         raise InputError("pipeline_layers() must use the model's own parameters, not new ones.")
     names = {module: name for name, module in model.named_modules() if name}
-    return [
-        (next((names[m] for m in layer.modules() if m in names), f"<layer {index}>"), layer)
-        for index, layer in enumerate(layers)
-    ]
+    named = []
+    for index, layer in enumerate(layers):
+        inner_names = (names[module] for module in layer.modules() if module in names)
+        named.append((next(inner_names, f"<layer {index}>"), layer))
+    return named
 
 
 def layer_starting_at(
@@ -91,7 +97,9 @@ def without_cuts_between_branches(
             inside = set(module.modules())
             later.update([unit for unit in units if unit in inside][1:])
     kept = [unit for unit in units if unit not in later]
-    return kept if len(kept) >= stages else units
+    if len(kept) >= stages:
+        return kept
+    return units
 
 
 def _holds_branches(module: nn.Module) -> bool:
@@ -106,7 +114,10 @@ def blocks_within_stages(model: nn.Module, splits: Sequence[nn.Module]) -> list[
     found = []
     for block in _blocks(model):
         is_cut = any(inner in splits for inner in block.modules() if inner is not block)
-        found += blocks_within_stages(block, splits) if is_cut else [block]
+        if is_cut:
+            found += blocks_within_stages(block, splits)
+        else:
+            found.append(block)
     return list(dict.fromkeys(found))
 
 
@@ -144,7 +155,7 @@ def _is_plain_sequential(module: nn.Module) -> bool:
 
 def _unrolled(sequence: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
     for name, layer in child_table(sequence).items():
-        if layer is not None and _is_plain_sequential(layer):
+        if _is_plain_sequential(layer):
             yield from _unrolled(layer, f"{prefix}{name}.")
         elif layer is not None:
             yield prefix + name, layer

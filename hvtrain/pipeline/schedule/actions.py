@@ -60,5 +60,8 @@ def alternate(own: list[int], workers: int, microbatches: int, warm_up: int) -> 
     """After `warm_up` forward passes, one forward and one backward pass in turn."""
     forwards = in_rounds(Kind.FORWARD, own, workers, microbatches)
     backwards = in_rounds(Kind.BACKWARD, own[::-1], workers, microbatches)
-    steady = list(zip(forwards[warm_up:], backwards, strict=False))
-    return forwards[:warm_up] + [a for pair in steady for a in pair] + backwards[len(steady) :]
+    actions = forwards[:warm_up]
+    steady = forwards[warm_up:]
+    for forward, backward in zip(steady, backwards, strict=False):
+        actions += [forward, backward]
+    return actions + backwards[len(steady) :]

@@ -40,29 +40,36 @@ class Instruction(NamedTuple):
     microbatch: int
 
 
+class _Group(NamedTuple):
+    """Instructions that stay together, at the start or the end of a pass."""
+
+    time: float
+    starts_a_pass: bool
+    instructions: list[Instruction]
+
+
 def lower(
     spans: list[Span], stages: int, recomputed: Collection[int], *, reduces: bool
 ) -> list[Instruction]:
     """With `reduces`, a stage's gradients are summed during and after its last backward pass."""
     last = max((span.action.microbatch for span in spans), default=0)
-    timed: list[tuple[float, bool, list[Instruction]]] = []
+    groups = []
     for action, _, start, end in spans:
         closes = action.kind in (Kind.BACKWARD, Kind.WEIGHT_GRADIENT) and action.microbatch == last
-        phase = "forward" if action.kind is Kind.FORWARD else "backward"
-        before, after = [
-            [Instruction(op, phase, stage, action.microbatch) for op, stage in steps]
-            for steps in (
-                _up_to_pass(action, stages, action.stage in recomputed, reduces and closes),
-                _after_pass(action, stages, reduces and closes),
-            )
-        ]
-        timed += [(start, True, before), (end, False, after)]
-    return [step for *_, steps in sorted(timed, key=lambda entry: entry[:2]) for step in steps]
+        before = _up_to_pass(action, stages, action.stage in recomputed, reduces and closes)
+        after = _after_pass(action, stages, reduces and closes)
+        groups.append(_Group(start, True, _instructions(action, before)))
+        groups.append(_Group(end, False, _instructions(action, after)))
+    # At one moment, what ends comes before what starts, so that a send precedes its receive.
+    groups.sort(key=lambda group: (group.time, group.starts_a_pass))
+    return [instruction for group in groups for instruction in group.instructions]
 
 
 def with_whole_forwards(timeline: Timeline) -> list[Span]:
     """Another order for one thread, in which the stages of each forward pass are adjacent."""
-    queues = [deque(s for s in timeline.spans if s.worker == w) for w in range(timeline.workers)]
+    queues: list[deque[Span]] = [deque() for _ in range(timeline.workers)]
+    for span in timeline.spans:
+        queues[span.worker].append(span)
     order: list[Span] = []
     while any(queues):
         for queue in reversed(queues):
@@ -70,6 +77,11 @@ def with_whole_forwards(timeline: Timeline) -> list[Span]:
                 order.append(queue.popleft())
         order += [queue.popleft() for queue in queues if queue]
     return [span._replace(start=time, end=time + 1) for time, span in enumerate(order)]
+
+
+def _instructions(action: Action, steps: Iterator[tuple[Op, int]]) -> list[Instruction]:
+    phase = "forward" if action.kind is Kind.FORWARD else "backward"
+    return [Instruction(op, phase, stage, action.microbatch) for op, stage in steps]
 
 
 def _up_to_pass(
@@ -91,8 +103,10 @@ def _up_to_pass(
 def _after_pass(action: Action, stages: int, reduces: bool) -> Iterator[tuple[Op, int]]:
     kind, stage, _ = action
     if kind is Kind.FORWARD and stage < stages - 1:
-        yield from [(Op.SEND, stage), (Op.EXPECT_ACTIVATIONS, stage + 1)]
+        yield Op.SEND, stage
+        yield Op.EXPECT_ACTIVATIONS, stage + 1
     if kind in (Kind.BACKWARD, Kind.INPUT_GRADIENT) and stage > 0:
-        yield from [(Op.SEND, stage), (Op.EXPECT_GRADIENTS, stage - 1)]
+        yield Op.SEND, stage
+        yield Op.EXPECT_GRADIENTS, stage - 1
     if reduces:
         yield Op.REDUCE, stage

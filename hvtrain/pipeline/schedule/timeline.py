@@ -39,14 +39,17 @@ class Timeline:
     def bubble(self) -> float:
         """The share of the workers' time that is idle."""
         busy = sum(span.end - span.start for span in self.spans)
-        return 1 - busy / (self.workers * self.makespan) if busy else 0.0
+        if not busy:
+            return 0.0
+        return 1 - busy / (self.workers * self.makespan)
 
     def peak_activations(self) -> dict[int, int]:
         """For each stage, the most micro-batches whose activations it holds at once."""
         change = {Kind.FORWARD: 1, Kind.BACKWARD: -1, Kind.WEIGHT_GRADIENT: -1}
         held: Counter[int] = Counter()
         peak: Counter[int] = Counter()
-        for (kind, stage, _), *_ in self.spans:
+        for span in self.spans:
+            kind, stage, _ = span.action
             held[stage] += change.get(kind, 0)
             peak[stage] = max(peak[stage], held[stage])
         return dict(peak)
@@ -78,7 +81,9 @@ def simulate(schedule: list[list[Action]], cost: Cost = unit_cost) -> Timeline:
             spans.append(Span(queues[worker].popleft(), worker, start, ends[action]))
             runnable.extend(blocked.pop(action, ()))
     if blocked:
-        waits = (f"{queues[w][0]} waits for {need}" for need, ws in blocked.items() for w in ws)
+        waits = []
+        for need, waiting in blocked.items():
+            waits += [f"{queues[worker][0]} waits for {need}" for worker in waiting]
         raise ScheduleError(f"deadlock: {'; '.join(waits)}")
     return Timeline(spans, len(schedule))
 

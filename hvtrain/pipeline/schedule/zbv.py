@@ -11,24 +11,40 @@ from hvtrain.pipeline.schedule.actions import Action, Kind, Schedule
 
 def worker_of(stage: int, workers: int) -> int:
     """The V begins and ends on the last worker, where users expect the last stage."""
-    return workers - 1 - stage if stage < workers else stage - workers
+    if stage < workers:
+        return workers - 1 - stage
+    return stage - workers
 
 
 def train(own: list[int], workers: int, microbatches: int) -> list[Action]:
-    down = own[0]
+    down, up = own
+    below = workers - down  # the workers from this one to the turn of the V
     # Planned for a full pipeline, then trimmed: leaving actions out cannot add a deadlock.
-    planned, below = max(microbatches, 2 * workers - 1), workers - down
-    f_down, i_down, w_down, f_up, i_up, w_up = (
-        (Kind(letter), stage) for stage in own for letter in "FIW"
-    )
-    order = [f_down] * (2 * below - 1) + [f_up, f_down] * down + [f_up, i_up, w_up] * below
+    planned = max(microbatches, 2 * workers - 1)
+    f_down = (Kind.FORWARD, down)
+    i_down = (Kind.INPUT_GRADIENT, down)
+    w_down = (Kind.WEIGHT_GRADIENT, down)
+    f_up = (Kind.FORWARD, up)
+    i_up = (Kind.INPUT_GRADIENT, up)
+    w_up = (Kind.WEIGHT_GRADIENT, up)
+
+    # The pipeline fills.
+    order = [f_down] * (2 * below - 1)
+    order += [f_up, f_down] * down
+    order += [f_up, i_up, w_up] * below
+    # It is full.
     order += [f_down, i_down, w_down, f_up, i_up, w_up] * (planned - workers)
-    order += [i_down, i_up] * down + [i_down, w_down] * below + [w_up] * down + [w_down] * down
+    # It drains, and the weight gradients that were put off come last.
+    order += [i_down, i_up] * down
+    order += [i_down, w_down] * below
+    order += [w_up] * down
+    order += [w_down] * down
+
     done: Counter[tuple[Kind, int]] = Counter()
     actions = []
-    for work in order:
-        actions.append(Action(*work, done[work]))
-        done[work] += 1
+    for kind, stage in order:
+        actions.append(Action(kind, stage, done[kind, stage]))
+        done[kind, stage] += 1
     return [action for action in actions if action.microbatch < microbatches]
 
 

@@ -5,7 +5,8 @@ from hvtrain.pipeline.schedule.actions import Action, Kind, Schedule
 
 
 def train(own: list[int], workers: int, microbatches: int) -> list[Action]:
-    [stage], actions = own, []
+    [stage] = own
+    actions = []
     weights = [Action(Kind.WEIGHT_GRADIENT, stage, number) for number in range(microbatches)]
     for action in one_f_one_b.train(own, workers, microbatches):
         if action.kind is Kind.FORWARD:
