@@ -1,30 +1,23 @@
 """The public face of a split model."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from hvtrain.devices.choose import DeviceName
-from hvtrain.errors import InputError, TrainingFault, require_choice, require_count
+from hvtrain.errors import InputError, TrainingFault, require_count
 from hvtrain.faults.checks.changed_transfer import transfer_report
 from hvtrain.job import current_job
 from hvtrain.pipeline.batches import Microbatch
-from hvtrain.pipeline.cutting import Cutting
+from hvtrain.pipeline.options import PipelineOptions, plan_split
 from hvtrain.pipeline.outputs import Outputs
-from hvtrain.pipeline.packed import markers_of
-from hvtrain.pipeline.partition.assign import Partition, PartitionOptions
-from hvtrain.pipeline.partition.layout import lay_out, microbatches_held
-from hvtrain.pipeline.partition.split_points import find_modules
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.pretrained import load_model, refuse_generate, save_model
 from hvtrain.pipeline.proof.prover import Batching, Prover
-from hvtrain.pipeline.schedule import SCHEDULES
-from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.pipeline.weights import Source
 from hvtrain.trace.boundaries import BoundaryProbes
 from hvtrain.trace.readout import Readout
@@ -65,16 +58,29 @@ class Pipeline:
         through_host: Sequence[tuple[int, int]] = (),
         prove: bool = True,
     ) -> None:
-        plan = _Plan(
-            devices, split, microbatches, schedule, recompute, stages, balance, sample, memory_limit
+        options = PipelineOptions(
+            devices=devices,
+            split=split,
+            microbatches=microbatches,
+            schedule=schedule,
+            recompute=recompute,
+            stages=stages,
+            balance=balance,
+            sample=sample,
+            memory_limit=memory_limit,
+            through_host=through_host,
+            prove=prove,
         )
         if not isinstance(prove, bool):
             raise InputError(f"prove={prove!r} must be True or False.")
-        self.split_model, partition, pieces = plan.apply(model)  # for hvtrain's own use
-        self.batching = Batching(pieces, microbatches is not None, prove)  # so is this
-        self.model, self.schedule, self.num_stages = model, schedule, self.split_model.layout.stages
+        plan = plan_split(model, options)
+        self.split_model = plan.split_model  # for hvtrain's own use
+        self.batching = Batching(plan.microbatches, microbatches is not None, prove)  # so is this
+        self.model = model
+        self.schedule = schedule
+        self.num_stages = self.split_model.layout.stages
         staged = _check_edges(through_host, self.num_stages)
-        self.split_model.place(partition)
+        self.split_model.place(plan.partition)
         self.split_model.connect(staged, self.microbatches)
         if self.split_model.mesh.columns > 1:
             refuse_generate(model)
@@ -108,27 +114,27 @@ class Pipeline:
                 "from_pretrained needs a class such as AutoModelForCausalLM, then a name, and no "
                 "device_map: the Pipeline places the model."
             )
-        arguments = inspect.signature(cls).bind(None, **options)
-        arguments.apply_defaults()
-        plan = _Plan(*(arguments.arguments[field] for field in _Plan._fields))
+        wanted = PipelineOptions(**options)  # a misspelt name fails here, before the slow loading
 
         def unneeded(skeleton: nn.Module) -> set[Tensor]:
-            split_model, partition, _ = plan.apply(skeleton)
-            options["split"], own = partition.split, split_model.layout.workers.keys()
-            return {
-                tensor for tensor, stages in partition.holders.items() if own.isdisjoint(stages)
-            }
+            plan = plan_split(skeleton, wanted)
+            options["split"] = plan.partition.split  # the loaded model must be split alike
+            own = plan.split_model.layout.workers.keys()
+            holders = plan.partition.holders
+            return {tensor for tensor, stages in holders.items() if own.isdisjoint(stages)}
 
         def prepared(model: nn.Module) -> nn.Module:
-            result = prepare(model) if prepare else model
-            return (model if result is None else result).train()
+            if prepare and (result := prepare(model)) is not None:
+                return result.train()
+            return model.train()
 
         def loader(**extra: Any) -> nn.Module:
             with current_job().busy():
                 return model_class.from_pretrained(name, **extra | given)
 
-        is_spread = current_job().stages > 1
-        return cls(load_model(loader, prepared, unneeded if is_spread else None), **options)
+        if current_job().stages > 1:
+            return cls(load_model(loader, prepared, unneeded), **options)
+        return cls(load_model(loader, prepared, None), **options)
 
     def save_pretrained(self, path: str | PathLike[str]) -> None:
         """Write the model to the folder `path`, for transformers or peft. Every rank calls this."""
@@ -195,89 +201,40 @@ class Pipeline:
 
     def __call__(self, inputs: Any) -> Any:
         """The output, without gradients. With one rank per stage, None except on the last."""
-        model, prover = self.split_model, self._provers[self.training]
+        model = self.split_model
+        prover = self._provers[self.training]
         if not model.is_settled:
-            parts = prover.cut(inputs, None).parts
-            model.settle(model.profile(parts[0].inputs if parts else inputs))
+            sample = inputs
+            if parts := prover.cut(inputs, None).parts:
+                sample = parts[0].inputs
+            model.settle(model.profile(sample))
         self._calls += 1
         with model.race_checked():
             parts = prover.proved_cut(inputs, None, self._calls).parts
             return self._forward(parts or [Microbatch(inputs, None, 0)])
 
     def _forward(self, parts: list[Microbatch]) -> Any:
-        model, readout = self.split_model, Readout()
-        probes, outputs = BoundaryProbes(readout), Outputs(model.model, parts)
+        model = self.split_model
+        readout = Readout()
+        probes = BoundaryProbes(readout)
+        outputs = Outputs(model.model, parts)
         seed = torch.initial_seed(), self._calls, model.mesh.replica
         with outputs.counting():
             failure = model.run(Pass([parts], outputs.add, model.precision, seed, probes))
         if failure:
             raise failure.error
-        readout.fetch()
+        readout.fetch()  # the one wait for each device, which brings the fingerprints to the host
         if mismatches := probes.mismatches():
             raise TrainingFault(transfer_report(0, model.mesh.rank, mismatches[0]))
-        return outputs.take() if outputs.is_complete else None
+        if not outputs.is_complete:
+            return None
+        return outputs.take()
 
     def __repr__(self) -> str:
         return (
             f"Pipeline({type(self.model).__name__}, devices={list(map(str, self.devices))}, "
             f"split={self.split}, microbatches={self.microbatches}, schedule={self.schedule!r})"
         )
-
-
-class _Plan(NamedTuple):
-    """A Pipeline's arguments that decide its split."""
-
-    devices: Sequence[DeviceName] | None
-    split: Sequence[str] | None
-    microbatches: int | None
-    schedule: str
-    recompute: bool | Sequence[int]
-    stages: int | None
-    balance: str
-    sample: Any
-    memory_limit: float | None
-
-    def apply(self, model: nn.Module) -> tuple[SplitModel, Partition, int]:
-        """It moves nothing. The number is that of the micro-batches."""
-        devices, split, microbatches, schedule, recompute, stages, balance, sample, limit = self
-        _check_arguments(model, split, schedule, balance, sample, limit)
-        mesh = current_job().mesh
-        layout = lay_out(mesh, devices, stages, split, SCHEDULES[schedule], recompute)
-        workers, count = layout.worker_count, layout.stages
-        if microbatches is None:
-            microbatches = 1 if workers == 1 else 2 * workers
-        require_count("microbatches", microbatches)
-        held = microbatches_held(layout.schedule, workers, count, microbatches, layout.recomputed)
-        options = PartitionOptions(count, split, balance, held, limit and limit * workers / count)
-        split_model = SplitModel(model, mesh, layout, options)
-        inputs = None
-        if sample is not None:
-            inputs = Cutting(sample, None, microbatches, markers_of(model)).parts[0].inputs
-        return split_model, split_model.partition(inputs), microbatches
-
-
-def _check_arguments(
-    model: nn.Module,
-    split: Sequence[str] | None,
-    schedule: str,
-    balance: str,
-    sample: Any,
-    memory_limit: float | None,
-) -> None:
-    if not isinstance(model, nn.Module):
-        raise InputError(f"Pipeline needs a torch.nn.Module, not a {type(model).__name__}.")
-    if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
-        raise InputError("The model has lazy modules. Call it once before making the Pipeline.")
-    if split is not None:
-        find_modules(model, split)
-    require_choice("schedule", schedule, SCHEDULES)
-    require_choice("balance", balance, ("parameters", "time"))
-    if balance == "time" and sample is None:
-        raise InputError("balance='time' needs sample=, the inputs of a typical batch.")
-    if memory_limit is not None and not (
-        isinstance(memory_limit, int | float) and memory_limit > 0
-    ):
-        raise InputError(f"memory_limit={memory_limit!r} must be a number of bytes for one device.")
 
 
 def _check_edges(edges: Sequence[tuple[int, int]], stages: int) -> set[tuple[int, int]]:
