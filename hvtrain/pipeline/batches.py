@@ -27,7 +27,9 @@ class Microbatches:
         loss_id: int = 0,
     ) -> None:
         self.pairs = list(pairs)
-        self.weights = None if weights is None else [float(weight) for weight in weights]
+        self.weights: list[float] | None = None
+        if weights is not None:
+            self.weights = [float(weight) for weight in weights]
         self.loss_id = loss_id
         require_count("loss_id", loss_id, minimum=0)
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in self.pairs):
@@ -73,15 +75,18 @@ def as_pair(item: Any) -> tuple[Any, Any]:
         return item, item.get("labels")
     if isinstance(item, tuple | list) and len(item) == 2:
         return item[0], item[1]
+    found = type(item).__name__
+    if isinstance(item, tuple | list):
+        found += f" of {len(item)}"
     raise InputError(
-        f"The loader must yield (inputs, target), a dict or Microbatches, not {type(item).__name__}"
-        + (f" of {len(item)}." if isinstance(item, tuple | list) else ".")
-        + " Use None as the target if the model computes its own loss."
+        f"The loader must yield (inputs, target), a dict or Microbatches, not {found}. "
+        "Use None as the target if the model computes its own loss."
     )
 
 
 def call(function: Any, inputs: Any) -> Any:
     if isinstance(inputs, Mapping):
         return function(**inputs)
-    # A DataLoader turns tuples into lists.
-    return function(*inputs) if type(inputs) in (tuple, list) else function(inputs)
+    if type(inputs) in (tuple, list):  # a DataLoader turns tuples into lists
+        return function(*inputs)
+    return function(inputs)

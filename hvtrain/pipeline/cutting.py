@@ -42,12 +42,15 @@ class Cutting:
         self.is_given = isinstance(inputs, Microbatches)  # whether the caller has cut it
         if self.is_given and target is not None:
             raise InputError("Microbatches holds its own targets; pass no other.")
-        # A mapping such as a BatchEncoding keeps more than its entries.
-        self.inputs: Any = dict(inputs) if isinstance(inputs, Mapping) else inputs
+        if isinstance(inputs, Mapping):
+            inputs = dict(inputs)  # a mapping such as a BatchEncoding keeps more than its entries
+        self.inputs: Any = inputs
         self.target = target
         self._markers = markers or {}
         self._exceptions = dict(exceptions or {})
-        self.examples = 0 if self.is_given else _count_examples(self.inputs, target)
+        self.examples = 0
+        if not self.is_given:
+            self.examples = _count_examples(inputs, target)
         self.spans = _spans(self.examples, min(pieces, self.examples))
 
     @property
@@ -63,28 +66,26 @@ class Cutting:
                 Microbatch(inputs, target, _count_examples(inputs, target), weight)
                 for (inputs, target), weight in zip(self.inputs.pairs, weights, strict=True)
             ]
-        sizes = _leading_sizes(self.target) if self.is_cut else []
-        if sizes and self.examples not in sizes and not self._target_is_cut():
-            raise InputError(
-                f"The inputs hold {self.examples} examples, but the target's first dimension is "
-                f"{sizes[0]}. Put the batch first in both, or cut them with hvtrain.Microbatches."
-            )
+        if self.is_cut:
+            self._require_matching_target()
         return [self.take([span]) for span in self.spans]
 
     @cached_property
     def kind(self) -> str:
         """Equal for batches that differ only in their values and sizes."""
         if self.is_given:
-            inputs, target = self.inputs.pairs[0] if self.inputs.pairs else (None, None)
+            inputs = target = None
+            if self.inputs.pairs:
+                inputs, target = self.inputs.pairs[0]
             return f"loss {self.inputs.loss_id}: {Cutting(inputs, target, 1).kind}"
         notes = set()
         for name, value in self._entries.items():
-            if isinstance(value, Tensor | np.ndarray):
-                note = f"{value.ndim}-d {value.dtype}"
-            else:
-                note = repr(value) if isinstance(value, bool) else type(value).__name__
+            note = _type_note(value)
             if self.is_cut and name in self._guess:
-                note += " in rows" if isinstance(self._guess[name], range) else " packed"
+                if isinstance(self._guess[name], range):
+                    note += " in rows"
+                else:
+                    note += " packed"
             notes.add(f"{_INDEX.sub('[]', name)} {note}")
         return ", ".join(sorted(notes))
 
@@ -111,8 +112,12 @@ class Cutting:
     def bounds(self) -> dict[str, Bounds]:
         """For each entry that is cut, the row at which each example begins, and the end."""
         bounds = dict(self._guess)
-        for name in self._exceptions[self.kind] if self.has_exceptions else ():
-            if bounds.pop(name, None) is None and name in self.in_doubt:
+        if not self.has_exceptions:
+            return bounds
+        for name in self._exceptions[self.kind]:
+            if name in bounds:
+                del bounds[name]
+            elif name in self.in_doubt:
                 bounds[name] = range(self.examples + 1)
         return bounds
 
@@ -133,9 +138,13 @@ class Cutting:
     def uneven_padding(self) -> dict[str, list[float]]:
         """The labels and masks of which some micro-batches leave more blank than others do, each
         with the blank share of every micro-batch. Tensors on a card are not read."""
+        if not self.is_cut:
+            return {}
         found = {}
-        for name, bounds in self.bounds.items() if self.is_cut else ():
-            blanks = _blanks(self._entries[name]) if isinstance(bounds, range) else None
+        for name, bounds in self.bounds.items():
+            if not isinstance(bounds, range):  # it is packed
+                continue
+            blanks = _blanks(self._entries[name])
             if blanks is not None and blanks.any():
                 shares = [float(blanks[start:end].mean()) for start, end in self.spans]
                 if min(shares) < max(shares):
@@ -173,8 +182,24 @@ class Cutting:
                 guess[name] = range(self.examples + 1)
         return guess | packed_bounds(self._entries, self.examples, self._markers)
 
+    def _require_matching_target(self) -> None:
+        sizes = _leading_sizes(self.target)
+        if sizes and self.examples not in sizes and not self._target_is_cut():
+            raise InputError(
+                f"The inputs hold {self.examples} examples, but the target's first dimension is "
+                f"{sizes[0]}. Put the batch first in both, or cut them with hvtrain.Microbatches."
+            )
+
     def _target_is_cut(self) -> bool:
         return any(name.startswith("target") for name in self.bounds)
+
+
+def _type_note(value: Any) -> str:
+    if isinstance(value, Tensor | np.ndarray):
+        return f"{value.ndim}-d {value.dtype}"
+    if isinstance(value, bool):
+        return repr(value)
+    return type(value).__name__
 
 
 def _spans(examples: int, pieces: int) -> list[Span]:
@@ -209,13 +234,18 @@ def _blanks(value: Any) -> np.ndarray | None:
         array = value.numpy(force=True)
     except TypeError:  # bfloat16, or sparse
         return None
-    return (array == 0) | np.isnan(array) if array.dtype.kind in "fc" else array <= 0
+    if array.dtype.kind in "fc":
+        return (array == 0) | np.isnan(array)
+    return array <= 0
 
 
 def _length(value: Any) -> int | None:
     if isinstance(value, Tensor | np.ndarray):
-        return value.shape[0] if value.ndim else None
-    return len(value) if isinstance(value, list | tuple) else None
+        if value.ndim:
+            return value.shape[0]
+    elif isinstance(value, list | tuple):
+        return len(value)
+    return None
 
 
 def _is_list_of_examples(value: Any, examples: int) -> bool:
@@ -241,7 +271,10 @@ def _is_causal_mask(name: str, mask: Any) -> bool:
 
 
 def _leading_sizes(tree: Any) -> list[int]:
-    tensors = [tree] if isinstance(tree, Tensor) else flatten(tree)[0]
+    if isinstance(tree, Tensor):
+        tensors = [tree]
+    else:
+        tensors, _ = flatten(tree)
     return [tensor.shape[0] for tensor in tensors if tensor.dim()]
 
 
@@ -255,7 +288,9 @@ def _count_examples(inputs: Any, target: Any) -> int:
             return tokens[0]
     if shared := [size for size in _leading_sizes(target) if size in sizes]:
         return next((size for size in shared if size != 1), 1)
-    if not sizes or sizes[0] != 1:
-        return sizes[0] if sizes else 1
+    if not sizes:
+        return 1
+    if sizes[0] != 1:
+        return sizes[0]
     counts = Counter(sizes)
     return max(counts, key=lambda size: (counts[size], size))

@@ -16,14 +16,21 @@ _MEAN = 1  # as PyTorch numbers its reductions
 
 def loss_in(output: Any) -> Tensor | None:
     """The output's `loss`, its first item, or the output itself, if that is a single number."""
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+    if isinstance(output, Mapping):
+        loss = output.get("loss")
+    else:
+        loss = getattr(output, "loss", output)
     if isinstance(loss, tuple) and loss:
         loss = loss[0]
-    return loss if isinstance(loss, Tensor) and loss.numel() == 1 else None
+    if isinstance(loss, Tensor) and loss.numel() == 1:
+        return loss
+    return None
 
 
 def labels_of(inputs: Any) -> Any:
-    return inputs.get("labels") if isinstance(inputs, Mapping) else None
+    if not isinstance(inputs, Mapping):
+        return None
+    return inputs.get("labels")
 
 
 def count_labels(model: nn.Module, inputs: Any) -> Tensor | int | None:
@@ -34,9 +41,12 @@ def count_labels(model: nn.Module, inputs: Any) -> Tensor | int | None:
     kinds = {type(module).__name__ for module in model.modules()}
     if any(kind.endswith("ForCTC") for kind in kinds):
         return None
-    shifts = any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in kinds)
-    count = (labels[..., 1 if shifts else 0 :] != _IGNORED).sum()
-    return int(count) if count.is_cpu else count
+    if any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in kinds):
+        labels = labels[..., 1:]  # nothing predicts the first token
+    count = (labels != _IGNORED).sum()
+    if count.is_cpu:
+        return int(count)
+    return count  # reading it would make the host wait for the card
 
 
 class LabelCounts:
@@ -56,10 +66,13 @@ class LabelCounts:
 
     def take(self, inputs: Any, output: Any) -> Tensor | int | None:
         """After each call of the model. None stands for the number of examples."""
-        seen, self._seen = self._seen, []
+        seen = self._seen
+        self._seen = []
         if loss_in(output) is None:
             return None
-        return seen[0] if seen else count_labels(self._model, inputs)
+        if seen:
+            return seen[0]
+        return count_labels(self._model, inputs)
 
     def _note(self, kernel: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         # Not while the compiler traces, which it does with tensors of a class of its own.
@@ -67,6 +80,9 @@ class LabelCounts:
             _, target, weight, reduction, ignored = args[:5]
             if reduction == _MEAN and not target.is_floating_point():
                 counted = target != ignored
-                weights = counted if weight is None else weight[target * counted] * counted
-                self._seen.append(weights.sum())
+                if weight is None:
+                    self._seen.append(counted.sum())
+                else:
+                    # An ignored target becomes 0, a valid index, and then counts for nothing.
+                    self._seen.append((weight[target * counted] * counted).sum())
         return kernel(*args, **kwargs)

@@ -1,7 +1,7 @@
 """A stage of a layer sequence. Its neighbours may be on this rank or on others."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -29,8 +29,10 @@ class LayerStage(Stage):
         layout = placement.layout
         super().__init__(index, layout.workers[index], router, tied)
         self._layers = placement.layers.get(index, [])
-        self._is_last, self._recomputes = index == layout.stages - 1, index in layout.recomputed
-        roots, holders = self._layers or [placement.model], placement.partition.holders
+        self._is_last = index == layout.stages - 1
+        self._recomputes = index in layout.recomputed
+        roots = self._layers or [placement.model]
+        holders = placement.partition.holders
         self._buffers = [slot for slot in buffer_slots(roots) if index in holders[slot.tensor]]
         held = [slot for slot in all_slots(roots) if index in holders[slot.tensor]]
         self._stored = StoredLosses(placement.model, self._layers)
@@ -50,28 +52,38 @@ class LayerStage(Stage):
         self.saved[microbatch].imports.append(Cut(crossing, leaves, label))
 
     def forward(self, microbatch: int) -> None:
-        saved, training = self.saved[microbatch], self.current.training
+        saved = self.saved[microbatch]
+        training = self.current.training
         recomputes = training and self._recomputes
         copies = [self.tied.borrow(slot.tensor, self.index) for slot in self._borrowed]
         with substituted(self._borrowed, copies):
             if recomputes:
                 saved.recompute = self._recomputation(microbatch, saved)
-            with _nothing_saved() if recomputes else nullcontext():
+                with _nothing_saved():
+                    self._compute(microbatch, saved)
+            else:
                 self._compute(microbatch, saved)
         self.tied.write_back(self.index)
-        self.unsent = list(map(self._unshared, saved.exports) if self._buffers else saved.exports)
+        if self._buffers:
+            self.unsent = [self._unshared(cut) for cut in saved.exports]
+        else:
+            self.unsent = list(saved.exports)
         if recomputes:
-            saved.exports, saved.roots = [], []
+            saved.exports = []
+            saved.roots = []
         if not training:
             del self.saved[microbatch]
 
     def _compute(self, microbatch: int, saved: Activations) -> None:
-        precision, layers = self.current.precision, iter(self._layers)
+        precision = self.current.precision
+        layers = iter(self._layers)
         stored: Stored = {}
         if saved.imports:
             [(_, leaves, label)] = saved.imports
-            enter = torch.clone if saved.recompute else editable
-            value = unflatten([enter(leaf) for leaf in leaves], label.structure)
+            if saved.recompute:  # a layer may edit its input, which the second run needs as it was
+                value = unflatten([leaf.clone() for leaf in leaves], label.structure)
+            else:
+                value = unflatten([editable(leaf) for leaf in leaves], label.structure)
             if label.note:
                 value, stored = value
         else:
@@ -88,14 +100,17 @@ class LayerStage(Stage):
             saved.start_from(self.current.loss(microbatch, value, target))
             return
         stored |= self._stored.own(look=microbatch == 0)
-        outputs, structure = flatten((value, stored) if stored else value)
+        if stored:
+            value = (value, stored)
+        outputs, structure = flatten(value)
         if holder := opaque_holder(structure):
             raise InputError(
                 f"Stage {self.index} returned a {holder.__name__} that holds tensors. Between "
                 "stages, use tuples, lists, dicts, dataclasses or types registered with torch's "
                 "pytree."
             )
-        label = Label("output", structure, None, [t.requires_grad for t in outputs], bool(stored))
+        requires_grad = [output.requires_grad for output in outputs]
+        label = Label("output", structure, requires_grad=requires_grad, note=bool(stored))
         crossing = Crossing(self.index, self.index + 1, microbatch, "forward")
         saved.exports = [Cut(crossing, outputs, label)]
 
@@ -114,13 +129,18 @@ class LayerStage(Stage):
     def _unshared(self, cut: Cut) -> Cut:
         """The next micro-batch may update a buffer while this one's copy of it is pending."""
         updated = {_address(slot.tensor) for slot in self._buffers}
-        return cut._replace(
-            tensors=[t.clone() if _address(t) in updated else t for t in cut.tensors]
-        )
+        tensors = []
+        for tensor in cut.tensors:
+            if _address(tensor) in updated:
+                tensor = tensor.clone()
+            tensors.append(tensor)
+        return cut._replace(tensors=tensors)
 
 
 def _address(tensor: Tensor) -> int | None:
-    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else None
+    if tensor.layout is not torch.strided:
+        return None
+    return tensor.untyped_storage().data_ptr()
 
 
 def _nothing_saved() -> Any:

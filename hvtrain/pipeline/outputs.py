@@ -18,7 +18,8 @@ class Outputs:
     """Collects those of one batch's micro-batches, in a pass without gradients."""
 
     def __init__(self, model: nn.Module, parts: Sequence[Microbatch]) -> None:
-        self._parts, self._label_counts = parts, LabelCounts(model)
+        self._parts = parts
+        self._label_counts = LabelCounts(model)
         self._outputs: list[Any] = []
         self._examples: list[int] = []
         self._counts: list[Any] = []
@@ -38,13 +39,16 @@ class Outputs:
 
     def count(self) -> Tensor | int | None:
         """Of the targets that the model's own loss is the mean of, if that is known."""
-        is_known = all(count is not None for count in self._counts)
-        return sum(self._counts) if is_known else None
+        if any(count is None for count in self._counts):
+            return None
+        return sum(self._counts)
 
     def take(self) -> Any:
         """Those that have been added since the last call, joined."""
         joined = concatenate(self._outputs, self._examples, self._counts)
-        self._outputs, self._examples, self._counts = [], [], []
+        self._outputs = []
+        self._examples = []
+        self._counts = []
         return joined
 
 
@@ -56,7 +60,8 @@ def concatenate(outputs: Sequence[Any], examples: list[int], counts: Sequence[An
     if len(outputs) == 1:
         return outputs[0]
     rows, structures = zip(*map(flatten, outputs), strict=True)
-    if not any(rows) and all(type(o) is list for o in outputs) and [*map(len, outputs)] == examples:
+    are_lists = all(type(output) is list for output in outputs)
+    if not any(rows) and are_lists and [len(output) for output in outputs] == examples:
         return [item for output in outputs for item in output]
     if len({repr(plain_values(structure)) for structure in structures}) > 1:
         raise InputError(
@@ -70,12 +75,15 @@ def concatenate(outputs: Sequence[Any], examples: list[int], counts: Sequence[An
             "differ beyond their first dimension, so they cannot be joined. Call the pipeline on "
             "one at a time, or pass microbatches=1."
         )
-    is_counted = bool(counts) and all(count is not None for count in counts)
-    loss = loss_in(outputs[0]) if is_counted else None
-    joined = [
-        _mean_by_counts(parts, counts) if parts[0] is loss else _join(parts, examples)
-        for parts in zip(*rows, strict=True)
-    ]
+    loss = None
+    if counts and all(count is not None for count in counts):
+        loss = loss_in(outputs[0])
+    joined = []
+    for parts in zip(*rows, strict=True):
+        if parts[0] is loss:
+            joined.append(_mean_by_counts(parts, counts))
+        else:
+            joined.append(_join(parts, examples))
     return unflatten(joined, without_objects(structures[0]))
 
 

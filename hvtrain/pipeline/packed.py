@@ -37,12 +37,12 @@ def packed_bounds(
         for name, value in entries.items()
         if name.startswith("inputs") and isinstance(value, Tensor) and value.dim()
     }
-    tokens = tensors.get(_TOKENS) if markers else None
+    tokens = tensors.get(_TOKENS)
     found: dict[str, Bounds] = {}
     for name, tensor in tensors.items():
         if not tensor.is_floating_point() or tensor.dim() < 2:
             continue
-        if tokens is not None and tensor.shape[:2] != tokens.shape:
+        if markers and tokens is not None and tensor.shape[:2] != tokens.shape:
             found |= _by_markers(name, tensors, tokens, markers)
         if name not in found and len(tensor) not in (1, examples):
             found |= _by_counts(name, len(tensor), entries, examples)
@@ -54,10 +54,13 @@ def _by_markers(
     name: str, tensors: dict[str, Tensor], tokens: Tensor, markers: Mapping[str, int]
 ) -> dict[str, Bounds]:
     """The rows are shared out as the placeholders are, and what describes them goes along."""
-    rows, examples = len(tensors[name]), len(tokens)
+    rows = len(tensors[name])
+    examples = len(tokens)
     if rows == examples and tensors[name].dim() == 2:
         return {}
+    # A medium that the entry is named after is tried first.
     for medium in sorted(markers, key=lambda medium: medium not in name):
+        # For each example, how many placeholders the examples before it have.
         before = [0, *accumulate((tokens == markers[medium]).sum(-1).tolist())]
         if not before[-1] or any(rows * count % before[-1] for count in before):
             continue
@@ -65,9 +68,12 @@ def _by_markers(
         found: dict[str, Bounds] = {name: bounds}
         items = bounds  # the images, of which each may have many rows
         for other, grid in tensors.items():
-            starts = [0, *accumulate(_sizes(grid))] if _is_grid(grid) else []
-            if starts and starts[-1] == rows and set(bounds) <= set(starts):
-                found[other] = items = [starts.index(bound) for bound in bounds]
+            if not _is_grid(grid):
+                continue
+            starts = [0, *accumulate(_sizes(grid))]
+            if starts[-1] == rows and set(bounds) <= set(starts):
+                items = [starts.index(bound) for bound in bounds]
+                found[other] = items
         if items[-1] not in (1, examples):
             for other, tensor in tensors.items():
                 if len(tensor) == items[-1]:
@@ -104,4 +110,6 @@ def _is_whole_numbers(tensor: Tensor, dimensions: int) -> bool:
 
 
 def _sizes(tensor: Tensor) -> list[int]:
-    return (tensor.prod(1) if tensor.dim() == 2 else tensor).tolist()
+    if tensor.dim() == 2:  # a grid
+        return tensor.prod(1).tolist()
+    return tensor.tolist()

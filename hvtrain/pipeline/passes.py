@@ -15,6 +15,8 @@ from hvtrain.trace.observer import Observer
 
 @dataclass
 class Pass:
+    """One run of the schedule over these micro-batches: forward, and in training backward too."""
+
     # The schedule runs once for each round. Micro-batches are numbered through all rounds.
     rounds: list[list[Microbatch]]
     # Called on the last stage with (micro-batch number, output, target). In training it returns

@@ -25,8 +25,10 @@ def seed_device(device: Device, *coordinates: int) -> None:
 
 @contextmanager
 def preserved_randomness(devices: Iterable[Device]) -> Iterator[None]:
-    generators = {id(g): g for device in devices for g in device.generators()}.values()
-    states = [(generator, generator.get_state()) for generator in generators]
+    generators = {  # each once, since all devices share the host's
+        id(generator): generator for device in devices for generator in device.generators()
+    }
+    states = [(generator, generator.get_state()) for generator in generators.values()]
     try:
         yield
     finally:
@@ -46,7 +48,7 @@ def set_python_randomness(state: Any) -> None:
 
 @contextmanager
 def drawing_from(state_or_seed: Any) -> Iterator[None]:
-    """For those two, which are put back afterwards."""
+    """Python's and NumPy's global generators start from this, and are put back afterwards."""
     before = python_randomness()
     if isinstance(state_or_seed, int):
         random.seed(state_or_seed)

@@ -2,6 +2,7 @@
 
 import traceback
 from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from hvtrain.comm.progress import Progress
 from hvtrain.errors import InputError, is_shared
 from hvtrain.faults.exceptions import Failure, ends_the_job, is_out_of_memory
-from hvtrain.pipeline.channels.router import Router
+from hvtrain.pipeline.channels.router import Edge, Router
 from hvtrain.pipeline.layers import LayerStage
 from hvtrain.pipeline.partition.placement import Placement
 from hvtrain.pipeline.passes import Pass
@@ -24,9 +25,17 @@ from hvtrain.pipeline.unmodified.replay import replay_stages
 _SENDERS = {Op.EXPECT_ACTIVATIONS: -1, Op.EXPECT_GRADIENTS: 1}  # relative to the receiving stage
 
 
+def _edges_to_expect(program: Iterable[Instruction]) -> Iterator[Edge]:
+    for instruction in program:
+        if instruction.op in _SENDERS:
+            yield instruction.stage + _SENDERS[instruction.op], instruction.stage
+
+
 class Runner:
     def __init__(self, placement: Placement, router: Router, progress: Progress) -> None:
-        self._layout, self._router, self._progress = placement.layout, router, progress
+        self._layout = placement.layout
+        self._router = router
+        self._progress = progress
         self._tied = tied = TiedWeights(placement, router)
         self._whole_forwards = not (placement.layers or self._layout.cuts_forward)
         self._stages: dict[int, Stage]
@@ -40,11 +49,14 @@ class Runner:
 
     def run(self, current: Pass) -> Failure | None:
         """An exception is returned, not raised, once the peers have had all that they wait for."""
-        progress, workers, failure = self._progress, self._layout.distinct_workers(), None
-        program, count = self._program(current), len(current.microbatches)
+        progress = self._progress
+        workers = self._layout.distinct_workers()
+        program = self._program(current)
+        count = len(current.microbatches)
+        failure = None
         self._router.begin(current.observer, current.step, count, training=current.training)
         for worker in workers:
-            worker.enter()
+            worker.enter()  # the caller's stream wrote the weights and the batch
         try:
             if not current.abandoned:
                 self._execute(program, current)
@@ -55,14 +67,17 @@ class Runner:
             failure = Failure(self._explained(error), progress.position)
             if is_out_of_memory(error):
                 traceback.clear_frames(error.__traceback__)  # they hold the activations
-        self._router.end((s + _SENDERS[op], s) for op, _, s, _ in program if op in _SENDERS)
+        # After a failure the program still holds what was not done, and the peers wait for that.
+        self._router.end(_edges_to_expect(program))
+        # Nothing that was received can be trusted before this, and NCCL's allreduce must not
+        # overlap the transfers.
         progress.at("device")
         self._router.wait_for_devices()
         progress.at("allreduce")
         if current.gradients is not None:
-            current.gradients.finish()
+            current.gradients.finish()  # a rank that failed joins too, or its peers would hang
         for worker in workers:
-            worker.leave()
+            worker.leave()  # the caller's stream will read the gradients and outputs
         return failure
 
     def _explained(self, error: Exception) -> Exception:
@@ -78,7 +93,7 @@ class Runner:
 
     def _execute(self, program: deque[Instruction], current: Pass) -> None:
         """An instruction leaves the program once it is done."""
-        stages, progress = self._stages, self._progress
+        stages = self._stages
         with ExitStack() as stack:
             stack.enter_context(preserved_randomness(s.worker.device for s in stages.values()))
             stack.enter_context(torch.set_grad_enabled(current.training))
@@ -89,18 +104,23 @@ class Runner:
                 worker = stages[program[0].stage].worker
                 with worker.active():  # switching streams is slow, so only where it must be
                     while program and stages[program[0].stage].worker is worker:
-                        op, phase, index, microbatch = program[0]
-                        position = progress.at(phase, index, microbatch)
-                        if op in PASSES:
-                            current.stopwatch.start(worker, (phase, index))
-                        getattr(stages[index], op)(microbatch)
-                        if op in PASSES:
-                            current.stopwatch.stop()
-                            progress.position = position  # a whole forward pass has moved it on
-                            progress.issued(worker.stream.record_event())
-                        if op in PASSES or op is Op.SEND:
-                            self._router.poll()
+                        self._perform(program[0], current)
                         program.popleft()
+
+    def _perform(self, instruction: Instruction, current: Pass) -> None:
+        op, phase, index, microbatch = instruction
+        stage = self._stages[index]
+        position = self._progress.at(phase, index, microbatch)
+        if op in PASSES:
+            current.stopwatch.start(stage.worker, (phase, index))
+        getattr(stage, op)(microbatch)
+        if op in PASSES:
+            current.stopwatch.stop()
+            self._progress.position = position  # a whole forward pass has moved it on
+            # The host runs ahead, so this event shows how far the device itself has got.
+            self._progress.issued(stage.worker.stream.record_event())
+        if op in PASSES or op is Op.SEND:
+            self._router.poll()  # so that messages move on while this rank computes
 
     def _program(self, current: Pass) -> deque[Instruction]:
         # NCCL's allreduce must not overlap its transfers, which are on other communicators.
@@ -108,9 +128,10 @@ class Runner:
         program: deque[Instruction] = deque()
         first = 0
         for number, batch in enumerate(current.rounds, start=1):
-            key = first, len(batch), current.training, overlaps and number == len(current.rounds)
+            reduces = overlaps and number == len(current.rounds)
+            key = (first, len(batch), current.training, reduces)
             if key not in self._programs:
-                self._programs[key] = self._lower(*key)
+                self._programs[key] = self._lower(first, len(batch), current.training, reduces)
             program += self._programs[key]
             first += len(batch)
         return program
@@ -121,7 +142,9 @@ class Runner:
             layout.worker_count, layout.stages, count, training=training
         )
         timeline = validate(actions, layout.stages, count)
-        spans = with_whole_forwards(timeline) if self._whole_forwards else timeline.spans
+        spans = timeline.spans
+        if self._whole_forwards:
+            spans = with_whole_forwards(timeline)
         return [
             instruction._replace(microbatch=first + instruction.microbatch)
             for instruction in lower(spans, layout.stages, layout.recomputed, reduces=reduces)

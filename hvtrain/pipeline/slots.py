@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 from hvtrain.internals import tensor_tables
 
+_PARAMETERS = 0  # places in the result of `tensor_tables`
+_BUFFERS = 1
+
 
 class Slot(NamedTuple):
     module: nn.Module
@@ -20,11 +23,11 @@ class Slot(NamedTuple):
 
 
 def buffer_slots(roots: Iterable[nn.Module]) -> list[Slot]:
-    return _slots(roots, 1)
+    return _slots(roots, _BUFFERS)
 
 
 def all_slots(roots: Sequence[nn.Module]) -> list[Slot]:
-    return _slots(roots, 0) + buffer_slots(roots)
+    return _slots(roots, _PARAMETERS) + _slots(roots, _BUFFERS)
 
 
 def tensors_of(roots: Sequence[nn.Module]) -> list[Tensor]:
@@ -42,7 +45,9 @@ def copies_of(slots: Sequence[Slot]) -> list[Tensor]:
 
 
 def substituted(slots: Sequence[Slot], tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
-    return _substituted(slots, tensors) if slots else nullcontext()
+    if not slots:
+        return nullcontext()
+    return _substituted(slots, tensors)
 
 
 @contextmanager
@@ -57,10 +62,9 @@ def _substituted(slots: Sequence[Slot], tensors: Sequence[Tensor]) -> Iterator[N
             slot.table[slot.key] = tensor
 
 
-def _slots(roots: Iterable[nn.Module], table: int) -> list[Slot]:
-    return [
-        Slot(module, tensor_tables(module)[table], key)
-        for module in dict.fromkeys(module for root in roots for module in root.modules())
-        for key, tensor in tensor_tables(module)[table].items()
-        if tensor is not None
-    ]
+def _slots(roots: Iterable[nn.Module], kind: int) -> list[Slot]:
+    slots = []
+    for module in dict.fromkeys(module for root in roots for module in root.modules()):
+        table = tensor_tables(module)[kind]
+        slots += [Slot(module, table, key) for key, tensor in table.items() if tensor is not None]
+    return slots

@@ -82,6 +82,7 @@ def _children_first(roots: list[Node]) -> dict[Node, list[Node]]:
 def _divide_leaves(
     children: dict[Node, list[Node]], roots: list[Node], input_ids: set[int]
 ) -> tuple[list[Tensor], dict[Node, list[Tensor]]]:
+    """The leaves of the first half, and for each node that is put off, those of the second."""
     leaves = {node: node.variable for node in children if hasattr(node, "variable")}
     on_path = {node for node, leaf in leaves.items() if id(leaf) in input_ids}
     for node, below in children.items():
@@ -92,10 +93,16 @@ def _divide_leaves(
     for node in reversed(children):
         claim = node if node in on_path else owner[node]
         for child in children[node]:
-            owner[child] = claim if owner.get(child, claim) is claim else _SHARED
+            if owner.get(child, claim) is claim:
+                owner[child] = claim
+            else:
+                owner[child] = _SHARED
     owned: dict[Any, list[Tensor]] = defaultdict(list)
     for node, leaf in leaves.items():
-        owned[_SHARED if node in on_path else owner[node]].append(leaf)
+        if node in on_path:
+            owned[_SHARED].append(leaf)
+        else:
+            owned[owner[node]].append(leaf)
     later = {
         node: weights
         for node, weights in owned.items()
@@ -103,7 +110,8 @@ def _divide_leaves(
         and not _is_custom(node)
         and any(weight.dim() > 1 for weight in weights)
     }
-    return [leaf for node, group in owned.items() if node not in later for leaf in group], later
+    now = [leaf for node, group in owned.items() if node not in later for leaf in group]
+    return now, later
 
 
 def _is_custom(node: Node) -> bool:

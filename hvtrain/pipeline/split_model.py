@@ -39,45 +39,60 @@ class SplitModel:
     def __init__(
         self, model: nn.Module, mesh: Mesh, layout: Layout, options: PartitionOptions
     ) -> None:
-        self.model, self.mesh, self.layout, self._options = model, mesh, layout, options
+        self.model = model
+        self.mesh = mesh
+        self.layout = layout
+        self._options = options
         self._device = next(iter(layout.workers.values())).device
-        self.precision, self.masters = OptLevel(), MasterWeights()
+        self.precision = OptLevel()
+        self.masters = MasterWeights()
         self.is_settled = True  # on one rank, an unmodified model's split may wait for a batch
         self._unloaded: list[Tensor] = []
 
     def partition(self, sample: Any) -> Partition:
         """It moves nothing. `sample` is the inputs of a typical micro-batch, or None."""
-        model, options, device, world = self.model, self._options, self._device, self.mesh.world
-        measured = None
+        model = self.model
+        options = self._options
+        world = self.mesh.world
+        # Rank 0 measures for all, since ranks with timings of their own would split differently.
         if (layers := as_layers(model, options)) is not None:
+            measured = None
             if sample is not None:
                 modules = [layer for _, layer in layers]
-                measured = world.from_first(lambda: measure_layers(modules, sample, device))
+                measured = world.from_first(lambda: measure_layers(modules, sample, self._device))
             return partition_layers(model, layers, options, measured)
         if sample is not None:
             return partition_model(model, options, world.from_first(lambda: self._timed(sample)))
         self.is_settled = self.layout.cuts_forward
-        if self.is_settled and (guess := guess_profile(model, device, world)):
+        if self.is_settled and (guess := guess_profile(model, self._device, world)):
             with suppress(InputError):  # those inputs may not reach the split
                 return partition_model(model, options, guess)
         return partition_model(model, options, None)
 
     def connect(self, through_host: set[Edge], microbatches: int) -> None:
-        mesh, placement, self._through_host = self.mesh, self.placement, through_host
+        mesh = self.mesh
+        self._through_host = through_host
         if mesh.columns == 1:
             self._router = Router(self.layout.workers, {}, through_host, mesh.progress)
         else:
-            transport = choose_transport(mesh, self._device.torch_device)
-            routes = {"HVTRAIN_TRANSPORT": transport, "through_host": sorted(through_host)}
-            mesh.world.require_agreement(self.description(microbatches) | routes)
-            with set_up_guard(mesh):
-                # Ranks that were in different replicas may have run different numbers of them.
-                mesh.progress.passes = max(mesh.world.gather(mesh.progress.passes))
-                holders = map(placement.group_of, placement.partition.holders)
-                columns = (mesh.holders([column]) for column in range(mesh.columns))
-                mesh.add_groups([*holders, *columns, *map(mesh.row, range(mesh.replicas))])
-                self._router = Connector(mesh, self.layout, through_host).connect(transport)
-        self._runner = Runner(placement, self._router, mesh.progress)
+            self._router = self._connect_ranks(microbatches)
+        self._runner = Runner(self.placement, self._router, mesh.progress)
+
+    def _connect_ranks(self, microbatches: int) -> Router:
+        mesh = self.mesh
+        transport = choose_transport(mesh, self._device.torch_device)
+        routes = {"HVTRAIN_TRANSPORT": transport, "through_host": sorted(self._through_host)}
+        # Ranks that disagreed would make different groups and channels below, and hang.
+        mesh.world.require_agreement(self.description(microbatches) | routes)
+        with set_up_guard(mesh):
+            # Ranks that were in different replicas may have run different numbers of passes.
+            mesh.progress.passes = max(mesh.world.gather(mesh.progress.passes))
+            # Every rank takes part in making each group, even one that it is not in.
+            groups = [self.placement.group_of(t) for t in self.placement.partition.holders]
+            groups += [mesh.holders([column]) for column in range(mesh.columns)]
+            groups += [mesh.row(replica) for replica in range(mesh.replicas)]
+            mesh.add_groups(groups)
+            return Connector(mesh, self.layout, self._through_host).connect(transport)
 
     def profile(self, inputs: Any) -> Profile | None:
         saved = Saved([], inputs, [self._device])  # the model may add to a cache among them
@@ -128,10 +143,12 @@ class SplitModel:
         options = {"split": self.placement.partition.split, "schedule": self.layout.schedule.name}
         if self.mesh.columns > 1:
             options["microbatches"] = str(microbatches)
-        return options | {
-            f"parameter '{name}'": f"{list(p.shape)} {p.dtype}" + " frozen" * (not p.requires_grad)
-            for name, p in self.model.named_parameters()
-        }
+        for name, parameter in self.model.named_parameters():
+            text = f"{list(parameter.shape)} {parameter.dtype}"
+            if not parameter.requires_grad:
+                text += " frozen"
+            options[f"parameter '{name}'"] = text
+        return options
 
     def _timed(self, sample: Any) -> Profile:
         try:

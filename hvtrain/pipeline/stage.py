@@ -44,7 +44,9 @@ class Activations:
     note: Any = None  # for the subclass
 
     def start_from(self, loss: Tensor | None) -> None:
-        self.roots = [(loss, None)] if loss is not None and loss.requires_grad else []
+        self.roots = []
+        if loss is not None and loss.requires_grad:
+            self.roots.append((loss, None))
 
 
 class Stage:
@@ -56,7 +58,10 @@ class Stage:
     current: Pass
 
     def __init__(self, index: int, worker: Worker, router: Router, tied: TiedWeights) -> None:
-        self.index, self.worker, self.router, self.tied = index, worker, router, tied
+        self.index = index
+        self.worker = worker
+        self.router = router
+        self.tied = tied
         self.saved: dict[int, Activations] = defaultdict(Activations)
         self.unsent: list[Cut] = []
 
@@ -81,7 +86,8 @@ class Stage:
 
     def send(self, microbatch: int) -> None:
         while self.unsent:
-            self.router.send(*self.unsent.pop(0))
+            cut = self.unsent.pop(0)
+            self.router.send(cut.crossing, cut.tensors, cut.label)
 
     def recompute(self, microbatch: int) -> None:
         saved = self.saved[microbatch]
@@ -111,7 +117,8 @@ class Stage:
         if saved.roots:
             leaves = [leaf for cut in saved.imports for leaf in cut.tensors if leaf.requires_grad]
             roots, gradients = zip(*saved.roots, strict=True)
-            saved.weight_gradients, saved.roots = backward_inputs(roots, gradients, leaves), []
+            saved.weight_gradients = backward_inputs(roots, gradients, leaves)
+            saved.roots = []
         self.unsent = list(map(_gradients_of, saved.imports))
 
     def weight_gradient(self, microbatch: int) -> None:
@@ -127,15 +134,19 @@ class Stage:
             gradients.reduce(self.index)
 
     def seed(self, microbatch: int) -> None:
-        seed_device(self.worker.device, *self.current.seed, microbatch, self.index)
+        run_seed, step, replica = self.current.seed
+        seed_device(self.worker.device, run_seed, step, replica, microbatch, self.index)
 
     def upload(self, part: str, microbatch: int) -> Any:
         """The micro-batch's "inputs" or "target", copied so that a retry finds them unedited."""
         upload = self.worker.device.upload
         tensors, structure = flatten(getattr(self.current.microbatches[microbatch], part))
-        copies = [
-            upload(t.detach()).requires_grad_() if t.requires_grad else upload(t) for t in tensors
-        ]
+        copies = []
+        for tensor in tensors:
+            if tensor.requires_grad:
+                copies.append(upload(tensor.detach()).requires_grad_())
+            else:
+                copies.append(upload(tensor))
         self.current.observer.entered(microbatch, copies, lambda: tensor_names(structure, part))
         return unflatten(copies, structure)
 

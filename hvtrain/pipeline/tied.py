@@ -25,13 +25,16 @@ class _Loan:
 
 class TiedWeights:
     def __init__(self, placement: Placement, router: Router) -> None:
-        self._placement, self._router, self._workers = placement, router, placement.layout.workers
+        self._placement = placement
+        self._router = router
+        self._workers = placement.layout.workers
         self._loans: dict[int, dict[Tensor, _Loan]] = {}
 
     @contextmanager
     def lending(self, training: bool) -> Iterator[None]:
         """One pass, in which a tensor that nothing edits is copied once to each borrower."""
-        self._training, self._serials = training, count()
+        self._training = training
+        self._serials = count()
         self._loans = {stage: {} for stage in self._workers}
         self._statistics: set[Tensor] | None = None
         try:
@@ -51,7 +54,8 @@ class TiedWeights:
         if loan is None or (stale and not tensor.requires_grad):
             copy = self._move(tensor, tensor, self._placement.home[tensor], stage, "forward")
             copy.requires_grad_(self._training and tensor.requires_grad)
-            loan = self._loans[stage][tensor] = _Loan(copy, version_of(tensor), version_of(copy))
+            loan = _Loan(copy, version_of(tensor), version_of(copy))
+            self._loans[stage][tensor] = loan
         return loan.copy
 
     def lent(self) -> list[Tensor]:
@@ -75,13 +79,15 @@ class TiedWeights:
         """Add each copy's gradient to that of its parameter."""
         for stage, loans in self._loans.items():
             for tensor, loan in loans.items():
-                if loan.copy.grad is not None:
-                    home = self._placement.home[tensor]
-                    with self._workers[stage].active():
-                        dense = loan.copy.grad.to_dense()
-                    gradient = self._move(dense, tensor, stage, home, "backward")
-                    with self._workers[home].active():
-                        torch.autograd.backward(tensor, gradient)  # so that its hooks run
+                if loan.copy.grad is None:
+                    continue
+                home = self._placement.home[tensor]
+                # Each stage's own stream wrote its gradient, so each works on its own side.
+                with self._workers[stage].active():
+                    dense = loan.copy.grad.to_dense()
+                gradient = self._move(dense, tensor, stage, home, "backward")
+                with self._workers[home].active():
+                    torch.autograd.backward(tensor, gradient)  # so that its hooks run
 
     def _is_statistic(self, tensor: Tensor) -> bool:
         """Batch norm updates these without changing their version."""

@@ -3,7 +3,7 @@
 import logging
 import pickle
 import zipfile
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,8 @@ _MAPPED_BYTES = 2**24
 
 class WholeModel:
     def __init__(self, placement: Placement, replica: Group) -> None:
-        self._model, self._replica = placement.model, replica
+        self._model = placement.model
+        self._replica = replica
         self._holders = placement.partition.holders
         self._column_of = placement.layout.column_of
         # By name, because a module may replace a buffer with a new tensor.
@@ -45,19 +46,21 @@ class WholeModel:
 
     def owned(self, column: int) -> dict[str, Tensor]:
         """The tensors that it speaks for. A tied one comes once, under its first name."""
-        tensors = {
-            entry: name
-            for name, entry in reversed(self.entries().items())
-            if isinstance(entry, Tensor)
-        }
-        return {name: t for t, name in reversed(tensors.items()) if self.owner(name) == column}
+        # Backwards, so that of a tied tensor's names the first is the one that stays.
+        names = {}
+        for name, entry in reversed(self.entries().items()):
+            if isinstance(entry, Tensor):
+                names[entry] = name
+        return {name: t for t, name in reversed(names.items()) if self.owner(name) == column}
 
     def collect(self, masters: MasterWeights, widen: Callable[[Tensor], Tensor]) -> dict[str, Any]:
         """Each replica gets its own values, so one without peers needs no communication."""
         state = self.entries()
         # A buffer may have changed its shape, which only its own rank has seen.
         own = {n: t.shape for n, t in state.items() if _is_buffer(t) and not t.is_meta}
-        shapes = self._replica.gather(own) if any(map(_is_buffer, state.values())) else []
+        shapes = []
+        if any(map(_is_buffer, state.values())):
+            shapes = self._replica.gather(own)
         # Nor do the other ranks know which of its weights have masters.
         wider = self._replica.gather(
             [n for n, t in state.items() if isinstance(t, Tensor) and masters.is_wider(t)]
@@ -70,7 +73,9 @@ class WholeModel:
                 continue
             if tensor not in copies:
                 full = widen(masters.value_of(tensor))
-                shape = shapes[self.owner(name)].get(name, full.shape) if shapes else full.shape
+                shape = full.shape
+                if shapes:
+                    shape = shapes[self.owner(name)].get(name, shape)
                 dtype = widen(torch.empty(0, dtype=tensor.dtype, device="meta")).dtype
                 if name in wider[self.owner(name)]:
                     dtype = torch.float32
@@ -79,6 +84,7 @@ class WholeModel:
                     copies[tensor].copy_(full)
                 by_owner[self.owner(name)].append(copies[tensor])
             state[name] = copies[tensor]
+        # A rank has the values of its own stages only, so each sends those to the others.
         for owner, tensors in zip(self._replica.ranks, by_owner, strict=True):
             self._replica.broadcast(tensors, owner)
         return state
@@ -102,7 +108,7 @@ class WholeModel:
         present = {name: entry for name, entry in entries.items() if name in state}
         tensors = {name: entry for name, entry in present.items() if isinstance(entry, Tensor)}
         for name, tensor in tensors.items():
-            shape = state.shape(name) if isinstance(state, Safetensors) else state[name].shape
+            shape = _shape_in(state, name)
             is_elastic = _is_buffer(tensor) and (tensor.numel() <= 1 or name in reshaped)
             if list(shape) != list(tensor.shape) and not is_elastic:
                 raise InputError(
@@ -135,7 +141,8 @@ class Safetensors(Mapping[str, Tensor]):
         tensor = self._file(self._files[name]).get_tensor(name)
         self._mapped += tensor.nbytes
         if self._mapped > _MAPPED_BYTES:  # what has been read stays in memory while a file is open
-            self._open, self._mapped = {}, 0
+            self._open = {}
+            self._mapped = 0
         return tensor
 
     def _file(self, path: Path) -> Any:
@@ -162,7 +169,9 @@ def open_weights(source: Source) -> tuple[Mapping[str, Any], str]:
     if isinstance(source, Mapping):
         return source, "The state dict"
     path = Path(source)
-    shards = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+    shards = [path]
+    if path.is_dir():
+        shards = sorted(path.glob("*.safetensors"))
     if not shards or not shards[0].is_file():
         raise InputError(f"{path} is neither a weights file nor a folder of .safetensors files.")
     if shards[0].suffix == ".safetensors":
@@ -182,18 +191,29 @@ def open_weights(source: Source) -> tuple[Mapping[str, Any], str]:
 def _verified(shards: list[Path], *, whole: bool) -> list[Path]:
     """If they are a checkpoint's, those that its manifest lists, once they have passed it."""
     model = shards[0].absolute().parent
-    checkpoint, has_ours = model.parent, any(model.glob("stage-[0-9]*.safetensors"))
+    checkpoint = model.parent
+    has_ours = any(model.glob("stage-[0-9]*.safetensors"))
     is_checkpoint = (checkpoint / "rank-0.json").exists() or (
         has_ours and (checkpoint / MANIFEST).exists()
     )
     if model.name != "model" or not is_checkpoint:
         return shards
-    files, given = read_manifest(checkpoint)["files"], {f"model/{path.name}" for path in shards}
-    listed = [name for name in files if (name.startswith("model/") if whole else name in given)]
+    files = read_manifest(checkpoint)["files"]
+    given = {f"model/{path.name}" for path in shards}
+    if whole:
+        listed = [name for name in files if name.startswith("model/")]
+    else:
+        listed = [name for name in files if name in given]
     verify_files(checkpoint, ((name, files[name]) for name in listed))
     if whole and (others := sorted(given - files.keys())):
         log.warning("Left out %s, which is no part of %s.", ", ".join(others), checkpoint)
     return [checkpoint / name for name in listed] or shards
+
+
+def _shape_in(state: Mapping[str, Any], name: str) -> Sequence[int]:
+    if isinstance(state, Safetensors):
+        return state.shape(name)  # without reading the tensor
+    return state[name].shape
 
 
 def _is_buffer(entry: Any) -> bool:
@@ -201,5 +221,11 @@ def _is_buffer(entry: Any) -> bool:
 
 
 def some(adjective: str, names: list[str]) -> str:
-    shown = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
-    return f"{len(names)} {adjective}" + f" ({shown})" * bool(names)
+    """Such as "5 missing (a, b, c, ...)"."""
+    text = f"{len(names)} {adjective}"
+    if not names:
+        return text
+    shown = ", ".join(names[:3])
+    if len(names) > 3:
+        shown += ", ..."
+    return f"{text} ({shown})"
