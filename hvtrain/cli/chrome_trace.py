@@ -28,11 +28,19 @@ def chrome_trace(timeline: Timeline, schedule: str, assumption: str) -> dict[str
         events.append({"ph": "M", "name": "thread_name", "pid": 1, "tid": worker + 1, "args": name})
     for (kind, stage, microbatch), worker, start, end in timeline.spans:
         # Whole numbers, because viewers drop slices that overlap by a rounding error.
-        began, ended = (round(time * _MICROSECONDS_PER_UNIT) for time in (start, end))
+        began = round(start * _MICROSECONDS_PER_UNIT)
+        ended = round(end * _MICROSECONDS_PER_UNIT)
         events.append(
-            {"ph": "X", "name": f"{_PASSES[kind]} {microbatch}", "cat": _PASSES[kind]}
-            | {"pid": 1, "tid": worker + 1, "ts": began, "dur": ended - began}
-            | {"args": {"stage": stage, "microbatch": microbatch}}
+            {
+                "ph": "X",
+                "name": f"{_PASSES[kind]} {microbatch}",
+                "cat": _PASSES[kind],
+                "pid": 1,
+                "tid": worker + 1,
+                "ts": began,
+                "dur": ended - began,
+                "args": {"stage": stage, "microbatch": microbatch},
+            }
         )
     about = {TRACE_MARK: TRACE_VERSION, "source": title, "unit": "1 ms is an average forward pass"}
     return {"otherData": about, "displayTimeUnit": "ms", "traceEvents": events}

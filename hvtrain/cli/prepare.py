@@ -43,8 +43,12 @@ def vqa(
             "--annotations goes with exactly one of --top_answers N, for the training split, and "
             "--ans2label TRAINING_DB/ans2label.json, for the others."
         )
-    votes = vqa_format.read_votes(annotations) if annotations else None
-    labels = vqa_format.read_labels(ans2label) if ans2label else {}
+    votes = None
+    if annotations:
+        votes = vqa_format.read_votes(annotations)
+    labels = {}
+    if ans2label:
+        labels = vqa_format.read_labels(ans2label)
     if votes is not None and top_answers:
         labels = vqa_format.commonest_answers(votes, top_answers)
     texts = vqa_format.read_questions(questions, image_name, votes, labels)

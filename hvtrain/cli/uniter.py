@@ -42,7 +42,7 @@ Mount = Annotated[
 
 def train(context: typer.Context, config: Config = None, mount: Mount = None) -> None:
     """Train a UNITER task. Any config key is also a flag, as in --learning_rate 5e-5."""
-    options = _load_options(context, config, mount)
+    options = options_of(context, config, mount)
     from hvtrain.uniter.commands.train import train
 
     train(options)
@@ -56,12 +56,15 @@ def check(
     replicas: Annotated[int, typer.Option(min=1, help="How many replicas will train.")] = 1,
 ) -> None:
     """Check a training config, its databases and its checkpoint, without a GPU."""
-    options = _load_options(context, config, mount)
+    options = options_of(context, config, mount)
     from hvtrain.uniter.commands.check import check
 
     for finding in check(options, replicas, with_data=not no_data):
         print(finding, flush=True)
-    print("The config is valid." if no_data else "The config and its data are ready to train.")
+    if no_data:
+        print("The config is valid.")
+    else:
+        print("The config and its data are ready to train.")
 
 
 def infer(context: typer.Context, mount: Mount = None) -> None:
@@ -107,9 +110,7 @@ def _start(context: typer.Context, extra: str) -> dict[str, Any]:
     return parse_flags(context.args)
 
 
-def _load_options(
-    context: typer.Context, config: Path | None, mount: list[str] | None
-) -> "Options":
+def options_of(context: typer.Context, config: Path | None, mount: list[str] | None) -> "Options":
     flags = _start(context, "uniter")
     if config is None and not flags.keys() - {"task"}:
         raise InputError(

@@ -23,7 +23,10 @@ def doctor(
     """Check this machine, or under horovodrun or torchrun the whole job. Errors exit with 2."""
 
     def publish(result: dict[str, Any], size: int) -> None:
-        say(*([json.dumps(result)] if as_json else describe(result, size)))
+        if as_json:
+            say(json.dumps(result))
+        else:
+            say(*describe(result, size))
         if output is not None:
             write_own_file(output, json.dumps(result, indent=1) + "\n", FINDINGS_MARK, "--output")
 
@@ -43,6 +46,7 @@ def doctor(
         by_rank = {notes.rank: notes.findings}
         if job is not None:
             notes.begin("collecting the ranks' findings")
+            # Rank 0 prints them all, and every rank exits with the same code.
             by_rank = dict(enumerate(job.gather(notes.findings)))
     finally:
         notes.finish()

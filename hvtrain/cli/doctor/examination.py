@@ -26,8 +26,14 @@ def examine(notes: Findings) -> Job | None:
     gpus = _examine_gpus(notes)
     notes.begin("loading Horovod")
     build = probe_horovod()
-    needs = {"is_needed": engine == "horovod", "has_mpi4py": find_spec("mpi4py") is not None}
-    notes.add(*judge_horovod(build, versions["torch"], gpus=len(gpus), **needs))
+    findings = judge_horovod(
+        build,
+        versions["torch"],
+        gpus=len(gpus),
+        is_needed=engine == "horovod",
+        has_mpi4py=find_spec("mpi4py") is not None,
+    )
+    notes.add(*findings)
 
     job = None
     if engine != "horovod" or (build and not build.failure):
@@ -37,10 +43,12 @@ def examine(notes: Findings) -> Job | None:
         _examine_copies(notes, gpus)
     if job is not None and job.size > 1:
         _examine_job(notes, job, versions, gpus)
+    elif job is not None:
+        remedy = "Run `horovodrun -np 2 hvtrain doctor`."
+        notes.add(Finding("allreduce", "skipped", "this is a lone process", remedy))
     else:
-        reason = "this is a lone process" if job else "the job could not be joined"
-        remedy = "Run `horovodrun -np 2 hvtrain doctor`" + ", once the errors are fixed" * (not job)
-        notes.add(Finding("allreduce", "skipped", reason, f"{remedy}."))
+        remedy = "Run `horovodrun -np 2 hvtrain doctor`, once the errors are fixed."
+        notes.add(Finding("allreduce", "skipped", "the job could not be joined", remedy))
     return job
 
 
@@ -55,9 +63,10 @@ def _examine_gpus(notes: Findings) -> list[Gpu]:
 
 def _examine_copies(notes: Findings, gpus: list[Gpu]) -> None:
     devices = [f"cuda:{gpu.number}" for gpu in gpus] or ["cpu"]
+    if len(devices) == 1:
+        devices *= 2  # two stages share it
     with notes.attempt("copies", "opening the devices"):
-        # With one device, two stages share it.
-        for finding in check_copies(devices * 2 if len(devices) == 1 else devices, notes.begin):
+        for finding in check_copies(devices, notes.begin):
             notes.add(finding)
 
 
@@ -65,12 +74,15 @@ def _examine_job(notes: Findings, job: Job, versions: dict[str, str], gpus: list
     notes.begin("comparing the ranks")
     notes.add(*ranks.judge_agreement(job.gather(versions | ranks.settings())))
     share = [gpus[n] for n in share_of_gpus(len(gpus), job.local_rank, job.mesh.backend.local_size)]
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    host = socket.gethostname() + f" (CUDA_VISIBLE_DEVICES={visible})" * bool(visible)
+    host = socket.gethostname()
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        host += f" (CUDA_VISIBLE_DEVICES={visible})"
     placement = list(ranks.judge_placement(job.gather(host), job.gather(share)))
     notes.add(*placement)
     # All ranks have judged the same facts, so all make the same calls.
-    is_on_gpus = placement and all(finding.status != "error" for finding in placement)
-    for device in ["cpu", f"cuda:{share[0].number}"] if is_on_gpus else ["cpu"]:
+    devices = ["cpu"]
+    if placement and all(finding.status != "error" for finding in placement):
+        devices.append(f"cuda:{share[0].number}")
+    for device in devices:
         with notes.attempt("allreduce", f"an allreduce on {device}"):
             notes.add(ranks.check_allreduce(job, device))

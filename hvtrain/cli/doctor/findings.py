@@ -42,7 +42,9 @@ def merge(by_rank: Mapping[int, Iterable[Sequence[Any]]]) -> dict[str, Any]:
 
 def describe(result: Mapping[str, Any], size: int) -> Iterator[str]:
     for finding in result["findings"]:
-        whose = f" ({name_ranks(finding['ranks'])})" * (len(finding["ranks"]) < size)
+        whose = ""
+        if len(finding["ranks"]) < size:
+            whose = f" ({name_ranks(finding['ranks'])})"
         yield f"{finding['status']:<8} {finding['check']}{whose}: {finding['message']}"
         if finding["remedy"]:
             yield f"{'':<8}   What to do: {finding['remedy']}"

@@ -26,10 +26,11 @@ class Gpu(NamedTuple):
 
 
 def query_gpus() -> list[Gpu]:
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not torch.cuda.is_available():
+        return []
     return [
         Gpu(n, torch.cuda.get_device_name(n), torch.cuda.get_device_capability(n), _watchdog(n))
-        for n in range(count)
+        for n in range(torch.cuda.device_count())
     ]
 
 
@@ -43,13 +44,16 @@ def _watchdog(number: int) -> bool | None:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
-    device, limited = ctypes.c_int(), ctypes.c_int()
+    device = ctypes.c_int()
+    limited = ctypes.c_int()
     failed = (
         driver.cuInit(0)
         or driver.cuDeviceGet(ctypes.byref(device), number)
         or driver.cuDeviceGetAttribute(ctypes.byref(limited), _KERNEL_EXEC_TIMEOUT, device)
     )
-    return None if failed else bool(limited.value)
+    if failed:
+        return None
+    return bool(limited.value)
 
 
 def judge_absence(driver_gpus: int, torch_cuda: str | None) -> Finding:

@@ -44,9 +44,10 @@ def probe_horovod() -> Build | None:
     if ended.returncode == 0 and _MARK in ended.stdout:
         names = ended.stdout.rpartition(_MARK)[2].split()
         return Build(torch, tuple(_FEATURES[name] for name in names if name in _FEATURES))
+    if ended.returncode < 0:
+        return Build(torch, (), f"it crashes with signal {-ended.returncode}")
     last_words = ended.stderr.strip().rpartition("\n")[2][:300]
-    crash = f"it crashes with signal {-ended.returncode}" if ended.returncode < 0 else None
-    return Build(torch, (), crash or last_words or f"it exits with code {ended.returncode}")
+    return Build(torch, (), last_words or f"it exits with code {ended.returncode}")
 
 
 def judge_horovod(
@@ -59,7 +60,9 @@ def judge_horovod(
     is_misfit = build.torch not in (None, torch)
     misfit = f"built for torch {build.torch}, but torch is {torch}"
     if build.failure:
-        message = f"does not load: {build.failure}" + f"; it was {misfit}" * is_misfit
+        message = f"does not load: {build.failure}"
+        if is_misfit:
+            message += f"; it was {misfit}"
         yield Finding("horovod", "error", message, _REBUILD)
     elif is_misfit:
         yield Finding("horovod", "error", misfit, _REBUILD)

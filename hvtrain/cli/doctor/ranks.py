@@ -50,12 +50,12 @@ def judge_placement(hosts: Sequence[str], shares: Sequence[Sequence[Any]]) -> It
     if idle := [rank for rank, own in enumerate(gpus) if not own]:
         remedy = "Check the driver and CUDA_VISIBLE_DEVICES there."
         yield Finding("placement", "error", f"no GPU for {name_ranks(idle)}", remedy)
-    firsts = [
-        f"cuda:{own[0].number} of {host}" if own else ""
-        for host, own in zip(hosts, gpus, strict=True)
-    ]
-    for gpu, ranks in _group(firsts).items():
-        if gpu and len(ranks) > 1:
+    users: dict[str, list[int]] = {}  # the ranks whose first GPU it is
+    for rank, (host, own) in enumerate(zip(hosts, gpus, strict=True)):
+        if own:
+            users.setdefault(f"cuda:{own[0].number} of {host}", []).append(rank)
+    for gpu, ranks in users.items():
+        if len(ranks) > 1:
             remedy = "NCCL refuses that. Start at most one rank for each GPU."
             yield Finding("placement", "error", f"{name_ranks(ranks)} share {gpu}", remedy)
     models = _group([", ".join(sorted({gpu.model for gpu in own})) or "none" for own in gpus])

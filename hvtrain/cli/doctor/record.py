@@ -22,7 +22,8 @@ class Findings:
         # From the launcher, because findings are due even if the job never forms.
         self.rank = int(next((os.environ[n] for n in _RANK_VARIABLES if n in os.environ), 0))
         self.size = 1
-        self._timeout, self._give_up = timeout, give_up
+        self._timeout = timeout
+        self._give_up = give_up
         self._timer: threading.Timer | None = None
 
     def add(self, *findings: Finding) -> None:

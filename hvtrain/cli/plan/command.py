@@ -11,10 +11,12 @@ from hvtrain.cli.chrome_trace import TRACE_MARK, chrome_trace
 from hvtrain.cli.outputs import write_own_file
 from hvtrain.cli.plan.picture import draw
 from hvtrain.cli.terminal import say
-from hvtrain.cli.uniter import Config, Mount, _load_options
+from hvtrain.cli.uniter import Config, Mount, options_of
 
 if TYPE_CHECKING:
     from hvtrain.cli.plan.forecast import Forecast
+
+_ALIGNMENTS = ">><>>>>>"  # of the table's columns
 
 
 def plan(
@@ -26,7 +28,7 @@ def plan(
     ] = None,
 ) -> None:
     """Show a config's split, memory per stage, bubble and schedule, without a GPU."""
-    options = _load_options(context, config, mount)
+    options = options_of(context, config, mount)
     from hvtrain.cli.plan.forecast import make_forecast
 
     forecast = make_forecast(options)
@@ -50,17 +52,23 @@ def plan(
 def _table(forecast: "Forecast") -> Iterator[str]:
     rows = [["stage", "device", "begins at", "parameters", "work", "state", "activations", "total"]]
     for number, stage in enumerate(forecast.stages):
-        kept = stage.activation_bytes
-        rows.append(
-            [
-                *(str(number), str(stage.device), stage.first_module),
-                *(f"{stage.parameters:,}", f"{stage.share_of_work:.0%}", _size(stage.state_bytes)),
-                *(["?", "?"] if kept is None else [_size(kept), _size(stage.state_bytes + kept)]),
-            ]
-        )
+        row = [
+            str(number),
+            str(stage.device),
+            stage.first_module,
+            f"{stage.parameters:,}",
+            f"{stage.share_of_work:.0%}",
+            _size(stage.state_bytes),
+        ]
+        if (kept := stage.activation_bytes) is None:
+            row += ["?", "?"]
+        else:
+            row += [_size(kept), _size(stage.state_bytes + kept)]
+        rows.append(row)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        yield "  ".join(map("{:{}{}}".format, row, ">><>>>>>", widths))
+        cells = zip(row, _ALIGNMENTS, widths, strict=True)
+        yield "  ".join(f"{cell:{alignment}{width}}" for cell, alignment, width in cells)
 
 
 def _remarks(forecast: "Forecast") -> Iterator[str]:
@@ -82,9 +90,8 @@ def _remarks(forecast: "Forecast") -> Iterator[str]:
 
 
 def _size(size: int) -> str:
-    unit, name = next(
-        (unit, name)
-        for unit, name in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"))
-        if size >= unit or name == "KiB"
-    )
-    return f"{size / unit:,.1f} {name}"
+    if size >= 2**30:
+        return f"{size / 2**30:,.1f} GiB"
+    if size >= 2**20:
+        return f"{size / 2**20:,.1f} MiB"
+    return f"{size / 2**10:,.1f} KiB"

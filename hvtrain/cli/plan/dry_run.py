@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from hvtrain.errors import InputError
+from hvtrain.internals import FakeTensorMode
 from hvtrain.optim.levels import OptLevel
 from hvtrain.pipeline.batches import call
 from hvtrain.tree import flatten, map_tensors
@@ -30,7 +30,8 @@ class DryRun:
     """Fake tensors are meta tensors that pass for the CPU's, so autocast applies to them."""
 
     def __init__(self, task: Task[Any], level: OptLevel) -> None:
-        self._mode, self._level = FakeTensorMode(), level
+        self._mode = FakeTensorMode()
+        self._level = level
         with self._mode:
             backbone = Backbone(task.sizes, task.options.dropout)
             self.model = UniterModel(backbone, task.head(backbone))
@@ -56,7 +57,10 @@ class DryRun:
                 operations = []
                 for layer in layers:
                     with FlopCounterMode(display=False) as counter:
-                        value = call(layer, value) if layer is stages[0][0] else layer(value)
+                        if layer is stages[0][0]:
+                            value = call(layer, value)
+                        else:
+                            value = layer(value)
                     operations.append(counter.get_total_flops())
                 kept = sum(storage.nbytes() for storage in saved - weights)
                 costs.append(StageCost(operations, arrived, kept))
@@ -67,7 +71,8 @@ class DryRun:
 def largest_microbatches(task: Task[Any]) -> Iterator[tuple[float, Any]]:
     """For each training source, its share of the updates, and the heaviest inputs of an update
     in which every batch is an epoch's heaviest."""
-    rng, shape = np.random.default_rng(task.options.seed), update_shape(task)
+    rng = np.random.default_rng(task.options.seed)
+    shape = update_shape(task)
     for source in task.training_sources():
         keys, lengths = source.examples.epoch(rng)
         batches = source.batching(lengths, rng)
@@ -78,7 +83,8 @@ def largest_microbatches(task: Task[Any]) -> Iterator[tuple[float, Any]]:
         examples = source.load(heaviest)
         if task.selects:
             [examples] = task.select(singly, lambda given: torch.zeros(sum(map(_rows, given)), 1))
-        trained = shape.pack(source.objective, [examples] * (shape.batches if shape.joined else 1))
+        joined = shape.batches if shape.joined else 1
+        trained = shape.pack(source.objective, [examples] * joined)
         yield source.share, max(trained, key=lambda m: len(m.inputs["order"])).inputs
 
 

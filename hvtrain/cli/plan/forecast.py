@@ -61,8 +61,10 @@ class Forecast:
 
 
 def make_forecast(options: Options) -> Forecast:
-    task, level = make_task(options, Shard()), find_level(options.precision)
-    schedule, workers = SCHEDULES[options.pipeline_schedule], options.pipeline_stages
+    task = make_task(options, Shard())
+    level = find_level(options.precision)
+    schedule = SCHEDULES[options.pipeline_schedule]
+    workers = options.pipeline_stages
     count = count_stages(workers, options.pipeline_split, schedule)
     microbatches = update_shape(task).microbatches
     _require_size(microbatches, count)
@@ -80,24 +82,25 @@ def make_forecast(options: Options) -> Forecast:
     shares = _shares(work, starts)
     timeline = _simulate(actions, shares, recomputed)
     peaks = timeline.peak_activations()
-    stages = [
-        Stage(
-            schedule.worker_of(n, workers),
-            layers[start][0],
-            cost.parameters,
-            shares[n],
-            _state_bytes(cost, level),
-            max((_peak_bytes(run[n], peaks[n], n in recomputed) for run in runs), default=None),
+    stages = []
+    for n, (start, cost) in enumerate(zip([0, *starts], partition.costs, strict=True)):
+        kept = [_peak_bytes(run[n], peaks[n], n in recomputed) for run in runs]
+        stage = Stage(
+            device=schedule.worker_of(n, workers),
+            first_module=layers[start][0],
+            parameters=cost.parameters,
+            share_of_work=shares[n],
+            state_bytes=_state_bytes(cost, level),
+            activation_bytes=max(kept, default=None),
         )
-        for n, (start, cost) in enumerate(zip([0, *starts], partition.costs, strict=True))
-    ]
+        stages.append(stage)
+
     by_work = balance([UnitCost(0, 0, seconds=own) for own in work], "time", held)
     bubble = _simulate(actions, _shares(work, by_work), recomputed).bubble
-    alternative = Alternative([layers[start][0] for start in by_work], bubble)
-    is_better = bubble < timeline.bubble - _WORTH_SAYING
-    return Forecast(
-        stages, microbatches, timeline, alternative if is_better else None, without_data
-    )
+    better = None
+    if bubble < timeline.bubble - _WORTH_SAYING:
+        better = Alternative([layers[start][0] for start in by_work], bubble)
+    return Forecast(stages, microbatches, timeline, better, without_data)
 
 
 def _require_size(microbatches: int, stages: int) -> None:
@@ -129,8 +132,9 @@ def _simulate(
     actions: list[list[Action]], shares: Sequence[float], recomputed: Collection[int]
 ) -> Timeline:
     def cost(action: Action) -> float:
-        begins_backward = action.kind in (Kind.BACKWARD, Kind.INPUT_GRADIENT)
-        passes = unit_cost(action) + (begins_backward and action.stage in recomputed)
+        passes = unit_cost(action)
+        if action.kind in (Kind.BACKWARD, Kind.INPUT_GRADIENT) and action.stage in recomputed:
+            passes += 1  # the forward pass again
         return passes * shares[action.stage] * len(shares)
 
     return simulate(actions, cost)

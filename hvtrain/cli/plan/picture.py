@@ -28,10 +28,13 @@ def draw(timeline: Timeline) -> Iterator[str]:
     columns = max(map(len, rows))
     lines = ["".join(row).ljust(columns, _IDLE) for row in rows]
     starts = list(range(0, columns, _WIDTH))
-    is_cut = len(starts) > _MOST_BANDS
-    for start in [0, columns - _WIDTH] if is_cut else starts:
+    separator = ""
+    if len(starts) > _MOST_BANDS:
+        starts = [0, columns - _WIDTH]
+        separator = "(the steady middle is left out)"
+    for start in starts:
         if start:
-            yield "(the steady middle is left out)" if is_cut else ""
+            yield separator
         for worker, line in enumerate(lines):
             yield f"device {worker:<3} {line[start : start + _WIDTH]}"
     used = {span.action.kind for span in timeline.spans}

@@ -10,8 +10,12 @@ from typing import Any
 
 from hvtrain.cli.report.reading import Fault
 
-WIDTH, HEIGHT = 340, 110
-LEFT, RIGHT, TOP, BOTTOM = 58, 330, 10, 90
+WIDTH = 340
+HEIGHT = 110
+LEFT = 58
+RIGHT = 330
+TOP = 10
+BOTTOM = 90
 _MOST_STAGES = 256  # that are charted, each over all the steps
 _STRETCH_FROM = 100  # times the typical size, past which one outlier would flatten all the rest
 
@@ -42,7 +46,8 @@ def chart_history(fault: Fault, event_steps: Iterable[int | None]) -> Charts | N
     if not records:
         return None
     steps = [int(record["step"]) for record in records]
-    first, last = min(steps), max(steps)
+    first = min(steps)
+    last = max(steps)
     events = sorted({s for s in event_steps if s is not None and first <= s <= last})
 
     scales = {int(record["step"]): float(record.get("loss_scale") or 1) for record in records}
@@ -50,7 +55,9 @@ def chart_history(fault: Fault, event_steps: Iterable[int | None]) -> Charts | N
 
     def draw(title: str, values: Iterable[tuple[int, Any]]) -> Chart | None:
         ranges = {step: _range(v) for step, v in values if v is not None and first <= step <= last}
-        return _chart(title, ranges, (first, last), events, overflows) if ranges else None
+        if not ranges:
+            return None
+        return _chart(title, ranges, (first, last), events, overflows)
 
     def chart(title: str, key: str, entries: Sequence[Mapping[str, Any]]) -> Chart | None:
         return draw(title, zip(steps, (entry.get(key) for entry in entries), strict=True))
@@ -68,9 +75,10 @@ def chart_history(fault: Fault, event_steps: Iterable[int | None]) -> Charts | N
     for step, record in zip(steps, records, strict=True):
         if record.get("weights") is not None:
             squares[step] += float(record["weights"]) ** 2
-    run = [
-        chart("Loss", "loss", records),
-        chart("Loss scale", "loss_scale", records) if set(scales.values()) != {1} else None,
+    run = [chart("Loss", "loss", records)]
+    if set(scales.values()) != {1}:
+        run.append(chart("Loss scale", "loss_scale", records))
+    run += [
         chart("Learning rate", "rate", records),
         draw("Norm of the weights", ((step, square**0.5) for step, square in squares.items())),
     ]
@@ -85,7 +93,9 @@ def chart_history(fault: Fault, event_steps: Iterable[int | None]) -> Charts | N
 
 
 def _range(value: Any) -> tuple[float, float]:
-    low, high = value if isinstance(value, list) else (value, value)
+    if not isinstance(value, list):
+        return float(value), float(value)
+    low, high = value
     return float(low), float(high)
 
 
@@ -100,13 +110,15 @@ def _chart(
 
     values = [value for step in ranges if is_finite(step) for value in ranges[step]]
     stretch = _stretch(values)
-    low, high = min(values, default=0.0), max(values, default=0.0)
+    low = min(values, default=0.0)
+    high = max(values, default=0.0)
     if high - low < 1e-5 * max(abs(low), abs(high)):  # only rounding, which is not worth a slope
         high = low
     scale = stretch or float
 
     def y(value: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * _fraction(*map(scale, (value, low, high))), 1)
+        height = _fraction(scale(value), scale(low), scale(high))
+        return round(BOTTOM - (BOTTOM - TOP) * height, 1)
 
     outlines = []
     for finite, group in groupby(sorted(ranges), is_finite):
@@ -118,14 +130,16 @@ def _chart(
     if low < 0 < high and TOP + 12 < y(0) < BOTTOM - 12:
         levels.append(0.0)
     spoilt = [step for step in sorted(ranges) if not is_finite(step)]
+    if stretch:
+        title += " (log-like axis)"
     return Chart(
-        title + " (log-like axis)" * bool(stretch),
-        "".join(outlines),
-        [(x(step), step) for step in spoilt if step not in overflows],
-        [(x(step), step) for step in events],
-        [(x(step), step) for step in spoilt if step in overflows],
-        [(x(step), step) for step in sorted(set(span))],
-        [(y(value), label) for value, label in _labels(sorted(set(levels)))],
+        title=title,
+        outline="".join(outlines),
+        nonfinite=[(x(step), step) for step in spoilt if step not in overflows],
+        events=[(x(step), step) for step in events],
+        overflows=[(x(step), step) for step in spoilt if step in overflows],
+        steps=[(x(step), step) for step in sorted(set(span))],
+        levels=[(y(value), label) for value, label in _labels(sorted(set(levels)))],
     )
 
 
@@ -138,16 +152,22 @@ def _stretch(values: list[float]) -> Callable[[float], float] | None:
 
 
 def _fraction(value: float, low: float, high: float) -> float:
-    return (value / 2 - low / 2) / (high / 2 - low / 2) if high / 2 > low / 2 else 0.5
+    # Halved, because the difference of two huge values could overflow.
+    if high / 2 > low / 2:
+        return (value / 2 - low / 2) / (high / 2 - low / 2)
+    return 0.5
+
+
+def _label(value: float, digits: int) -> str:
+    if 100 <= abs(value) < 1e6 and abs(value) >= 10 ** (digits - 1):
+        return f"{value:.0f}"
+    return f"{value:.{digits}g}"
 
 
 def _labels(values: list[float]) -> list[tuple[float, str]]:
     """With as many digits as it takes to tell them apart."""
     for digits in range(3, 8):
-        whole = (100 <= abs(value) < 1e6 and abs(value) >= 10 ** (digits - 1) for value in values)
-        labels = [
-            f"{v:.0f}" if w else f"{v:.{digits}g}" for v, w in zip(values, whole, strict=True)
-        ]
+        labels = [_label(value, digits) for value in values]
         if len(set(labels)) == len(labels):
             break
     return list(zip(values, labels, strict=True))

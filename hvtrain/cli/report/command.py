@@ -81,8 +81,10 @@ def _timeline(fault: Fault) -> str | None:
     if name is None or name not in SCHEDULES or stages * microbatches > MAX_ACTIONS:
         return None
     schedule = SCHEDULES[name]
+    usual = None
+    if not schedule.takes_any_multiple:
+        usual = stages // schedule.stages_per_worker
     # The first release's reports do not give the workers.
-    usual = None if schedule.takes_any_multiple else stages // schedule.stages_per_worker
     workers = fault.by_rank("context")[0].get("workers", usual)
     if workers not in range(1, stages + 1) or stages % workers or usual not in (None, workers):
         return None

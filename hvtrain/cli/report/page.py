@@ -15,7 +15,8 @@ MAX_DETAILED = 50
 _DRAWN = ("history", "context", "load")
 _SURVIVED = ("out-of-memory", "bad-input", "nonfinite")  # any other that is not fatal is a finding
 _MAX_CHARACTERS = 20_000  # of one piece of evidence
-_MAX_DEPTH, _MAX_ROWS = 5, 200
+_MAX_DEPTH = 5
+_MAX_ROWS = 200
 T = TypeVar("T")
 Rows = list[tuple[str, Any]]
 
@@ -33,7 +34,8 @@ def from_evidence(fault: Fault, read: Callable[[Fault], T], problems: list[str])
         return read(fault)
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError, RecursionError):
         problem = f"{fault.path}: part of the evidence is damaged and left out. Copy it again."
-        problems += [problem] * (problem not in problems)
+        if problem not in problems:
+            problems.append(problem)
         return None
 
 
@@ -95,8 +97,17 @@ def _row(name: object, value: Any, depth: int = _MAX_DEPTH) -> tuple[str, Any]:
 
 def _text(value: Any) -> str:
     if isinstance(value, list):
-        parts = [f"({_text(v)})" if isinstance(v, list) else _text(v).rstrip("\n") for v in value]
-        return ("\n" if any("\n" in str(item) for item in value) else ", ").join(parts)
+        parts = []
+        for item in value:
+            if isinstance(item, list):
+                parts.append(f"({_text(item)})")
+            else:
+                parts.append(_text(item).rstrip("\n"))
+        if any("\n" in str(item) for item in value):
+            return "\n".join(parts)
+        return ", ".join(parts)
     if value is None or isinstance(value, bool):
         return {None: "unknown", True: "yes", False: "no"}[value]
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return str(value)

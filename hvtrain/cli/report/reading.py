@@ -51,7 +51,9 @@ class Fault:
 
 def read_faults(folder: Path) -> tuple[list[Fault], list[str]]:
     """The faults, the newest run's verdict first, and why any file was unreadable."""
-    faults, problems, earlier = [], [], newest_run(folder).earlier_reports
+    faults = []
+    problems = []
+    earlier = newest_run(folder).earlier_reports
     for path in _report_files(folder):
         try:
             faults.append(replace(_read_fault(path), is_old=path.name in earlier))
@@ -101,5 +103,7 @@ def _remedy(path: Path) -> str:
 
 
 def _recency(fault: Fault) -> tuple[bool, int, int]:
-    repeat = _REPEAT.search(fault.path.stem)
-    return not fault.is_old, fault.step or 0, int(repeat[1]) if repeat else 1
+    number = 1  # among the reports of one step and kind
+    if repeat := _REPEAT.search(fault.path.stem):
+        number = int(repeat[1])
+    return not fault.is_old, fault.step or 0, number

@@ -26,7 +26,11 @@ class Spread:
 
     def state(self, phase: str, stage: int, microbatch: int | None) -> str:
         place = Place(phase, stage, microbatch)
-        return "origin" if place == self.origin else "reached" if place in self.reached else "clear"
+        if place == self.origin:
+            return "origin"
+        if place in self.reached:
+            return "reached"
+        return "clear"
 
     def sightings(self, phase: str, stage: int, microbatch: int) -> str:
         return "; ".join(self.reached.get(Place(phase, stage, microbatch), []))
@@ -36,21 +40,19 @@ def step_shape(fault: Fault) -> tuple[str | None, int, int] | None:
     """The schedule, stages and micro-batches of the step, if the report has them."""
     if not (contexts := fault.by_rank("context")):
         return None
-    stages, microbatches = (
-        max(int(c[key]) for c in contexts) for key in ("stages", "microbatches")
-    )
-    return (
-        (contexts[0].get("schedule"), stages, microbatches)
-        if min(stages, microbatches) > 0
-        else None
-    )
+    stages = max(int(context["stages"]) for context in contexts)
+    microbatches = max(int(context["microbatches"]) for context in contexts)
+    if min(stages, microbatches) <= 0:
+        return None
+    return contexts[0].get("schedule"), stages, microbatches
 
 
 def find_spread(fault: Fault) -> Spread | None:
-    shape = step_shape(fault)
-    if shape is None or shape[1] * shape[2] > MAX_CELLS:
+    if (shape := step_shape(fault)) is None:
         return None
     _, stages, microbatches = shape
+    if stages * microbatches > MAX_CELLS:
+        return None
     reached: dict[Place, list[str]] = {}
     is_scaled = any(
         float(steps[-1].get("loss_scale") or 1) > 1 for steps in fault.by_rank("history")
@@ -65,13 +67,17 @@ def find_spread(fault: Fault) -> Spread | None:
     origin = None
     if phase is not None and phase in PASSES and fault.stage is not None:
         origin = Place(phase, fault.stage, fault.microbatch)
-    return Spread(stages, microbatches, origin, reached) if origin or reached else None
+    if not origin and not reached:
+        return None
+    return Spread(stages, microbatches, origin, reached)
 
 
 def _sightings(context: dict[str, Any], last_stage: int) -> Iterator[tuple[Place, str]]:
     for transfer in context.get("nonfinite_transfers", []):
-        phase, microbatch = transfer["phase"], transfer["microbatch"]
-        low, high = float(transfer["min"]), float(transfer["max"])
+        phase = transfer["phase"]
+        microbatch = transfer["microbatch"]
+        low = float(transfer["min"])
+        high = float(transfer["max"])
         is_mask = phase == "forward" and high < math.inf
         if microbatch is not None and not is_mask:
             what = f"{transfer['tensor']}, in [{low:.4g}, {high:.4g}]"
