@@ -1,6 +1,5 @@
 """UNITER on hvtrain. docs/uniter.md describes the commands and the database writers."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -15,4 +14,6 @@ def __getattr__(name: str) -> Any:
     """Imports on first use, so that the command line starts without the `uniter` extra."""
     if name not in __all__:
         raise AttributeError(f"module 'hvtrain.uniter' has no attribute {name!r}")
-    return getattr(import_module("hvtrain.uniter.data.writers"), name)
+    from hvtrain.uniter.data import writers
+
+    return getattr(writers, name)

@@ -47,23 +47,27 @@ def read_settings(path: Path) -> dict[str, Any]:
     settings = read_json(path, max_bytes=MAX_SETTINGS_BYTES)
     level: list[Any] = [settings]
     for _ in range(MAX_SETTINGS_DEPTH):
-        level = [
-            child
-            for value in level
-            if isinstance(value, dict | list)
-            for child in (value.values() if isinstance(value, dict) else value)
-        ]
+        level = [child for value in level for child in _children(value)]
     if level:
         raise InputError(f"{path} is nested past the limit of {MAX_SETTINGS_DEPTH} levels.")
     return settings
+
+
+def _children(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list):
+        return value
+    return ()
 
 
 def read_text(path: Path, max_bytes: int) -> str:
     try:
         size = path.stat().st_size
         with path.open("rb") as file:
-            # A pipe reports no size, so the read is bounded too.
-            data = b"" if size > max_bytes else file.read(max(size, MAX_SETTINGS_BYTES) + 1)
+            data = b""
+            if size <= max_bytes:  # a pipe reports no size, so the read is bounded too
+                data = file.read(max(size, MAX_SETTINGS_BYTES) + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except MemoryError:
@@ -108,7 +112,8 @@ def refuse_misnamed(
 
 @lru_cache(1024)  # every line of a file asks the same
 def _stands_for(name: str, key: str, other_names: str, typos: bool) -> bool:
-    name, key = squash(name), squash(key)
+    name = squash(name)
+    key = squash(key)
     if name == key or (other_names and re.fullmatch(other_names, name)):
         return True
     # A short key is one letter away from too many words.
@@ -148,4 +153,6 @@ def write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
 
 def as_text(cell: Any) -> Any:
     """Keep a spreadsheet from running a user's text as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
+    if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS):
+        return f"'{cell}"
+    return cell

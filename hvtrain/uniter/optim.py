@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from hvtrain.amp.fused import fused_class
 from hvtrain.devices.choose import device_of
+from hvtrain.internals import fused_adamw_
 from hvtrain.uniter.config.options import Options
 
 _EXEMPT_FROM_DECAY = ("bias", "LayerNorm.weight")
@@ -55,7 +56,7 @@ class AdamW(Optimizer):
         beta1, beta2 = group["betas"]
         kept = 1 - group["lr"] * group["weight_decay"]
         steps = parameters[0].new_full((), step, dtype=torch.float32)
-        torch._fused_adamw_(
+        fused_adamw_(
             parameters,
             [torch.zeros_like(p) if p.grad is None else p.grad.contiguous() for p in parameters],
             [self.state[p]["exp_avg"] for p in parameters],
@@ -123,9 +124,15 @@ def build_optimizer(
 
 def learning_rate(update: int, options: Options) -> float:
     """The rate of update number `update`, counted from 1: a linear rise, then a linear fall."""
-    warmup, total = options.warmup_steps, options.num_train_steps
-    share = update / warmup if update < warmup else (total - update) / max(total - warmup, 1)
-    return options.learning_rate * share if share > 0 else _RATE_FLOOR
+    warmup = options.warmup_steps
+    total = options.num_train_steps
+    if update < warmup:
+        share = update / warmup
+    else:
+        share = (total - update) / max(total - warmup, 1)
+    if share > 0:
+        return options.learning_rate * share
+    return _RATE_FLOOR
 
 
 def build_scheduler(optimizer: Optimizer, options: Options) -> LambdaLR:

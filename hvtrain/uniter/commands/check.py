@@ -50,8 +50,10 @@ def _absent_databases(options: Options) -> list[str]:
     """All of them at once, because on a new machine most are wrong together."""
     locations = dict.fromkeys(_database_paths(options.as_json()))
     absent = [location for location in locations if not Path(location).is_dir()]
+    if not absent:
+        return []
     remedy = "Correct the paths, or map container paths to local ones, as in --mount /txt=DIR."
-    return [f"These databases are missing: {', '.join(absent)}. {remedy}"] if absent else []
+    return [f"These databases are missing: {', '.join(absent)}. {remedy}"]
 
 
 def _database_paths(value: Any, key: str = "") -> Iterator[str]:
@@ -68,7 +70,9 @@ def _database_paths(value: Any, key: str = "") -> Iterator[str]:
 def _check_data(first: Task[Any]) -> Iterator[str]:
     replicas = first.databases.shard.replicas
     for replica in range(replicas):
-        task = make_task(first.options, Shard(replica, replicas)) if replica else first
+        task = first
+        if replica > 0:
+            task = make_task(first.options, Shard(replica, replicas))
         data = open_data(task)
         # Training leaves this out, since it pages in the whole of each text database.
         for corpus in task.databases.corpora.values():

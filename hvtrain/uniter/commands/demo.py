@@ -53,21 +53,24 @@ _TRAINING = {
 
 def demo(folder: Path, flags: Mapping[str, Any]) -> None:
     folder = folder.absolute()
-    data, config = folder / "data", folder / "config.json"
+    data = folder / "data"
+    config = folder / "config.json"
     refuse_unknown_flags(flags, VqaOptions.known_keys(), "hvtrain demo")
     asked = VqaOptions.parse(_TRAINING | dict(flags), "the demo", flags)
     job = join_job(asked)
     # Each host needs the files, and hosts may or may not share a file system: take turns.
-    for rank in (rank for rank, local in enumerate(job.gather(job.local_rank)) if local == 0):
+    local_ranks = job.gather(job.local_rank)
+    first_of_each_host = [rank for rank, local in enumerate(local_ranks) if local == 0]
+    for rank in first_of_each_host:
         with job.mesh.world.together():
             if job.rank == rank and not (config.is_file() and (folder / _MARKER).is_file()):
                 _prepare(folder)
-    with job.mesh.world.together():
+    with job.mesh.world.together():  # so that a refusal on one rank ends them all
         options = load_options(config, flags)
     train(options)
 
     run = RunFolder(Path(options.output_dir))
-    record = job.gather(run.record())[0]
+    record = job.gather(run.record())[0]  # rank 0's, since only its host need have the file
     if not record["finished"]:
         return
     runtime = {

@@ -20,9 +20,10 @@ logger = logging.getLogger(__name__)
 
 def infer(inference: Inference) -> list[dict[str, float]]:
     """Write the result files. On rank 0, return each database's scalars, where it has labels."""
-    options, tmp_file = inference.options, inference.request.tmp_file
+    options = inference.options
+    tmp_file = inference.request.tmp_file
     job = join_job(options)
-    with job.mesh.world.together():
+    with job.mesh.world.together():  # so that a refusal on one rank ends them all
         task = make_task(options, Shard(job.replica, job.replicas))
         sources = task.inference_sources(inference)
         try_evaluation(task, sources)
@@ -41,17 +42,18 @@ def infer(inference: Inference) -> list[dict[str, float]]:
         trace=options.trace,
         timeout=runner.chosen_timeout(options),
     )
-    found, means = [], []
+    found = []
+    means = []
     with closing(make_assembler(task, sources)) as assembler:
         for source in sources:
             outcome = runner.evaluate(job, trainer, options, assembler, source)
-            with job.mesh.world.together():
+            with job.mesh.world.together():  # only rank 0 writes, but all must stop if it fails
                 if job.rank == 0:
                     path = task.write_inference(outcome, inference)
                     found.append(task.scalars(outcome))
                     means.append(outcome.means)
                     logger.info("wrote %s; %s", path, task.headline(outcome, found[-1]))
-    with job.mesh.world.together():
+    with job.mesh.world.together():  # likewise
         if tmp_file and job.rank == 0:
             _append(Path(tmp_file), score_line([mean["acc"] for mean in means], inference))
     return found

@@ -20,7 +20,8 @@ _BAR_WIDTH = 20
 _SMOOTHING = 0.99
 _SPEED_EVERY = 100
 # Seconds between printed bars: a tenth of the time so far, within these bounds.
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 2, 60
+_SHORTEST_PAUSE = 2
+_LONGEST_PAUSE = 60
 
 
 class Monitor:
@@ -78,8 +79,10 @@ def monitoring(job: "hvtrain.Job", log_dir: Path, steps: int) -> Iterator[Monito
         return
     with ExitStack() as stack:
         stack.enter_context(logging_to(log_dir / "log.txt"))
+        live = None
         # Launchers prefix each line, which garbles a bar that redraws itself: print whole lines.
-        redraws = job.engine == "local" and sys.stdout.isatty()
-        monitor = Monitor(log_dir, steps, stack.enter_context(Live()) if redraws else None)
+        if job.engine == "local" and sys.stdout.isatty():
+            live = stack.enter_context(Live())
+        monitor = Monitor(log_dir, steps, live)
         stack.callback(monitor.close)
         yield monitor

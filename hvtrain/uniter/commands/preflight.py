@@ -32,6 +32,7 @@ class RunData:
 
 def device_memory(job: "hvtrain.Job") -> float:
     """The least that any rank has. The total, since what is free would differ after a resume."""
+    # The cut depends on it, and a replica's stages must all cut alike.
     ranks_a_host = 1 + max(job.gather(job.local_rank))
     if torch.cuda.is_available():
         return min(job.gather(torch.cuda.get_device_properties().total_memory))
@@ -39,31 +40,43 @@ def device_memory(job: "hvtrain.Job") -> float:
 
 
 def update_shape(task: Task[Any], memory: float = math.inf) -> UpdateShape:
-    options, sizes, stages = task.options, task.sizes, task.options.pipeline_stages
+    options = task.options
+    sizes = task.sizes
+    stages = task.options.pipeline_stages
     batches, weight = task.accumulation
     if options.keep_effective_batch:
         # The replicas that became stages were averaged over, where accumulation steps are summed.
-        batches, weight = batches * stages, weight / stages
-    wanted = options.pipeline_microbatches or (stages > 1) * stages * _MICROBATCHES_PER_STAGE or 1
+        batches *= stages
+        weight /= stages
+    if options.pipeline_microbatches:
+        wanted = options.pipeline_microbatches
+    elif stages > 1:
+        wanted = stages * _MICROBATCHES_PER_STAGE
+    else:
+        wanted = 1
     if not options.join_batches:
-        pieces = 2 if task.selects else -(-wanted // batches)  # a batch of two anchors, or any
-        return UpdateShape(batches, weight, False, Cut(pieces))
+        pieces = 2 if task.selects else math.ceil(wanted / batches)  # of two anchors, or of any
+        return UpdateShape(batches, weight, joined=False, cut=Cut(pieces))
     # A GPU that proves too small raises an error, and the cut gets finer. A host kills the process.
     kept = sizes.num_hidden_layers * (12 * sizes.hidden_size + 2 * sizes.intermediate_size)
-    room = _SHARE_FOR_ACTIVATIONS * memory / (kept * (4 if options.precision == "O0" else 2))
-    return UpdateShape(batches, weight, True, Cut(wanted, room))
+    value_bytes = 4 if options.precision == "O0" else 2
+    room = _SHARE_FOR_ACTIVATIONS * memory / (kept * value_bytes)
+    return UpdateShape(batches, weight, joined=True, cut=Cut(wanted, room))
 
 
 def describe_update(task: Task[Any], replicas: int) -> list[str]:
-    options, shape = task.options, update_shape(task)
+    options = task.options
+    shape = update_shape(task)
     size = options.train_batch_size * shape.batches // task.accumulation[0] * replicas
-    size *= 1 if task.selects else options.gradient_accumulation_steps
-    lines = [
+    if not task.selects:
+        size *= options.gradient_accumulation_steps
+    line = (
         f"effective batch: {size:,} {task.batch_unit} an update, from {replicas} replica(s) of "
         f"{options.pipeline_stages} stage(s), each running {shape.microbatches} micro-batch(es)"
-        + " if memory allows"
-        * (shape.microbatches < shape.batches)
-    ]
+    )
+    if shape.microbatches < shape.batches:
+        line += " if memory allows"
+    lines = [line]
     if options.pipeline_stages > 1 and not options.keep_effective_batch:
         lines.append(
             f"the same GPUs without stages would give {size * options.pipeline_stages:,}; "
@@ -74,11 +87,14 @@ def describe_update(task: Task[Any], replicas: int) -> list[str]:
 
 def open_data(task: Task[Any], memory: float = math.inf) -> RunData:
     sources = task.training_sources()
-    validation, final = task.validation_sources(), task.final_sources()
+    validation = task.validation_sources()
+    final = task.final_sources()
     assembler = make_assembler(task, [*sources, *validation, *final])
-    replica, shape = task.databases.shard.replica, update_shape(task, memory)
+    replica = task.databases.shard.replica
+    shape = update_shape(task, memory)
     loader = UpdateLoader(assembler, len(sources), task.options.seed, replica, shape)
-    epoch_batches, sizes = [], []
+    epoch_batches = []
+    sizes = []
     for number, source in enumerate(sources):
         draws = loader.epoch(number, 0)
         _try(task, source, draws)
@@ -101,16 +117,17 @@ def try_evaluation(task: Task[Any], sources: Sequence[Source]) -> None:
 
 
 def _try(task: Task[Any], source: Source, draws: Sequence[Draw]) -> None:
-    for draw in draws[:1]:
-        source.assemble([draw], task.sizes, Cut(len(draw.keys)))
+    if draws:
+        source.assemble([draws[0]], task.sizes, Cut(len(draws[0].keys)))
 
 
 def describe_data(task: Task[Any], data: RunData) -> list[str]:
-    lines = [
-        f"{corpus.texts.folder}: {corpus.size:,} examples"
-        + f", after dropping {corpus.dropped:,} for max_txt_len" * bool(corpus.dropped)
-        for corpus in task.databases.corpora.values()
-    ]
+    lines = []
+    for corpus in task.databases.corpora.values():
+        line = f"{corpus.texts.folder}: {corpus.size:,} examples"
+        if corpus.dropped:
+            line += f", after dropping {corpus.dropped:,} for max_txt_len"
+        lines.append(line)
     for source, batches in zip(data.loader.sources, data.epoch_batches, strict=True):
         lines.append(f"an epoch of {source.name or 'training'} has {batches:,} batches a replica")
     examples = data.batch_examples * data.loader.shape.batches * task.databases.shard.replicas

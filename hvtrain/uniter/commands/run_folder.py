@@ -18,7 +18,9 @@ _MAY_CHANGE = {*Runtime.known_keys(), "output_dir", "model_config", "rank"}
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.log, self.ckpt, self.results = path / "log", path / "ckpt", path / "results"
+        self.log = path / "log"
+        self.ckpt = path / "ckpt"
+        self.results = path / "results"
 
     def require_usable(self, task: Task[Any]) -> None:
         """It must be new, empty, or this same run's."""
@@ -29,7 +31,9 @@ class RunFolder:
         if is_new:
             return
         settings = self.log / "hps.json"
-        earlier = read_settings(settings) if settings.is_file() else {}
+        earlier = {}
+        if settings.is_file():
+            earlier = read_settings(settings)
         if earlier.get("hvtrain_format") != FORMAT_VERSION:
             raise InputError(
                 f"output_dir {self.path} is not empty, and is not a run that this version of "
@@ -62,7 +66,9 @@ class RunFolder:
         """log/run.json: the layout of the job, each validation's scalars, and `finished`."""
         path = self.log / "run.json"
         blank = {"version": FORMAT_VERSION, "finished": False, "validations": {}}
-        return blank | (read_json(path) if path.is_file() else {})
+        if not path.is_file():
+            return blank
+        return blank | read_json(path)
 
     def add_validation(self, step: int, scalars: Mapping[str, float]) -> None:
         validations = self.record()["validations"]
@@ -91,4 +97,6 @@ def _comparable(value: Any) -> Any:
         return {key: _comparable(child) for key, child in value.items()}
     if isinstance(value, list):
         return [_comparable(child) for child in value]
-    return os.path.realpath(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return os.path.realpath(value)
+    return value

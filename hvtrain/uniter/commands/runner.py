@@ -18,7 +18,8 @@ from hvtrain.uniter.data.source import Source, Target
 from hvtrain.uniter.model.network import UniterModel
 from hvtrain.uniter.tasks.base import Outcome
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 def keep_freed_memory() -> None:
@@ -51,7 +52,9 @@ def score(job: "hvtrain.Job", pipe: "hvtrain.Pipeline", microbatches: list[Micro
     # A stage that has done its part would otherwise wait for the output for ever.
     if (job.stages > 1 and any(job.gather(failure is not None))) or failure:
         raise failure or PeerAbortedError()
-    return job.share(None if output is None else output.float().cpu())
+    if output is not None:
+        output = output.float().cpu()
+    return job.share(output)  # only the last stage has it, and all must choose the same examples
 
 
 def evaluate(
@@ -77,11 +80,14 @@ def evaluate(
             problems.append(error)  # the other replicas will be waiting for this one's totals
 
     sums = dict(trainer.evaluate(groups(), measure))
-    with job.mesh.world.together():
+    with job.mesh.world.together():  # one replica's bad record ends every rank
         if problems:
             raise problems[0]
-    examples, count = sums.pop("examples", 0), sums.pop("count", 0)
-    means = {name: total / count for name, total in sums.items()} if count else {}
+    examples = sums.pop("examples", 0)
+    count = sums.pop("count", 0)
+    means = {}
+    if count:
+        means = {name: total / count for name, total in sums.items()}
     return Outcome(source, int(examples), means, collect(job, predictions))
 
 
@@ -89,7 +95,8 @@ def _groups(
     options: Options, assembler: Assembler, source: Source
 ) -> Iterator["hvtrain.Microbatches"]:
     """Whole batches serve as micro-batches, enough at a time to keep the stages busy."""
-    group, number = 2 * options.pipeline_stages, assembler.sources.index(source)
+    group = 2 * options.pipeline_stages
+    number = assembler.sources.index(source)
     # One seed for every validation, so that scores differ only by the model.
     orders = [Order(number, [draw]) for draw in source.epoch([options.seed])]
     ready = assembler.stream(orders, ahead=2 * group)
@@ -99,5 +106,6 @@ def _groups(
 
 def chosen_timeout(options: Runtime) -> float | None:
     """A run's settings are written out with their defaults, so the default counts as no choice."""
-    is_default = options.timeout == Runtime.model_fields["timeout"].default
-    return None if is_default else options.timeout
+    if options.timeout == Runtime.model_fields["timeout"].default:
+        return None
+    return options.timeout

@@ -38,12 +38,13 @@ logger = logging.getLogger(__name__)
 def train(options: Options) -> None:
     job = join_job(options)
     folder = RunFolder(Path(options.output_dir))
+    # Each `together` makes a refusal on one rank end all, so none waits in a later collective.
     with job.mesh.world.together():
         task = make_task(options, Shard(job.replica, job.replicas))
         if job.rank == 0:
             folder.require_usable(task)
         is_finished = job.rank == 0 and folder.record()["finished"]
-    if any(job.gather(is_finished)):
+    if any(job.gather(is_finished)):  # only rank 0 has looked
         logger.info("the run in %s has already finished; nothing to do", folder.path)
         return
     memory = device_memory(job)
@@ -73,6 +74,9 @@ def build_trainer(
     def loss(output: Any, target: Target) -> Tensor:
         return loader.sources[target["source"]].objective.loss(output, target)
 
+    save_every = None
+    if output_dir:
+        save_every = options.save_every or options.valid_steps
     optimizer = build_optimizer(pipe.named_parameters(), options, task.head_multiplier)
     return hvtrain.Trainer(
         pipe,
@@ -82,7 +86,7 @@ def build_trainer(
         grad_norm=None if options.grad_norm == -1 else options.grad_norm,
         scheduler=build_scheduler(optimizer, options),
         seed=options.seed,
-        save_every=(options.save_every or options.valid_steps) if output_dir else None,
+        save_every=save_every,
         trace=options.trace,
         on_fault=options.on_fault,
         output_dir=output_dir,
@@ -102,8 +106,12 @@ class _Run:
         folder: RunFolder,
         monitor: Monitor | None,
     ) -> None:
-        self._job, self._task, self._data, self._pipe = job, task, data, pipe
-        self._folder, self._monitor = folder, monitor
+        self._job = job
+        self._task = task
+        self._data = data
+        self._pipe = pipe
+        self._folder = folder
+        self._monitor = monitor
         self._last_step: int = task.options.num_train_steps
         self._trainer = build_trainer(pipe, task, data.loader, folder.path)
         self._validated_step = 0
@@ -121,7 +129,9 @@ class _Run:
         logger.info("finished; the weights are in %s", self._folder.ckpt)
 
     def _after_step(self, result: "hvtrain.StepResult") -> None:
-        step, loader, options = result.step, self._data.loader, self._task.options
+        step = result.step
+        loader = self._data.loader
+        options = self._task.options
         if self._monitor:
             source = loader.sources[loader.source_of(step - 1)].name
             # The original reports the loss of one accumulation step, not their sum.
@@ -141,16 +151,20 @@ class _Run:
     def _validate_and_save(self, step: int) -> None:
         self._validated_step = step
         scalars = self._evaluate(self._data.validation, step)
-        weights = self._pipe.state_dict()
+        weights = self._pipe.state_dict()  # every rank, since each sends its own stages
         with self._job.mesh.world.together():
-            for label in self._labels(step, scalars) if self._monitor else []:
-                name = f"{self._task.checkpoint_prefix}_{label}.pt"
-                write_weights(self._folder.ckpt / name, weights)
+            if self._monitor:
+                for label in self._labels(step, scalars):
+                    name = f"{self._task.checkpoint_prefix}_{label}.pt"
+                    write_weights(self._folder.ckpt / name, weights)
 
     def _labels(self, step: int, scalars: dict[str, float]) -> list[object]:
-        labels: list[object] = [step]
-        if self._task.validates_by_epoch:
-            labels = [self._period(step)] if self._period(step) > self._period(step - 1) else []
+        labels: list[object] = []
+        if not self._task.validates_by_epoch:
+            labels.append(step)
+        else:
+            if self._period(step) > self._period(step - 1):
+                labels.append(self._period(step))
             if scalars["valid/acc"] > self._folder.best_before(step, "valid/acc"):
                 labels.append("best")
         if step == self._last_step and self._task.saves_final_copy:
@@ -159,7 +173,8 @@ class _Run:
 
     def _evaluate(self, sources: Sequence[Source], step: int) -> dict[str, float]:
         scalars: dict[str, float] = {}
-        options, assembler = self._task.options, self._data.loader.assembler
+        options = self._task.options
+        assembler = self._data.loader.assembler
         for source in sources:
             logger.info("validating %s at step %d", source.name or source.examples, step)
             started = time.monotonic()

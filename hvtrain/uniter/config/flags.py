@@ -16,7 +16,8 @@ def parse_flags(words: Sequence[str]) -> dict[str, Any]:
     for word in words:
         if word.startswith("--"):
             key, has_value, value = word[2:].partition("=")
-            values = given[key.replace("-", "_")] = [value] if has_value else []
+            values = [value] if has_value else []
+            given[key.replace("-", "_")] = values  # the words that follow are added to it
         elif values is None:
             raise InputError(f"{word!r} follows no flag. Write it as --KEY {word}.")
         else:
@@ -31,7 +32,9 @@ def _value_of(key: str, words: list[str]) -> Any:
         raise InputError(f"--{key} takes one value, not {words}. Quote a value that has spaces.")
     if not words:
         return True
-    return None if words[0] == "null" else words[0]
+    if words[0] == "null":
+        return None
+    return words[0]
 
 
 def parse_mounts(mounts: Sequence[str]) -> Mounts:

@@ -106,9 +106,8 @@ def _read_region_keys(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
             f"--train_config {path} lacks {', '.join(missing)}. Give a run's log/hps.json."
         )
     values = {key: trained[key] for key in _REGION_KEYS}
-    Options.parse(
-        values | {"task": "itm"}, path
-    )  # here, so that a bad value is blamed on this file
+    # Checked here, so that a bad value is blamed on this file.
+    Options.parse(values | {"task": "itm"}, path)
     for key in sorted(values.keys() & flags.keys()):
         logger.warning("--%s is not used: --train_config sets it to %s", key, values[key])
     return values

@@ -33,7 +33,9 @@ def load_options(
     path: Path | None, flags: Mapping[str, Any] | None = None, mounts: Mounts | None = None
 ) -> Options:
     flags = flags or {}
-    in_file = read_settings(path) if path else {}
+    in_file = {}
+    if path:
+        in_file = read_settings(path)
     values = {**in_file, **flags}
     task = infer_task(values)
     schema = OPTIONS_OF_TASK[task]
@@ -70,10 +72,12 @@ def _joins_image_folders(datasets: Any) -> bool:
 
 
 def refuse_unknown_flags(flags: Collection[str], known: Collection[str], user: str) -> None:
-    for key in sorted(set(flags) - set(known)):
+    if unknown := set(flags) - set(known):
+        key = min(unknown)
         _refuse_adversarial(key, f"--{key}")
-        meant = nearest_key(key, known, cutoff=0.7)
-        remedy = f"Did you mean --{meant}?" if meant else "docs/uniter.md lists the flags."
+        remedy = "docs/uniter.md lists the flags."
+        if meant := nearest_key(key, known, cutoff=0.7):
+            remedy = f"Did you mean --{meant}?"
         raise InputError(f"--{key} is not a flag of {user}. {remedy}")
 
 

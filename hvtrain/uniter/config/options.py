@@ -114,7 +114,9 @@ class Options(Runtime):
 
     @property
     def precision(self) -> str:
-        return self.opt_level or ("O2" if self.fp16 else "O0")
+        if self.opt_level:
+            return self.opt_level
+        return "O2" if self.fp16 else "O0"
 
 
 class ManyDatabases(Options):

@@ -26,7 +26,9 @@ def remap(location: str, mounts: Mounts) -> str:
     for prefix in sorted(mounts, key=len, reverse=True):
         if path.is_relative_to(prefix):
             return str(Path(mounts[prefix]).expanduser() / path.relative_to(prefix))
-    return str(Path(location).expanduser()) if location.startswith("~/") else location
+    if location.startswith("~/"):
+        return str(Path(location).expanduser())
+    return location
 
 
 def _locate(value: str, info: ValidationInfo) -> str:
@@ -92,7 +94,9 @@ def require_apex(key: str, name: str) -> None:
 
 def nearest_key(key: str, known: Collection[str], cutoff: float = 0.8) -> str | None:
     close = get_close_matches(key.strip().lower().replace("-", "_"), list(known), 1, cutoff)
-    return close[0] if close else None
+    if not close:
+        return None
+    return close[0]
 
 
 def _describe(problem: Mapping[str, Any], origin: object, flags: Collection[str]) -> str:

@@ -41,8 +41,9 @@ class Example(NamedTuple):
         own = f"example {self.id!r} of {self.database}"
         if images:
             return f"{own}, in {' and '.join(images)}"
-        is_bad = isinstance(self.label, np.ndarray) and not np.isfinite(self.label).all()
-        return f"{own}, in its label" if is_bad else None
+        if isinstance(self.label, np.ndarray) and not np.isfinite(self.label).all():
+            return f"{own}, in its label"
+        return None
 
 
 class Microbatch(NamedTuple):
@@ -103,14 +104,16 @@ def row_layout(lengths: Sequence[int] | np.ndarray) -> dict[str, np.ndarray]:
 
 def share_out(lengths: np.ndarray) -> dict[str, np.ndarray]:
     """Rows of unlike lengths, put several to a bin as long as the longest, to spare padding."""
-    width, starts = int(lengths.max()), np.empty_like(lengths)
+    width = int(lengths.max())
+    starts = np.empty_like(lengths)
     filled = np.zeros_like(lengths)
     for row in np.argsort(-lengths, kind="stable"):
         first = np.argmax(filled + lengths[row] <= width)
         starts[row] = first * width + filled[first]
         filled[first] += lengths[row]
     rows = np.full((np.count_nonzero(filled), width), -1, np.int32)
-    rows.flat[slots := _ranges(starts, lengths)] = np.repeat(np.arange(len(lengths)), lengths)
+    slots = _ranges(starts, lengths)
+    rows.flat[slots] = np.repeat(np.arange(len(lengths)), lengths)
     return {"bin_rows": rows, "bin_slots": slots}  # the row at each place; each position's place
 
 

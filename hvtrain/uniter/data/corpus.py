@@ -34,7 +34,8 @@ class Corpus:
         self.image_dbs = image_dbs
         self._images_of = images_of
         kept = [i for i, length in lengths.items() if max_length == -1 or length <= max_length]
-        self.size, self.dropped = len(kept), len(lengths) - len(kept)
+        self.size = len(kept)
+        self.dropped = len(lengths) - len(kept)
         if even_shards and kept:
             kept += [kept[i % len(kept)] for i in range(-len(kept) % shard.replicas)]
         self.ids = kept[shard.replica :: shard.replicas]
@@ -47,7 +48,8 @@ class Corpus:
 
     def image_keys(self, text_id: str) -> Sequence[str]:
         keys = self._images_of.get(text_id)
-        keys = [keys] if isinstance(keys, str) else keys
+        if isinstance(keys, str):
+            keys = [keys]
         if not isinstance(keys, list) or len(keys) != len(self.image_dbs):
             raise InputError(
                 f"{self.texts.folder / 'txt2img.json'} gives {keys!r:.80} for {text_id!r}, but "
@@ -102,9 +104,11 @@ class Databases:
         return self._texts[folder]
 
     def images(self, location: str, ground_truth: bool = False) -> ImageDb:
-        key = (Path(location), self.rule.for_ground_truth() if ground_truth else self.rule)
+        folder = Path(location)
+        rule = self.rule.for_ground_truth() if ground_truth else self.rule
+        key = (folder, rule)
         if key not in self._images:
-            self._images[key] = ImageDb(*key)
+            self._images[key] = ImageDb(folder, rule)
         return self._images[key]
 
     def corpus(

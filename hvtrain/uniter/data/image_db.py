@@ -44,9 +44,13 @@ class RegionRule:
     def subfolder(self, has_counts: bool = True) -> str:
         if self.is_fixed:
             name = f"feat_numbb{self.num_bb}"
+        elif has_counts:
+            name = f"feat_{self._thresholds}"
         else:
-            name = f"feat_{self._thresholds}" if has_counts else "all"
-        return name + "_compressed" * self.compressed_db
+            name = "all"
+        if self.compressed_db:
+            name += "_compressed"
+        return name
 
     def count(self, confidences: np.ndarray) -> int:
         confident = int((confidences > self.conf_th).sum())
@@ -88,7 +92,9 @@ class ImageDb:
         subfolder = folder / rule.subfolder(self._has_counts)
         if not subfolder.is_dir():
             present = ", ".join(sorted(path.name for path in folder.iterdir())[:12]) or "nothing"
-            wanted = rule.subfolder() + f" with {rule.counts_file}" * (not rule.is_fixed)
+            wanted = rule.subfolder()
+            if not rule.is_fixed:
+                wanted += f" with {rule.counts_file}"
             raise InputError(
                 f"{folder} has no {wanted}; it holds: {present}. Set conf_th, max_bb, min_bb, "
                 "num_bb and compressed_db to match."
@@ -100,8 +106,10 @@ class ImageDb:
                 raise InputError(f"{folder / rule.counts_file} must map images to counts above 0.")
 
     def missing(self, keys: Sequence[str]) -> list[str]:
-        uncounted = {key for key in keys if key not in self._counts} if self._has_counts else set()
-        return sorted(uncounted.union(self._store.missing(keys)))
+        missing = set(self._store.missing(keys))
+        if self._has_counts:
+            missing.update(key for key in keys if key not in self._counts)
+        return sorted(missing)
 
     def count(self, key: str) -> int:
         """How many leading regions are used, at most."""
@@ -112,7 +120,9 @@ class ImageDb:
         return self._counts[key]
 
     def regions(self, key: str, with_labels: bool = False) -> Regions:
-        names = ["features", "norm_bb"] + ["soft_labels"] * with_labels
+        names = ["features", "norm_bb"]
+        if with_labels:
+            names.append("soft_labels")
         count = self.count(key)
         features, corners, *labels = (array[:count] for array in self._arrays(key, names))
         if features.ndim != 2 or corners.shape != (len(features), 6) or not len(features):
@@ -127,7 +137,9 @@ class ImageDb:
     def _arrays(self, key: str, names: list[str]) -> list[np.ndarray]:
         value = self._store.read(key)
         try:
-            return (_from_npz if self._rule.compressed_db else _from_msgpack)(value, names)
+            if self._rule.compressed_db:
+                return _from_npz(value, names)
+            return _from_msgpack(value, names)
         except KeyError as error:
             raise InputError(
                 f"Image {key!r} in {self.folder} lacks an array that this task reads: {error}."

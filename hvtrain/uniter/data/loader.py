@@ -28,10 +28,14 @@ class UpdateShape(NamedTuple):
     @property
     def microbatches(self) -> int:
         """Unless memory calls for more."""
-        return self.cut.pieces * (1 if self.joined else self.batches)
+        if self.joined:
+            return self.cut.pieces
+        return self.cut.pieces * self.batches
 
     def groups(self, batches: Sequence[T]) -> list[Sequence[T]]:
-        return [batches] if self.joined else [[batch] for batch in batches]
+        if self.joined:
+            return [batches]
+        return [[batch] for batch in batches]
 
     def pack(self, objective: Objective, batches: Batches) -> list[Microbatch]:
         packed = (objective.pack(group, self.cut) for group in self.groups(batches))
@@ -48,11 +52,13 @@ class UpdateLoader:
     def __init__(
         self, assembler: Assembler, sources: int, seed: int, replica: int, shape: UpdateShape
     ) -> None:
-        self.assembler, self.shape = assembler, shape
+        self.assembler = assembler
+        self.shape = shape
         self.sources: Sequence[Source] = assembler.sources[:sources]
         # For a task that trains on a choice among candidates, which come an example a micro-batch.
         self.select: Callable[[list[Microbatch]], Batches] | None = None
-        self._seed, self._replica = seed, replica
+        self._seed = seed
+        self._replica = replica
         self._updates = 0
         self._draws = random.Random(seed)  # the same on every replica, so they train one source
         self._drawn: list[int] = []
@@ -86,7 +92,9 @@ class UpdateLoader:
 
     def __iter__(self) -> Iterator["Update"]:
         updates, ahead = tee(self._orders(self._updates))
-        most = self.shape.batches if self.select or not self.shape.joined else 1
+        most = 1  # the orders of one update
+        if self.select or not self.shape.joined:
+            most = self.shape.batches
         ready = self.assembler.stream((order for orders in ahead for order in orders), most)
         for orders in updates:
             microbatches = [part for parts in islice(ready, len(orders)) for part in parts]
@@ -101,16 +109,21 @@ class UpdateLoader:
             return Update(self, source, self.select(microbatches).copy)
         draws = [draw for order in orders for draw in order.draws]
         examples = partial(_load, self.sources[source], draws)
-        return Update(self, source, examples, microbatches if cut == self.shape.cut else None)
+        if cut != self.shape.cut:  # they were assembled before the cut became finer
+            return Update(self, source, examples)
+        return Update(self, source, examples, microbatches)
 
     def _orders(self, first_update: int) -> Iterator[list[Order]]:
         streams = [self._endless(source) for source in range(len(self.sources))]
         for update in count():
-            source, shape = self.source_of(update), self.shape
+            source = self.source_of(update)
+            shape = self.shape
             draws = list(islice(streams[source], shape.batches))
-            if update >= first_update and self.select:
+            if update < first_update:  # drawn all the same, so that the streams get to their places
+                continue
+            if self.select:
                 yield [Order(source, [draw], Cut(len(draw.keys))) for draw in draws]
-            elif update >= first_update:
+            else:
                 yield [Order(source, group, shape.cut) for group in shape.groups(draws)]
 
     def _endless(self, source: int) -> Iterator[Draw]:
@@ -134,8 +147,12 @@ class Update(Recuttable):
             del microbatch.target["ids"]  # every walk over the target would visit each
             microbatch.target["source"] = source
         super().__init__(microbatches, [shape.weight] * len(microbatches), source)
-        self._loader, self._examples, self._cut = loader, examples, shape.cut
-        self.max_shrink = MAX_SHRINK * (shape.batches if shape.joined else 1)
+        self._loader = loader
+        self._examples = examples
+        self._cut = shape.cut
+        self.max_shrink = MAX_SHRINK
+        if shape.joined:
+            self.max_shrink *= shape.batches
 
     def finer(self, shrink: int) -> Microbatches:
         # From now on the workers cut so, which spares this process doing it again.

@@ -31,7 +31,8 @@ class Assembler:
     ) -> None:
         self.sources = sources
         self._assemble = partial(_assemble, sources, sizes)
-        self._count, self._pin = workers, pin and torch.cuda.is_available()
+        self._count = workers
+        self._pin = pin and torch.cuda.is_available()
         self._workers: Workers | None = None
 
     def assemble(self, order: Order) -> list[Microbatch]:
@@ -56,9 +57,11 @@ def as_tensors(microbatch: Microbatch) -> Microbatch:
     def convert(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: convert(child) for key, child in value.items()}
-        return torch.as_tensor(value) if isinstance(value, np.ndarray) else value
+        if isinstance(value, np.ndarray):
+            return torch.as_tensor(value)
+        return value
 
-    return Microbatch(*map(convert, microbatch))
+    return Microbatch(convert(microbatch.inputs), convert(microbatch.target))
 
 
 def _assemble(sources: Sequence[Source], sizes: Architecture, order: Order) -> list[Microbatch]:

@@ -41,7 +41,9 @@ class TokenBuckets:
                     f"{GROUP_SIZE * lengths.max()}."
                 )
             cut = _cut(longest_first, GROUP_SIZE * (self.budget // needed))
-            batches += cut[:-1] if self.drop_last else cut
+            if self.drop_last:
+                cut.pop()
+            batches += cut
         return [batches[number] for number in rng.permutation(len(batches))]
 
 
@@ -52,7 +54,9 @@ class FixedSize:
     drop_last: bool = False
 
     def __call__(self, lengths: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
-        order = rng.permutation(len(lengths)) if self.shuffle else np.arange(len(lengths))
+        order = np.arange(len(lengths))
+        if self.shuffle:
+            order = rng.permutation(len(lengths))
         if self.drop_last:
             order = order[: len(order) - len(order) % self.size]
         return _cut(order, self.size)
@@ -74,7 +78,7 @@ class Cut(NamedTuple):
         numbers = np.arange(pieces + 1)
         starts = np.searchsorted(ends - np.divide(sizes, 2), numbers * ends[-1] / pieces)
         spare = np.maximum.accumulate(np.clip(starts - numbers, 0, len(sizes) - pieces))
-        return [slice(*bounds) for bounds in pairwise((numbers + spare).tolist())]
+        return [slice(start, end) for start, end in pairwise((numbers + spare).tolist())]
 
 
 WHOLE = Cut()

@@ -35,7 +35,9 @@ class Objective(ABC):
         weights = []
         for batch in batches:
             units = [self.units(example) for example in batch]
-            weight = 1 if self.loss_is_a_sum else 1 / max(sum(units), 1)
+            weight = 1.0
+            if not self.loss_is_a_sum:
+                weight /= max(sum(units), 1)
             weights += [np.full(count, weight, np.float32) for count in units]
         microbatches = []
         for piece in cut.slices([example.positions for example in examples], len(batches)):
@@ -104,7 +106,8 @@ class Source:
 
     def _require_fit(self, inputs: dict[str, Any], sizes: Architecture) -> None:
         # On a GPU, an index out of range is a device assert that names nothing.
-        tokens, longest = inputs["input_ids"], inputs["position_ids"].max() + 1
+        tokens = inputs["input_ids"]
+        longest = inputs["position_ids"].max() + 1
         if not 0 <= tokens.min() <= tokens.max() < sizes.vocab_size:
             raise InputError(
                 f"{self.examples} has token ids from {tokens.min()} to {tokens.max()}, but the "

@@ -26,7 +26,8 @@ class Store:
         except lmdb.Error as error:
             raise InputError(f"{data} is not a readable LMDB ({error}). {_COPY_AGAIN}") from None
         # Touching a mapped page past the end of the file would kill the process with SIGBUS.
-        size, expected = data.stat().st_size, pages * summary["psize"]
+        size = data.stat().st_size
+        expected = pages * summary["psize"]
         if size < expected:
             raise InputError(f"{data} is truncated: {size:,} of {expected:,} bytes. {_COPY_AGAIN}")
         self.entries: int = summary["entries"]

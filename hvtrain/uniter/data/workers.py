@@ -50,7 +50,7 @@ class Workers:
             yield pending.popleft().result()
 
     def _call(self, item: Any) -> Any:
-        worker = self._idle.get()
+        worker = self._idle.get()  # there are as many threads as workers, so one is free
         try:
             worker.send(pickle.dumps(item))
             result = worker.receive(self._allocate)
@@ -66,8 +66,9 @@ class _Worker:
         self._socket, theirs = socket.socketpair()
         settings = {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
         with theirs:
-            command, line = [sys.executable, "-P", "-m", __name__], theirs.fileno()
-            self._process = subprocess.Popen(command, stdin=line, env=os.environ | settings)
+            command = [sys.executable, "-P", "-m", __name__]
+            environment = os.environ | settings
+            self._process = subprocess.Popen(command, stdin=theirs.fileno(), env=environment)
 
     def send(self, data: bytes) -> None:
         with suppress(ConnectionError):  # `receive` will say how it ended
@@ -124,7 +125,8 @@ def _reply(line: socket.socket, result: Any) -> None:
         arrays.append(value)
         return value.shape, value.dtype
 
-    pickler = pickle.Pickler(rest := io.BytesIO())
+    rest = io.BytesIO()
+    pickler = pickle.Pickler(rest)
     pickler.persistent_id = set_aside  # type: ignore[method-assign]
     pickler.dump(result)
     _send(line, rest.getvalue())

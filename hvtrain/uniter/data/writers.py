@@ -38,7 +38,9 @@ def write_text_db(
         for text_id, record in records:
             lengths[text_id] = len(record["input_ids"])
             images = images_of[text_id] = record["img_fname"]
-            for image in [images] if isinstance(images, str) else images:
+            if isinstance(images, str):
+                images = [images]
+            for image in images:
                 texts_of.setdefault(image, []).append(text_id)
             yield text_id, lz4.frame.compress(msgpack.packb(record))
 
@@ -65,9 +67,13 @@ def write_image_db(
         for key, arrays in images:
             present = len(arrays["features"])
             confidences = arrays.get("conf", np.full(present, np.inf))
-            counts[key] = min(present, rule.num_bb if rule.is_fixed else rule.count(confidences))
+            wanted = rule.num_bb if rule.is_fixed else rule.count(confidences)
+            counts[key] = min(present, wanted)
             kept = {name: _as_half(key, name, a[: counts[key]]) for name, a in arrays.items()}
-            yield key, (_to_npz if rule.compressed_db else _to_msgpack)(kept)
+            if rule.compressed_db:
+                yield key, _to_npz(kept)
+            else:
+                yield key, _to_msgpack(kept)
         yield "__keys__", json.dumps(list(counts)).encode()
 
     with _new_folder(Path(folder)) as scratch:
@@ -127,7 +133,8 @@ def _write_lmdb(folder: Path, entries: Iterable[tuple[str, bytes]]) -> None:
             size += len(entry[1])
             if size >= _COMMIT_BYTES:
                 _commit(environment, pending)
-                pending, size = [], 0
+                pending = []
+                size = 0
         _commit(environment, pending)
         environment.sync(True)
 

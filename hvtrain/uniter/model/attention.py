@@ -33,14 +33,17 @@ def attend(qkv: Tensor, layout: Layout, dropout: float) -> Tensor:
 
 def flash_attention(qkv: Tensor, layout: Layout, dropout: float) -> Tensor:
     # torch.nn.attention.varlen wraps this operator, but offers no dropout.
-    offsets, longest = layout["offsets"], layout["mask"].size(1)
+    offsets = layout["offsets"]
+    longest = layout["mask"].size(1)
+    query, key, value = qkv.unbind(1)
     return flash_attention_forward(
-        *qkv.unbind(1), offsets, offsets, longest, longest, dropout, False, False
+        query, key, value, offsets, offsets, longest, longest, dropout, False, False
     )
 
 
 def padded_attention(qkv: Tensor, layout: Layout, dropout: float) -> Tensor:
-    rows, slots = layout["bin_rows"], layout["bin_slots"]
+    rows = layout["bin_rows"]
+    slots = layout["bin_slots"]
     bins = qkv.new_zeros(rows.numel(), *qkv.shape[1:]).index_copy_(0, slots, qkv)
     query, key, value = (part.transpose(1, 2) for part in bins.unflatten(0, rows.shape).unbind(2))
     in_one_row = rows[:, None, :, None] == rows[:, None, None, :]
@@ -78,7 +81,8 @@ def _try_flash(device: torch.device, dtype: torch.dtype, head_size: int, dropout
     layout = {name: torch.as_tensor(a).to(device) for name, a in row_layout(_TRIAL_LENGTHS).items()}
     shape = (sum(_TRIAL_LENGTHS), 4, _TRIAL_HEADS, head_size)
     drawn = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-    qkv, upstream = drawn[:, :3].contiguous().requires_grad_(), drawn[:, 3]
+    qkv = drawn[:, :3].contiguous().requires_grad_()
+    upstream = drawn[:, 3]
 
     def flash(qkv: Tensor) -> Tensor:
         # Every call drops the same weights, and training's random numbers stay as they were.
@@ -103,7 +107,8 @@ def _try_flash(device: torch.device, dtype: torch.dtype, head_size: int, dropout
 def _attention_weights(attention: Callable[[Tensor], Tensor], qkv: Tensor) -> Tensor:
     """Queries by heads by keys, read off by attending to the columns of an identity matrix."""
     query, key, _ = qkv.unbind(1)
-    positions, head_size = len(query), query.size(2)
+    positions = len(query)
+    head_size = query.size(2)
     identity = torch.eye(positions, positions + -positions % head_size).to(query)
     values = (block[:, None].expand_as(query) for block in identity.split(head_size, 1))
     columns = [attention(torch.stack([query, key, value], 1)) for value in values]

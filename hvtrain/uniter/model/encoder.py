@@ -40,7 +40,8 @@ class SelfAttention(nn.Module):
     def forward(self, states: Tensor, layout: Layout) -> Tensor:
         # Joined for each call, so that checkpoints and optimizer state keep the three names.
         parts = self.query, self.key, self.value
-        weight, bias = torch.cat([p.weight for p in parts]), torch.cat([p.bias for p in parts])
+        weight = torch.cat([p.weight for p in parts])
+        bias = torch.cat([p.bias for p in parts])
         qkv = functional.linear(states, weight, bias).unflatten(1, (3, self._heads, -1))
         return attend(qkv, layout, self._dropout if self.training else 0.0).flatten(1)
 
@@ -88,7 +89,8 @@ class EncoderLayer(nn.Module):
         if self._is_last and (picks := layout["picks"]) is not None:
             # After attention positions no longer interact, so the rest of this layer's work is
             # done only for those that the head reads.
-            attended, states = attended.index_select(0, picks), states.index_select(0, picks)
+            attended = attended.index_select(0, picks)
+            states = states.index_select(0, picks)
         if not self.compiled:
             return _after_attention(self, attended, states), layout
         for tensor in (attended, states):
@@ -105,5 +107,5 @@ def _after_attention(layer: EncoderLayer, attended: Tensor, states: Tensor) -> T
 
 @cache
 def _compiled() -> Callable[[EncoderLayer, Tensor, Tensor], Tensor]:
-    # With PyTorch's own dropout, a fault recurs in its replay, which is never compiled.
+    # With PyTorch's own dropout, a fault recurs when the step is run again, which is uncompiled.
     return torch.compile(_after_attention, options={"fallback_random": True})

@@ -22,11 +22,14 @@ def transport_distance(
 
 def _plan(cost: Tensor, has_word: Tensor, has_region: Tensor) -> Tensor:
     """Inexact proximal-point iterations (IPOT). The plan is zero on padding."""
-    has_word, has_region = has_word[:, :, None], has_region[:, None, :]
-    word_count, region_count = has_word.sum(1, keepdim=True), has_region.sum(2, keepdim=True)
+    has_word = has_word[:, :, None]
+    has_region = has_region[:, None, :]
+    word_count = has_word.sum(1, keepdim=True)
+    region_count = has_region.sum(2, keepdim=True)
     kernel = torch.exp(-cost / _TEMPERATURE) * (has_word & has_region)
     # Padding would divide by zero; any finite scale leaves its zeros as they are.
-    word_floor, region_floor = (~has_word).float(), (~has_region).float()
+    word_floor = (~has_word).float()
+    region_floor = (~has_region).float()
     plan = torch.ones_like(kernel)
     word_scale = has_word / word_count
     for _ in range(_ITERATIONS):

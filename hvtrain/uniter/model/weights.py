@@ -73,7 +73,9 @@ def _download(name: str) -> Path:
 def _own_name(stored: str) -> str:
     name = stored.removeprefix("module.").removeprefix("bert.")
     name = name.replace("gamma", "weight").replace("beta", "bias")
-    return f"uniter.{name}" if name.startswith(_BACKBONE_PARTS) else name
+    if name.startswith(_BACKBONE_PARTS):
+        return f"uniter.{name}"
+    return name
 
 
 def load_weights(
@@ -97,7 +99,8 @@ def load_weights(
     for name, parameter in own.items():
         if name not in weights:
             continue
-        stored, target = weights[name], parameter.detach()
+        stored = weights[name]
+        target = parameter.detach()
         if stored.shape[:1] == (ungrown.get(name),):
             target = target[: len(stored)]
         if stored.shape != target.shape:

@@ -31,12 +31,10 @@ def name_image(pattern: str, image_id: str, entry: Entry, key: str) -> str:
     def pad(match: re.Match[str]) -> str:
         padded = image_id.zfill(int(match[1] or 0))
         # Zeros go before digits only. A hash that is long enough needs none.
-        if match[1] and not re.fullmatch(
-            "[0-9]+" if padded != image_id else "[0-9a-zA-Z]+", padded
-        ):
-            raise entry.refusal(
-                key, f"digits to fit {pattern}. For text, use {{id}} in --image_name"
-            )
+        allowed = "[0-9]+" if padded != image_id else "[0-9a-zA-Z]+"
+        if match[1] and not re.fullmatch(allowed, padded):
+            wanted = f"digits to fit {pattern}. For text, use {{id}} in --image_name"
+            raise entry.refusal(key, wanted)
         return padded
 
     name, found = _ID_IN_PATTERN.subn(pad, pattern)
@@ -55,10 +53,10 @@ def read_nlvr2(path: Path) -> Iterator[Text]:
             raise entry.refusal("identifier", "SPLIT-SET-PAIR-SENTENCE, as in dev-850-0-0")
         if _NLVR2_ID.fullmatch(identifier) and not identifier.islower():
             raise entry.refusal("identifier", "in lower case, as the names of NLVR2's images are")
-        fields = {
-            "img_fname": [f"nlvr2_{pair}-img{side}.npz" for side in (0, 1)],
-            "target": entry.choice("label", _TRUTH) if entry.has("label", _LABEL_NAMES) else None,
-        }
+        images = [f"nlvr2_{pair}-img{side}.npz" for side in (0, 1)]
+        fields: dict[str, Any] = {"img_fname": images, "target": None}
+        if entry.has("label", _LABEL_NAMES):
+            fields["target"] = entry.choice("label", _TRUTH)
         yield Text(entry.place, identifier, entry.sentence("sentence"), fields)
 
 
@@ -70,8 +68,10 @@ def read_snli_ve(path: Path, image_name: str) -> Iterator[Text]:
         fields: dict[str, Any] = {"img_fname": image}
         if entry.has("gold_label", _LABEL_NAMES):
             label = entry.choice("gold_label", _ENTAILMENT)
-            labels = [] if label is None else [label]
-            fields["target"] = {"labels": labels, "scores": [1.0] * len(labels)}
+            if label is None:
+                fields["target"] = {"labels": [], "scores": []}
+            else:
+                fields["target"] = {"labels": [label], "scores": [1.0]}
         yield Text(entry.place, entry.id("pairID"), entry.sentence("sentence2"), fields)
 
 
@@ -80,7 +80,9 @@ def read_captions(path: Path) -> Iterator[Text]:
         if entry.has("annotations"):
             yield from _coco_captions(Entry(str(path), entry.fields))
         else:
-            text_id = entry.id("id") if entry.has("id", _CAPTION_ID_NAMES) else str(number)
+            text_id = str(number)
+            if entry.has("id", _CAPTION_ID_NAMES):
+                text_id = entry.id("id")
             image = _features_file(entry.id("image"))
             yield Text(entry.place, text_id, entry.sentence("caption"), {"img_fname": image})
 

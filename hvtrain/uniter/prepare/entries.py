@@ -104,9 +104,12 @@ def read_entries(path: Path) -> Iterator[Entry]:
     text = read_text(path, MAX_INDEX_BYTES)
     line_end = "\n" if "\n" in text else "\r"
     decoder = json.JSONDecoder(object_pairs_hook=refuse_repeated_keys)
-    line, start, end = 1, 0, 0
+    line = 1
+    start = 0
+    end = 0
     while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
-        line, start = line + text.count(line_end, start, gap.end()), gap.end()
+        line += text.count(line_end, start, gap.end())
+        start = gap.end()
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:

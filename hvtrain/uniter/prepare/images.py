@@ -78,11 +78,12 @@ def _read(path: Path, rule: RegionRule) -> Arrays:
                 raise ValueError(f"over the limit of {MAX_IMAGE_BYTES:,} bytes for one image")
             present = [name.removesuffix(".npy") for name in archive.namelist()]
             spelt = {squash(name): name for name in present}
-            arrays = {
-                name: np.lib.format.read_array(archive.open(f"{own}.npy"), allow_pickle=False)
-                for name in _DIMENSIONS
-                if (own := name if name in present else spelt.get(squash(name)))
-            }
+            arrays = {}
+            for name in _DIMENSIONS:
+                own = name if name in present else spelt.get(squash(name))
+                if own:
+                    member = archive.open(f"{own}.npy")
+                    arrays[name] = np.lib.format.read_array(member, allow_pickle=False)
     except (
         OSError,
         ValueError,
@@ -98,7 +99,10 @@ def _read(path: Path, rule: RegionRule) -> Arrays:
     if not {"features", "norm_bb"} <= arrays.keys():
         raise InputError(f"{path} must hold features and norm_bb, but holds {present!r:.200}.")
     _check_shapes(path, arrays)
-    for name in ["soft_labels"] if rule.is_fixed else _PROBABILITIES:  # a fixed count needs no conf
+    checked = list(_PROBABILITIES)
+    if rule.is_fixed:  # a fixed count needs no conf
+        checked.remove("conf")
+    for name in checked:
         if name not in arrays:
             refuse_misnamed(path, name, present, _PROBABILITIES[name])
         elif (low := arrays[name].min()) < 0 or arrays[name].max() > 1 + _ROUNDING:
@@ -123,7 +127,9 @@ def _full_boxes(path: Path, boxes: np.ndarray) -> np.ndarray:
     if boxes.shape[1] in (4, 6):
         sizes = boxes[:, 2:4].astype(np.float32) - boxes[:, :2]
         if (np.abs(boxes - 0.5) <= 0.5 + _BOX_SLACK).all() and (sizes >= 0).all():
-            return boxes if boxes.shape[1] == 6 else np.hstack([boxes, sizes])
+            if boxes.shape[1] == 6:
+                return boxes
+            return np.hstack([boxes, sizes])
     raise InputError(
         f"{path}: norm_bb has shape {boxes.shape} and values from {boxes.min():g} to "
         f"{boxes.max():g}. Each row must be x1, y1, x2, y2, and may go on with width and height, "
@@ -132,4 +138,10 @@ def _full_boxes(path: Path, boxes: np.ndarray) -> np.ndarray:
 
 
 def _layout(arrays: Arrays) -> str:
-    return ", ".join(name + f" ({a.shape[-1]})" * (a.ndim > 1) for name, a in arrays.items())
+    parts = []
+    for name, array in arrays.items():
+        if array.ndim > 1:
+            parts.append(f"{name} ({array.shape[-1]})")
+        else:
+            parts.append(name)
+    return ", ".join(parts)

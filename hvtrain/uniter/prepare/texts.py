@@ -19,8 +19,10 @@ class Tokenizer:
     def __init__(self, location: str) -> None:
         self._backend = backend = _load(location)
         # Released databases say "bert-base-cased", and all databases of a run must agree.
-        is_folder = Path(location).is_dir()
-        self.name = Path(location).resolve().name if is_folder else location.rpartition("/")[2]
+        if Path(location).is_dir():
+            self.name = Path(location).resolve().name
+        else:
+            self.name = location.rpartition("/")[2]
         self.size = len(backend)
         self.unknown = backend.unk_token_id
         specials = backend.cls_token_id, backend.sep_token_id, backend.mask_token_id
@@ -69,7 +71,8 @@ def build_text_db(folder: Path, source: Path, texts: Iterable[Text], tokenizer: 
     if not listed:
         raise InputError(f"{source} holds no texts. Is it the right file?")
     encoder = Tokenizer(tokenizer)
-    lengths, unknown = [], 0
+    lengths = []
+    unknown = 0
 
     def records() -> Iterator[tuple[str, dict[str, Any]]]:
         nonlocal unknown

@@ -75,7 +75,10 @@ def _coco_pattern(document: Entry) -> str:
 
 def _target(votes: Counter[str], labels: Mapping[str, int]) -> dict[str, list[Any]]:
     per_vote = _SCORE_PER_VOTE * _PANEL / max(votes.total(), 1)
-    scores = {labels[a]: min(1.0, round(n * per_vote, 6)) for a, n in votes.items() if a in labels}
+    scores = {}
+    for answer, count in votes.items():
+        if answer in labels:
+            scores[labels[answer]] = min(1.0, round(count * per_vote, 6))
     return {"labels": sorted(scores), "scores": [scores[label] for label in sorted(scores)]}
 
 

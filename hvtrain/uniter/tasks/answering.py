@@ -27,7 +27,8 @@ class Questions(Examples):
         self._for_training = for_training
 
     def load(self, key: int, rng: np.random.Generator) -> Example:
-        corpus, text_id = self.corpus, self.corpus.ids[key]
+        corpus = self.corpus
+        text_id = self.corpus.ids[key]
         record = corpus.texts.record(text_id)
         row = Row(corpus.texts.enclose(record["input_ids"]), corpus.regions(text_id)[0])
         if (target := record.get("target")) is None:
@@ -60,7 +61,8 @@ class Answering(Objective):
         return functional.binary_cross_entropy_with_logits(output, scores, reduction="none").sum(1)
 
     def measure(self, output: Tensor, target: Target) -> dict[str, Tensor | int]:
-        scores, labelled = target["scores"], target["labelled"]
+        scores = target["scores"]
+        labelled = target["labelled"]
         return {
             "loss": (self.losses(output, target) * labelled).sum(),
             "acc": scores.gather(1, output.argmax(1, keepdim=True)).sum(),
@@ -68,7 +70,9 @@ class Answering(Objective):
         }
 
     def predict(self, output: Tensor, target: Target) -> Tensor:
-        return (output if self._keeps_logits else output.argmax(1, keepdim=True)).cpu()
+        if self._keeps_logits:
+            return output.cpu()
+        return output.argmax(1, keepdim=True).cpu()
 
 
 class AnsweringTask(Task[OptionsT]):
@@ -99,14 +103,14 @@ class AnsweringTask(Task[OptionsT]):
         return [self.bucketed_inference(questions, objective, inference)]
 
     def write_inference(self, outcome: Outcome, inference: Inference) -> Path:
-        folder, has_logits = inference.output_dir / "results_test", inference.request.save_logits
-        results = [
-            {
-                "answer": self.answers[int(values.argmax() if has_logits else values[0])],
-                "question_id": int(key) if key.isdecimal() and str(int(key)) == key else key,
-            }
-            for key, values in outcome.predictions.items()
-        ]
+        folder = inference.output_dir / "results_test"
+        has_logits = inference.request.save_logits
+        results = []
+        for key, values in outcome.predictions.items():
+            label = int(values.argmax() if has_logits else values[0])
+            is_number = key.isdecimal() and str(int(key)) == key
+            question = int(key) if is_number else key
+            results.append({"answer": self.answers[label], "question_id": question})
         path = folder / f"results_{inference.label}_all.json"
         write_json(path, results)
         if has_logits:

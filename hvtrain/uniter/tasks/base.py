@@ -86,7 +86,9 @@ class Task(ABC, Generic[OptionsT]):
         """The same initial weights on every rank."""
         self._require_room()
         checkpoint = self.options.checkpoint
-        weights = self.read_checkpoint(checkpoint, for_training) if checkpoint else {}
+        weights = {}
+        if checkpoint:
+            weights = self.read_checkpoint(checkpoint, for_training)
         torch.manual_seed(self.options.seed)
         backbone = Backbone(self.sizes, self.options.dropout)
         model = UniterModel(backbone, self.head(backbone))
@@ -150,9 +152,11 @@ class Task(ABC, Generic[OptionsT]):
         return {f"valid/{prefix}{name}": value for name, value in outcome.means.items()}
 
     def headline(self, outcome: Outcome, scalars: dict[str, float]) -> str:
-        if "acc" not in outcome.means:
-            return f"loss: {outcome.means['loss']:.4f}" if "loss" in outcome.means else "no labels"
-        return f"score: {100 * outcome.means['acc']:.2f}"
+        if "acc" in outcome.means:
+            return f"score: {100 * outcome.means['acc']:.2f}"
+        if "loss" in outcome.means:
+            return f"loss: {outcome.means['loss']:.4f}"
+        return "no labels"
 
     def write_results(self, outcome: Outcome, folder: Path, step: int) -> None:
         """A validation's predictions."""

@@ -65,7 +65,8 @@ class HardNegatives(Retrieval[HardNegativeOptions]):
         chosen = []
         for microbatch, numbers in zip(microbatches, hardest.tolist(), strict=True):
             part_name, pairs = microbatch.target["candidates"]
-            part, [text_id] = parts[part_name], microbatch.target["ids"]
+            part = parts[part_name]
+            [text_id] = microbatch.target["ids"]
             rows = part.rows(pairs[number] for number in [0, *numbers])
             chosen.append(Example(text_id, rows, database=str(part.corpus.texts.folder)))
         return [chosen[start : start + 2] for start in range(0, len(chosen), 2)]

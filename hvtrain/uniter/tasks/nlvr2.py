@@ -32,17 +32,21 @@ class Statements(Examples):
 
     def epoch(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         keys, lengths = super().epoch(rng)
-        return keys, lengths if self._is_one_row else lengths + self.corpus.text_lengths
+        if self._is_one_row:
+            return keys, lengths
+        return keys, lengths + self.corpus.text_lengths  # each image's row has the text
 
     def load(self, key: int, rng: np.random.Generator) -> Example:
-        corpus, text_id = self.corpus, self.corpus.ids[key]
+        corpus = self.corpus
+        text_id = self.corpus.ids[key]
         record = corpus.texts.record(text_id)
         label = record.get("target")
         if label is None and self._for_training:
             raise unlabelled(corpus, text_id)
         if label not in (None, 0, 1):
             raise ValueError(f"the target of {text_id} is {label}")
-        tokens, images = corpus.texts.enclose(record["input_ids"]), corpus.regions(text_id)
+        tokens = corpus.texts.enclose(record["input_ids"])
+        images = corpus.regions(text_id)
         types = [np.full(len(i.boxes), t) for i, t in zip(images, self._image_types, strict=True)]
         if self._is_one_row:
             rows = [Row(tokens, join_regions(images), region_types=np.concatenate(types))]
@@ -87,7 +91,8 @@ class CrossAttentionHead(Head):
     def __init__(self, backbone: Backbone, dropout: float) -> None:
         super().__init__(backbone)
         sizes = backbone.sizes
-        width, heads = sizes.hidden_size, sizes.num_attention_heads
+        width = sizes.hidden_size
+        heads = sizes.num_attention_heads
         # The config's `dropout` does not reach these two in the original either.
         own_dropout = sizes.attention_probs_dropout_prob
         self.attn1 = nn.MultiheadAttention(width, heads, own_dropout, batch_first=True)
@@ -137,8 +142,8 @@ class Nlvr2(Task[Nlvr2Options]):
 
     def validation_sources(self) -> list[Source]:
         return [
-            self.bucketed_validation([self._statements(*databases)], self._objective, split)
-            for split, databases in self.options.splits.items()
+            self.bucketed_validation([self._statements(txt_db, img_db)], self._objective, split)
+            for split, (txt_db, img_db) in self.options.splits.items()
         ]
 
     def write_results(self, outcome: Outcome, folder: Path, step: int) -> None:

@@ -55,7 +55,8 @@ class FeatureDecoder(nn.Module):
 class PretrainingHeads(Head):
     def __init__(self, backbone: Backbone) -> None:
         super().__init__(backbone)
-        width, classes = backbone.sizes.hidden_size, backbone.sizes.img_label_dim
+        width = backbone.sizes.hidden_size
+        classes = backbone.sizes.img_label_dim
         self.cls = nn.ModuleDict({"predictions": WordDecoder(backbone)})
         self.feat_regress = FeatureDecoder(backbone)
         self.region_classifier = nn.ModuleDict({"net": two_layer_scorer(width, width, classes)})
@@ -86,7 +87,8 @@ class Pretraining(Task[PretrainOptions]):
         return pretrain_data.one_segment
 
     def _examples(self, kind: str, txt_db: str, img_db: str, max_length: int) -> Examples:
-        corpus, options = self.corpus(txt_db, img_db, max_length), self.options
+        corpus = self.corpus(txt_db, img_db, max_length)
+        options = self.options
         if kind == "mlm":
             return pretrain_data.MaskedWords(corpus, self.segmenter)
         if kind == "itm":
@@ -108,27 +110,27 @@ class Pretraining(Task[PretrainOptions]):
         }[kind]
 
     def training_sources(self) -> list[Source]:
-        return [
-            self.bucketed_training(
-                self._parts(kind, data, self.options.max_txt_len),
-                self._objective(kind),
-                f"{kind}_{data.name}",
-                share,
-            )
-            for data in self.options.train_datasets
-            for kind, share in zip(data.tasks, data.mix_ratio or [1] * len(data.tasks), strict=True)
-        ]
+        sources = []
+        for data in self.options.train_datasets:
+            shares = data.mix_ratio or [1] * len(data.tasks)
+            for kind, share in zip(data.tasks, shares, strict=True):
+                parts = self._parts(kind, data, self.options.max_txt_len)
+                name = f"{kind}_{data.name}"
+                sources.append(self.bucketed_training(parts, self._objective(kind), name, share))
+        return sources
 
     def validation_sources(self) -> list[Source]:
-        return [
-            self.bucketed_validation(
-                self._parts(kind, data, max_length=-1), self._objective(kind), f"{kind}_{data.name}"
-            )
-            for data in self.options.val_datasets
-            for kind in data.tasks
-        ]
+        sources = []
+        for data in self.options.val_datasets:
+            for kind in data.tasks:
+                parts = self._parts(kind, data, max_length=-1)
+                name = f"{kind}_{data.name}"
+                sources.append(self.bucketed_validation(parts, self._objective(kind), name))
+        return sources
 
     def scalars(self, outcome: Outcome) -> dict[str, float]:
         name = outcome.source.name
-        prefix = f"valid_{name}/{name}_" + "valid/" * name.startswith("itm_")
+        prefix = f"valid_{name}/{name}_"
+        if name.startswith("itm_"):
+            prefix += "valid/"
         return {prefix + key: value for key, value in outcome.means.items()}

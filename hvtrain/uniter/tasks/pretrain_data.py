@@ -13,7 +13,8 @@ from hvtrain.uniter.data.text_db import Vocabulary
 from hvtrain.uniter.tasks.classification import NO_LABEL
 
 _PICKED_WORDS = 0.15
-_MASKED_SHARE, _REPLACED_SHARE = 0.8, 0.1
+_MASKED_SHARE = 0.8
+_REPLACED_SHARE = 0.1
 
 # A text's segments, each with its token type. Each is followed by a separator of that type.
 Segmenter = Callable[[Corpus, str], list[tuple[list[int], int]]]
@@ -49,19 +50,23 @@ class Captions(Examples):
         self, key: int, segments: list[tuple[list[int], int]], with_labels: bool = False
     ) -> Row:
         vocabulary = self.corpus.texts.vocabulary
-        tokens, types = [vocabulary.CLS], [0]
+        tokens = [vocabulary.CLS]
+        types = [0]
         for words, kind in segments:
             tokens += [*words, vocabulary.SEP]
             types += [kind] * (len(words) + 1)
         images = self.corpus.regions(self.corpus.ids[key], with_labels)
-        return Row(tokens, images[0] if len(images) == 1 else join_regions(images), types)
+        if len(images) == 1:
+            return Row(tokens, images[0], types)
+        return Row(tokens, join_regions(images), types)
 
 
 class MaskedWords(Captions):
     """The label has an entry for each token: the original word, or NO_LABEL."""
 
     def load(self, key: int, rng: np.random.Generator) -> Example:
-        segments, labels = [], [NO_LABEL]
+        segments = []
+        labels = [NO_LABEL]
         for words, kind in self.segments(key):
             corrupted, originals = mask_words(words, self.corpus.texts.vocabulary, rng)
             segments.append((corrupted, kind))
@@ -106,7 +111,8 @@ class SwappedImages(Examples):
 
     def epoch(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         # Drawn before the batches are cut, because the other image changes the example's length.
-        captions, images = len(self._own), max(len(self.images), 2)
+        captions = len(self._own)
+        images = max(len(self.images), 2)
         is_swapped = rng.random(captions) < self._probability
         shown = (self._own + is_swapped * rng.integers(1, images, captions)) % images
         lengths = self.corpus.text_lengths + self._region_counts[shown]
@@ -114,7 +120,8 @@ class SwappedImages(Examples):
 
     def load(self, key: int, rng: np.random.Generator) -> Example:
         caption, shown = divmod(key, len(self.images))
-        texts, text_id = self.corpus.texts, self.corpus.ids[caption]
+        texts = self.corpus.texts
+        text_id = self.corpus.ids[caption]
         tokens = texts.enclose(texts.record(text_id)["input_ids"])
         row = Row(tokens, self._image_db.regions(self.images[shown]))
         return Example(text_id, [row], int(shown == self._own[caption]))

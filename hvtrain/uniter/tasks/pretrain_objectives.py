@@ -117,7 +117,8 @@ class Matching(Objective):
 
     def collate(self, examples: Sequence[Example]) -> Microbatch:
         packing = Packing(examples)
-        picks, target = [packing.first_tokens], {"labels": class_labels(examples)}
+        picks = [packing.first_tokens]
+        target = {"labels": class_labels(examples)}
         if self._transport_weight:
             picks += [packing.tokens, packing.regions]
             for side, counts in (("word", packing.token_counts), ("region", packing.region_counts)):
@@ -133,17 +134,20 @@ class Matching(Objective):
         return transport_distance(words, target["word_mask"], regions, target["region_mask"])
 
     def losses(self, output: tuple[Tensor, Tensor], target: Target) -> Tensor:
-        (logits, states), labels = output, target["labels"]
+        logits, states = output
+        labels = target["labels"]
         losses = functional.cross_entropy(logits, labels, reduction="none")
         if not self._transport_weight:
             return losses
         return losses + self._transport_weight * self.distances(states, target) * (2 * labels - 1)
 
     def measure(self, output: tuple[Tensor, Tensor], target: Target) -> dict[str, Tensor | int]:
-        (logits, states), labels = output, target["labels"]
+        logits, states = output
+        labels = target["labels"]
         sums = measure_classes(logits, labels)
         if not self._transport_weight:
             return sums
         distances = self.distances(states, target)
-        positive, negative = (torch.where(labels == n, distances, 0).sum() for n in (1, 0))
+        positive = torch.where(labels == 1, distances, 0).sum()
+        negative = torch.where(labels == 0, distances, 0).sum()
         return sums | {"ot_loss": positive - negative, "ot_pos": positive, "ot_neg": negative}

@@ -7,10 +7,12 @@ _CUTOFFS = (1, 5, 10)
 
 def recalls(scores: np.ndarray, is_right: np.ndarray) -> dict[int, float]:
     """Each row is a query. It is a hit if one of its right candidates is near the top."""
-    better, tied = [], []
+    better = []
+    tied = []
     for row, right in zip(scores, is_right, strict=True):
         if right.any():
-            best, wrong = row[right].max(), row[~right]
+            best = row[right].max()
+            wrong = row[~right]
             better.append((~(wrong <= best)).sum())  # written so that NaN never wins
             tied.append((wrong == best).sum() + 1)
     return {k: float(np.clip((k - np.array(better)) / tied, 0, 1).mean()) for k in _CUTOFFS}

@@ -46,12 +46,12 @@ class Phrases(Examples):
                 "a folder with coco_gt in its name."
             )
         self._hard_ratio = options.hard_ratio
-        texts, images = databases.texts(txt_db), databases.images(img_db, self._is_annotated)
+        texts = databases.texts(txt_db)
+        images = databases.images(img_db, self._is_annotated)
         prefix = "visual_grounding_coco_gt" if self._is_annotated else "visual_grounding_det_coco"
-        refs, scenes, objects = (
-            read_json(texts.folder / f"{name}.json", list)
-            for name in ("refs", "images", "annotations")
-        )
+        refs = read_json(texts.folder / "refs.json", list)
+        scenes = read_json(texts.folder / "images.json", list)
+        objects = read_json(texts.folder / "annotations.json", list)
         all_lengths = texts.lengths()
         try:
             self._scenes = {scene["id"]: scene for scene in scenes}
@@ -67,24 +67,29 @@ class Phrases(Examples):
                 f"The JSON files in {txt_db} do not agree or lack a field ({error!r}). "
                 "Build or copy the database again."
             ) from None
-        # Unlike the other tasks, this one also drops texts of exactly max_txt_len.
-        limit = options.max_txt_len - 1 if for_training and options.max_txt_len > 0 else -1
+        limit = -1
+        if for_training and options.max_txt_len > 0:
+            # Unlike the other tasks, this one also drops texts of exactly max_txt_len.
+            limit = options.max_txt_len - 1
         corpus = Corpus(texts, [images], lengths, images_of, databases.shard, limit, for_training)
         databases.corpora[txt_db, img_db, for_training] = corpus
         super().__init__(corpus)
         self._for_training = for_training
 
     def load(self, key: int, rng: np.random.Generator) -> Example:
-        corpus, text_id = self.corpus, self.corpus.ids[key]
+        corpus = self.corpus
+        text_id = self.corpus.ids[key]
         record = corpus.texts.record(text_id)
-        [regions], scene = corpus.regions(text_id), self._scenes[record["image_id"]]
+        [regions] = corpus.regions(text_id)
+        scene = self._scenes[record["image_id"]]
         count = len(regions.boxes)
         if self._is_annotated:
             boxes = np.array([self._boxes[number] for number in scene["ann_ids"][:count]])
         else:
             size = np.array([scene["width"], scene["height"]] * 2)
             boxes = regions.boxes[:, [0, 1, 4, 5]] * size
-        region, rival = 0, _HARDEST
+        region = 0
+        rival = _HARDEST
         if self._for_training:
             region = scene["ann_ids"][:count].index(record["ann_id"])
             if count > 1 and rng.random() >= self._hard_ratio:
@@ -118,7 +123,8 @@ class Grounding(Objective):
         return pad(output, target["mask"], target["slots"], _PADDING_SCORE)
 
     def losses(self, output: Tensor, target: Target) -> Tensor:
-        scores, region = self.scores(output, target), target["region"]
+        scores = self.scores(output, target)
+        region = target["region"]
         if self._options.train_loss == "cls":
             return functional.cross_entropy(scores, region, reduction="none")
         hardest = scores.detach().scatter(1, region[:, None], -torch.inf).argmax(1)
@@ -149,7 +155,11 @@ class RegionScorer(Head):
     def __init__(self, backbone: Backbone, layers: int) -> None:
         super().__init__(backbone)
         width = backbone.sizes.hidden_size
-        self.re_output = nn.Linear(width, 1) if layers == 1 else two_layer_scorer(width, width, 1)
+        self.re_output: nn.Module
+        if layers == 1:
+            self.re_output = nn.Linear(width, 1)
+        else:
+            self.re_output = two_layer_scorer(width, width, 1)
 
     def forward(self, encoding: Encoding) -> Tensor:
         regions, _ = encoding

@@ -85,12 +85,13 @@ class Retrieval(Task[RetrievalOptionsT]):
     def validation_sources(self) -> list[Source]:
         options = self.options
         width = options.inf_minibatch_size
-        return [self._gallery("", *options.splits["val"], width, options.full_val)]
+        txt_db, img_db = options.splits["val"]
+        return [self._gallery("", txt_db, img_db, width, options.full_val)]
 
     def final_sources(self) -> list[Source]:
         return [
-            self._gallery(split, *databases, self.options.inf_minibatch_size, is_full=True)
-            for split, databases in self.options.splits.items()
+            self._gallery(split, txt_db, img_db, self.options.inf_minibatch_size, is_full=True)
+            for split, (txt_db, img_db) in self.options.splits.items()
         ]
 
     def scalars(self, outcome: Outcome) -> dict[str, float]:
@@ -102,7 +103,8 @@ class Retrieval(Task[RetrievalOptionsT]):
         return ", ".join(f"{name}: {100 * value:.2f}" for name, value in shown.items())
 
     def inference_sources(self, inference: Inference) -> list[Source]:
-        request, folder = inference.request, inference.output_dir
+        request = inference.request
+        folder = inference.output_dir
         if (folder / "config.json").exists() and not (folder / "results.bin").exists():
             raise InputError(
                 f"The results include a config.json, which would replace the one in {folder}. "
@@ -112,7 +114,8 @@ class Retrieval(Task[RetrievalOptionsT]):
         return [self._gallery("", request.txt_db, request.img_db, width, is_full=True)]
 
     def write_inference(self, outcome: Outcome, inference: Inference) -> Path:
-        folder, gallery = inference.output_dir, _gallery_of(outcome)
+        folder = inference.output_dir
+        gallery = _gallery_of(outcome)
         scores, texts = gallery.score_matrix(outcome.predictions)
         with replacing(folder / "results.bin") as scratch, scratch.open("wb") as file:
             pickle.dump((scores.astype(np.float16), texts, gallery.images), file, protocol=4)

@@ -1,5 +1,6 @@
 """The pairs of text and image that retrieval trains on and ranks."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -25,7 +26,8 @@ class Pairs(Examples):
 
     def rows(self, pairs: Iterable[Pair]) -> list[Row]:
         pairs = list(pairs)
-        texts, images = ({pair[side] for pair in pairs} for side in (0, 1))
+        texts = {text for text, _ in pairs}
+        images = {image for _, image in pairs}
         text_db = self.corpus.texts
         tokens = {text: text_db.enclose(text_db.record(text)["input_ids"]) for text in texts}
         regions = {image: self.image_db.regions(image) for image in images}
@@ -84,7 +86,9 @@ class Gallery(Pairs):
         if missing := image_db.missing(self.images):
             raise InputError(f"{image_db.folder} lacks {missing[0]!r}, which {index} lists.")
         self._width = max(min(width, len(self.images)), 1)
-        self._turns = -(-len(self.images) // self._width) if is_full else 1
+        self._turns = 1
+        if is_full:
+            self._turns = math.ceil(len(self.images) / self._width)
 
     def epoch(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         lengths = np.repeat(self.corpus.text_lengths, self._turns)

@@ -15,7 +15,7 @@ from hvtrain.uniter.config.options import VcrOptions
 from hvtrain.uniter.data.batch import Example, Microbatch, Row, pooled_inputs
 from hvtrain.uniter.data.corpus import Corpus, Databases
 from hvtrain.uniter.data.examples import Concatenation, Examples, unlabelled
-from hvtrain.uniter.data.image_db import join_regions
+from hvtrain.uniter.data.image_db import ImageDb, join_regions
 from hvtrain.uniter.data.sampler import FixedSize
 from hvtrain.uniter.data.source import Objective, Source, Target
 from hvtrain.uniter.files import write_csv, write_json
@@ -26,7 +26,9 @@ from hvtrain.uniter.tasks.classification import NO_LABEL, measure_classes
 CHOICES = 4
 OBJECT_WORDS = 81
 TOKEN_TYPES = 4
-QUESTION, ANSWER, RATIONALE = 0, 2, 3
+QUESTION = 0  # token types
+ANSWER = 2
+RATIONALE = 3
 _INFERENCE_QUESTIONS = 10
 _FINAL = "final"
 
@@ -46,18 +48,23 @@ def open_scenes(
             f"The image database {img_db!r} must be GT;DETECTED, or one of the two, where only "
             "the folder of annotated regions has gt in its name."
         )
-    image_dbs = [
-        databases.images(by_kind[is_annotated], is_annotated) if is_annotated in by_kind else None
-        for is_annotated in (True, False)
-    ]
+    image_dbs: list[ImageDb | None] = []
+    for is_annotated in (True, False):
+        if is_annotated in by_kind:
+            image_dbs.append(databases.images(by_kind[is_annotated], is_annotated))
+        else:
+            image_dbs.append(None)
     return databases.corpus(txt_db, image_dbs, max_length, index)
 
 
 def true_choices(record: dict[str, Any]) -> tuple[int, int] | None:
-    answer, rationale = record.get("qa_target", -1), record.get("qar_target", -1)
+    answer = record.get("qa_target", -1)
+    rationale = record.get("qar_target", -1)
     if max(answer, rationale) >= CHOICES:
         raise ValueError(f"the targets are {answer} and {rationale}")
-    return (answer, rationale) if min(answer, rationale) >= 0 else None
+    if min(answer, rationale) < 0:
+        return None
+    return answer, rationale
 
 
 class Scenes(Examples):
@@ -66,27 +73,34 @@ class Scenes(Examples):
         self._rows = rows
 
     def load(self, key: int, rng: np.random.Generator) -> Example:
-        corpus, text_id = self.corpus, self.corpus.ids[key]
+        corpus = self.corpus
+        text_id = self.corpus.ids[key]
         record = corpus.texts.record(text_id)
         truth = true_choices(record)
         if truth is None and self._rows in ("qa", "qar"):
             raise unlabelled(corpus, text_id)
         answer, rationale = truth or (NO_LABEL, NO_LABEL)
-        answers, rationales = record["input_ids_as"], record["input_ids_rs"]
+        answers = record["input_ids_as"]
+        rationales = record["input_ids_rs"]
         if not len(answers) == len(rationales) == CHOICES:
             raise ValueError(f"{text_id} does not have {CHOICES} answers and rationales")
-        endings = [] if self._rows == "qar" else [[choice] for choice in answers]
+        endings = []
+        if self._rows != "qar":
+            endings += [[choice] for choice in answers]
         if self._rows != "qa":
             given = answers if self._rows == "all" else [answers[answer]]
             endings += [[choice, reason] for choice in given for reason in rationales]
         regions = join_regions(corpus.regions(text_id))
         texts = [self._text(record["input_ids"], ending) for ending in endings]
         rows = [Row(tokens, regions, types) for tokens, types in texts]
-        return Example(text_id, rows, [rationale] if self._rows == "qar" else [answer, rationale])
+        if self._rows == "qar":
+            return Example(text_id, rows, [rationale])
+        return Example(text_id, rows, [answer, rationale])
 
     def _text(self, question: list[int], ending: list[list[int]]) -> tuple[list[int], list[int]]:
         vocabulary = self.corpus.texts.vocabulary
-        tokens, types = [vocabulary.CLS, *question], [QUESTION] * (1 + len(question))
+        tokens = [vocabulary.CLS, *question]
+        types = [QUESTION] * (1 + len(question))
         for segment, kind in zip(ending, (ANSWER, RATIONALE), strict=False):
             tokens += [vocabulary.SEP, *segment]
             types += [kind] * (1 + len(segment))
@@ -110,11 +124,14 @@ class Choosing(Objective):
         return of_rows.view(-1, CHOICES).mean(1)
 
     def measure(self, output: Tensor, target: Target) -> dict[str, Tensor | int]:
-        answer, rationale = target["first"], target["second"]
+        answer = target["first"]
+        rationale = target["second"]
         scores = output[:, 1].reshape(len(answer), -1, CHOICES)
         given = 1 + answer.clamp(0, scores.shape[1] - 2)
-        qa, qar = scores[:, 0], torch.take_along_dim(scores, given[:, None, None], 1).squeeze(1)
-        on_answers, on_rationales = measure_classes(qa, answer), measure_classes(qar, rationale)
+        qa = scores[:, 0]
+        qar = torch.take_along_dim(scores, given[:, None, None], 1).squeeze(1)
+        on_answers = measure_classes(qa, answer)
+        on_rationales = measure_classes(qar, rationale)
         return {
             "acc_qa": on_answers["acc"],
             "acc_qar": on_rationales["acc"],
@@ -150,21 +167,23 @@ class Vcr(Task[VcrOptions]):
         scenes = Scenes(open_scenes(self.databases, txt_db, img_db, "id2len_qar"), rows)
         return Source(name, Concatenation([scenes]), Choosing(), FixedSize(size))
 
+    def _validation(self, name: str, rows: Rows) -> Source:
+        options = self.options
+        size = options.val_batch_size
+        return self._evaluation(name, options.val_txt_db, options.val_img_db, rows, size)
+
     def validation_sources(self) -> list[Source]:
-        databases = self.options.val_txt_db, self.options.val_img_db
-        return [self._evaluation("", *databases, "both", self.options.val_batch_size)]
+        return [self._validation("", "both")]
 
     def final_sources(self) -> list[Source]:
-        databases = self.options.val_txt_db, self.options.val_img_db
-        return [self._evaluation(_FINAL, *databases, "all", self.options.val_batch_size)]
+        return [self._validation(_FINAL, "all")]
 
     def headline(self, outcome: Outcome, scalars: dict[str, float]) -> str:
-        steps = [
-            f"score_{subtask}: {100 * outcome.means[f'acc_{subtask}']:.2f} "
-            for subtask in ("qa", "qar")
-            if "acc" in outcome.means
-        ]
-        return "".join(steps) + super().headline(outcome, scalars)
+        text = ""
+        if "acc" in outcome.means:
+            for subtask in ("qa", "qar"):
+                text += f"score_{subtask}: {100 * outcome.means[f'acc_{subtask}']:.2f} "
+        return text + super().headline(outcome, scalars)
 
     def write_results(self, outcome: Outcome, folder: Path, step: int) -> None:
         if outcome.source.name == _FINAL:

@@ -22,9 +22,10 @@ class VisualEntailment(AnsweringTask[VeOptions]):
         return [self.bucketed_training([hypotheses], Answering(len(ANSWERS)))]
 
     def validation_sources(self) -> list[Source]:
+        objective = Answering(len(ANSWERS))
         return [
-            self.bucketed_validation([self.questions(*databases)], Answering(len(ANSWERS)), split)
-            for split, databases in self.options.splits.items()
+            self.bucketed_validation([self.questions(txt_db, img_db)], objective, split)
+            for split, (txt_db, img_db) in self.options.splits.items()
         ]
 
     def write_run_files(self, ckpt_dir: Path) -> None:

@@ -37,7 +37,8 @@ class Vqa(AnsweringTask[VqaOptions]):
             return Path(self.options.ans2label)
         checkout = Path(self.options.architecture).parent.parent
         folders = [*map(Path, self.options.train_txt_dbs), checkout / "utils", Path("utils")]
-        return next((p for folder in folders if (p := folder / "ans2label.json").is_file()), None)
+        paths = (folder / "ans2label.json" for folder in folders)
+        return next((path for path in paths if path.is_file()), None)
 
     def training_sources(self) -> list[Source]:
         databases = self.options.training_databases
