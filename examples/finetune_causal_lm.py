@@ -13,7 +13,6 @@ from pathlib import Path
 
 import torch
 import transformers
-from torch.utils.data import DataLoader
 
 import hvtrain
 
@@ -26,10 +25,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--stages", type=int, default=1, help="ranks that hold one replica")
     parser.add_argument("--lora", type=int, metavar="RANK", help="train adapters of this rank")
     parser.add_argument("--epochs", type=int, default=1)
-    parser.add_argument("--batch_size", type=int, default=8, help="for each replica")
+    parser.add_argument("--batch_size", type=int, default=8, help="of all replicas together")
     parser.add_argument("--length", type=int, default=256, help="longer lines are cut short")
     parser.add_argument("--learning_rate", type=float, default=5e-5)
     parser.add_argument("--opt_level", default="O0", choices=["O0", "O1", "O2", "bf16"])
+    parser.add_argument("--restart_epoch", action="store_true", help="if the text has changed")
     arguments = parser.parse_args()
     if (
         min(arguments.batch_size, arguments.length, 1 if arguments.lora is None else arguments.lora)
@@ -65,11 +65,8 @@ def fine_tune(arguments: argparse.Namespace) -> None:
         batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
         return batch
 
-    order = torch.Generator().manual_seed(job.replica)  # the same on a replica's ranks
-    share = lines[job.replica :: job.replicas]
-    loader = DataLoader(
-        share, arguments.batch_size, bool(share), generator=order, collate_fn=collate
-    )
+    torch.manual_seed(0)  # for the order of the lines, dropout and new adapters
+    loader = job.loader(lines, arguments.batch_size, shuffle=True, collate_fn=collate)
 
     pipe = hvtrain.Pipeline.from_pretrained(
         transformers.AutoModelForCausalLM,
@@ -92,7 +89,7 @@ def fine_tune(arguments: argparse.Namespace) -> None:
         if job.rank == 0 and not result.skipped:
             print(f"step {result.step}: loss {result.loss:.3f}\n", end="", flush=True)
 
-    trainer.fit(loader, on_step=log, epochs=arguments.epochs)
+    trainer.fit(loader, on_step=log, epochs=arguments.epochs, restart_epoch=arguments.restart_epoch)
     pipe.save_pretrained(arguments.output_dir / "model")
     if job.rank == 0:
         tokenizer.save_pretrained(arguments.output_dir / "model")

@@ -13,6 +13,7 @@ from hvtrain.comm.backends.horovod import HorovodBackend
 from hvtrain.comm.backends.torch_distributed import TorchBackend
 from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.progress import Progress
+from hvtrain.data.loader import Loader
 from hvtrain.devices.choose import share_of_gpus
 from hvtrain.errors import InputError, require_count, require_timeout
 from hvtrain.faults.joining import watch_job, watch_joining
@@ -36,6 +37,19 @@ class Job:
         self.rank, self.size, self.local_rank = mesh.rank, mesh.size, mesh.backend.local_rank
         self.stage, self.stages = mesh.column, mesh.columns
         self.replica, self.replicas = mesh.replica, mesh.replicas
+
+    def loader(
+        self, dataset: Any, batch_size: int, shuffle: bool = False, **options: Any
+    ) -> Loader:
+        """This replica's share of each batch, each example once an epoch. Every rank calls this.
+
+        Args:
+            dataset: The whole of it, map-style or iterable.
+            batch_size: The examples of all replicas together.
+            shuffle: Whether each epoch has a new order.
+            options: `DataLoader`'s, such as `collate_fn` and `num_workers`.
+        """
+        return Loader(self.mesh, dataset, batch_size, shuffle, options)
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's JSON `value`, in rank order. Every rank calls this."""

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -13,12 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from hvtrain.checkpoint.changes import Changes, changes_since, describe, repeat
-from hvtrain.checkpoint.data_position import DataPosition, capture_randomness, restore_randomness
+from hvtrain.checkpoint.data_position import DataPosition
 from hvtrain.checkpoint.encoding import encode
 from hvtrain.checkpoint.files import Contents
+from hvtrain.checkpoint.identity import Identity
 from hvtrain.checkpoint.optimizers import OptimizerState
 from hvtrain.checkpoint.saved import BY_NAME, Saved, open_checkpoint
-from hvtrain.checkpoint.tensors import Deferred, Tensors, fingerprint
+from hvtrain.checkpoint.tensors import Deferred, Share, Tensors, fingerprint
+from hvtrain.data.randomness import capture_randomness, restore_randomness
 from hvtrain.errors import DamagedCheckpointError, InputError, shared
 from hvtrain.optim.several import Optimizers, Schedulers
 from hvtrain.optim.sharded import ShardedWeights
@@ -40,7 +42,12 @@ class Checkpointer:
         state: Mapping[str, Any],
         data: DataPosition,
         counters: Any,
+        identity: Identity,
     ) -> None:
+        self._identity = identity
+        self.has_state = bool(state)
+        # The result of the latest step, while the `on_step` that it was given to has not returned.
+        self.unfinished: dict[str, Any] | None = None
         self.model, self.optimizer, self._state = model, optimizer, state
         self._data, self._counters = data, counters
         self._optimizers = OptimizerState(model, optimizer, scheduler)
@@ -65,6 +72,7 @@ class Checkpointer:
     def before_save(self) -> None:
         """The start is noted as late as can be, so that the program's own set-up precedes it."""
         self._first = self._first or describe(self.model.model)
+        self._identity.fix()
         self._note_settings()
         self._optimizers.catch_up()
 
@@ -73,8 +81,11 @@ class Checkpointer:
         with self.model.mesh.world.together():
             return self._own_contents()
 
-    def load(self, folder: Path) -> None:
+    def load(self, folder: Path, check: Callable[[Saved], None] | None = None) -> None:
+        """`check` may refuse the checkpoint, before anything is changed."""
         saved = open_checkpoint(self.model.mesh, folder)
+        if check is not None:
+            check(saved)
         kept = self._frozen_in_place_of_damaged(saved) if saved.damaged else {}
         self._note_settings()
         with self.model.mesh.world.together():
@@ -123,6 +134,7 @@ class Checkpointer:
         parts = self._settings() | {
             "randomness": capture_randomness(self._generators()),
             "data": self._data.state_dict(),
+            "unfinished": self.unfinished,
             "extras": {n: entry for n, entry in entries.items() if not isinstance(entry, Tensor)},
             # Batch-norm statistics differ by replica; replica 0's are the model's.
             "buffers": buffers if mesh.replica else {},
@@ -133,18 +145,25 @@ class Checkpointer:
         text = {key: _encode_part(parts[key], own, key) for key in parts}
         states = _encode_part(self._optimizers.states(parameters), of_optimizer, "optimizer")
         text["optimizer"] = {} if mesh.replica else states
-        weights = {name: self._full(tensor) for name, tensor in (parameters | buffers).items()}
-        frozen_file = _frozen_file(mesh.column)
-        stage = {frozen_file: {name: weights.pop(name) for name in frozen}} if frozen else {}
-        stage[f"model/stage-{mesh.column}.safetensors"] = weights
-        stage[f"optimizer-{mesh.column}.safetensors"] = of_optimizer
-        return Contents(
-            {"stages": mesh.columns, "replicas": mesh.replicas, **self._counters.state_dict()},
-            {f"rank-{mesh.rank}.json": text},
-            {f"rank-{mesh.rank}.safetensors": own},
-            stage if mesh.replica == 0 or isinstance(model.masters, ShardedWeights) else {},
-            frozen_file,
-        )
+        weights: Tensors = {name: self._full(tensor) for name, tensor in parameters.items()}
+        of_frozen = {name: weights.pop(name) for name in frozen}
+        is_sharded = isinstance(model.masters, ShardedWeights)
+        weights = Share(weights, mesh.replica, mesh.replicas, is_collective=is_sharded)
+        of_optimizer = Share(of_optimizer, mesh.replica, mesh.replicas, is_collective=is_sharded)
+        if mesh.replica == 0:
+            weights.update({name: self._full(buffer) for name, buffer in buffers.items()})
+        elif not is_sharded:
+            of_frozen = {}
+        part = f"{mesh.column}.{mesh.replica}" if mesh.replica else mesh.column
+        files = {
+            f"rank-{mesh.rank}.safetensors": own,
+            f"model/stage-{part}.safetensors": weights,
+            f"optimizer-{part}.safetensors": of_optimizer,
+        }
+        summary = {"stages": mesh.columns, "replicas": mesh.replicas}
+        summary |= self._counters.state_dict() | {"identity": self._identity.state}
+        texts = {f"rank-{mesh.rank}.json": text}
+        return Contents(summary, texts, files, _frozen_file(mesh.column), of_frozen)
 
     def _full(self, tensor: Tensor) -> Tensor | Deferred:
         """At its full precision."""
@@ -196,19 +215,9 @@ class Checkpointer:
             self._loaded = saved.folder, frozen
 
     def _restore_position(self, saved: Saved) -> None:
-        mesh, data = self.model.mesh, saved.part(saved.twin, "data")
-        if mesh.replicas != saved.replicas:
-            data["batches"] = data["batches"] * saved.replicas // mesh.replicas
-            # A loader's own generator may be seeded by its replica, which no other may repeat.
-            data |= {"exhausted": False, "checksums": [], "memory": None, "epoch_memory": None}
-            if mesh.rank == 0:
-                log.warning(
-                    "%s was saved by %d replica(s) and is loaded by %d, so the rest of this epoch "
-                    "may repeat or miss some examples.",
-                    *(saved.folder, saved.replicas, mesh.replicas),
-                )
-        self._data.load_state_dict(data)
-        if mesh.replica < saved.replicas:
+        self._data.load(saved)
+        self.unfinished = saved.part(saved.twin, "unfinished")
+        if self.model.mesh.replica < saved.replicas:
             restore_randomness(saved.part(saved.twin, "randomness"), self._generators())
 
 

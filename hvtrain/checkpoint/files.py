@@ -25,8 +25,8 @@ from hvtrain.faults.manifest import MANIFEST, make_manifest, read_manifest
 log = logging.getLogger("hvtrain")
 
 _OWN_NAME = re.compile(
-    r"manifest\.json|model(/(stage|frozen)-\d+\.safetensors)?|(rank|optimizer)-\d+\.safetensors"
-    r"|rank-\d+\.json"
+    r"manifest\.json|model|rank-\d+\.json"
+    r"|(model/stage|model/frozen|rank|optimizer)-\d+(\.\d+)?\.safetensors"
 )
 _POLL_SECONDS = 0.02
 _PEERS_SECONDS = 60.0  # how long a rank that is leaving waits for the others' files
@@ -40,9 +40,9 @@ class Contents:
 
     summary: dict[str, Any]  # for the manifest
     texts: dict[str, Any]
-    own: dict[str, Tensors]
-    stage: dict[str, Tensors]  # the first replica writes these, and the others help to make them
-    frozen: str  # the file of the stage's that an earlier checkpoint may have already
+    files: dict[str, Tensors]
+    frozen_file: str  # an earlier checkpoint may have it already
+    frozen: Tensors  # the first replica writes these, and the others may have to help make them
 
 
 class Write:
@@ -74,18 +74,25 @@ class Write:
         with world.together():
             is_linked = self._link_frozen(earlier)
         if world.gather(is_linked)[self._mesh.column]:
-            contents.stage.pop(contents.frozen, None)
+            contents.frozen = {}
         with self._mesh.progress.busy():
+            files = contents.files
             if self._mesh.replica:
-                deque(chain.from_iterable(map(values_of, contents.stage.values())), maxlen=0)
-            files = contents.own | ({} if self._mesh.replica else contents.stage)
-            contents.own, contents.stage = {}, {}
-            self._in_background, copies = snapshot is not None, None
+                deque(values_of(contents.frozen), maxlen=0)
+            elif contents.frozen:
+                files = {contents.frozen_file: contents.frozen} | files
+            contents.files = {}
+            contents.frozen = {}
+            self._in_background = snapshot is not None
+            copies = None
             with suppress(OSError):  # with no room for a snapshot, this rank writes now
                 copies = snapshot and snapshot.take(files)
             if copies is None:
                 self._write(files)
-        threading.Thread(target=self._run, args=[copies], name="hvtrain-save", daemon=True).start()
+        self._thread = threading.Thread(
+            target=self._run, args=[copies], name="hvtrain-save", daemon=True
+        )
+        self._thread.start()
 
     def finish(self) -> None:
         """If any rank could not write, all raise OSError, and what was there before is intact."""
@@ -95,10 +102,11 @@ class Write:
             self._await(self._ended)
         except (OSError, InputError):
             self._cancelled.set()
-            self._ended.wait()
+            self._thread.join()
             if self._mesh.rank == 0:
                 shutil.rmtree(self._partial, ignore_errors=True)
             raise
+        self._thread.join()  # one that frees a tensor as Python exits aborts the process
 
     def wait_alone(self) -> None:
         """For a rank that may be about to exit, upon which a launcher would kill the others."""
@@ -108,6 +116,7 @@ class Write:
             _wait(lambda: self._is_over() or time.monotonic() > deadline)
         if not self._ended.is_set():
             self._cancelled.set()
+        self._thread.join(_PEERS_SECONDS)
 
     def _is_over(self) -> bool:
         return self._ended.is_set() and (self._error is not None or not self._partial.exists())
@@ -129,14 +138,14 @@ class Write:
 
     def _link_frozen(self, earlier: Path | None) -> bool:
         """By their bits, because a frozen weight may yet be changed, as a teacher's is."""
-        name, files = self._contents.frozen, self._contents.stage
-        self._fingerprint = fingerprint(files[name]) if name in files else None
+        name, frozen = self._contents.frozen_file, self._contents.frozen
+        self._fingerprint = fingerprint(frozen)
         if not self._partial.is_dir():
             raise InputError(
                 f"{self._partial}, which rank 0 has just made, is not on this host. Checkpoints "
                 "need a file system that all hosts share."
             )
-        if earlier is not None and name in files and self._mesh.replica == 0:
+        if earlier is not None and frozen and self._mesh.replica == 0:
             with suppress(OSError, KeyError, DamagedCheckpointError):
                 entry = read_manifest(earlier)["files"][name]
                 if entry == entry | self._marks(earlier / name):
@@ -156,13 +165,13 @@ class Write:
                 self._listing[name] = _write_file(
                     self._partial / name, file_pieces(tensors, values)
                 )
-                if name == self._contents.frozen:
+                if name == self._contents.frozen_file:
                     self._listing[name] |= self._marks(self._partial / name)
             for name, value in self._contents.texts.items():
                 self._listing[name] = _write_json(self._partial / name, value)
         except (OSError, InputError) as error:
             self._error = error
-            deque(values, maxlen=0)  # other replicas are waiting to help with them
+        deque(values, maxlen=0)  # other replicas may be waiting for help with theirs
 
     def _run(self, copies: dict[str, Tensors] | None) -> None:
         try:

@@ -5,19 +5,19 @@ import fcntl
 import logging
 import os
 import re
+import secrets
 import shutil
 import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-from hvtrain.checkpoint.contents import Checkpointer
 from hvtrain.checkpoint.files import Contents, Write, replaced_copy
 from hvtrain.checkpoint.tensors import Snapshot
 from hvtrain.comm.mesh import Mesh
@@ -45,6 +45,29 @@ class RunFolder:
         if on_main_thread and signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL:
             signal.signal(signal.SIGUSR1, lambda *_: _stop_signal.set())
 
+    def require_shared(self) -> None:
+        """Before training, so that the first save does not find out. Every rank calls this."""
+        world = self._mesh.world
+        if world.size == 1:
+            return
+        mark = self.path / world.from_first(self._leave_mark)
+        is_seen = world.gather(mark.exists())
+        if self._mesh.rank == 0:
+            mark.unlink()
+        if not all(is_seen):
+            raise shared(
+                InputError(
+                    f"Rank {is_seen.index(False)} does not see rank 0's {self.path}. Checkpoints "
+                    "need an output_dir on a file system that all hosts share."
+                )
+            )
+
+    def _leave_mark(self) -> str:
+        """Under a new name, of which no host's cache can know."""
+        name = f".shared-{secrets.token_hex(8)}"
+        (self.path / name).touch()
+        return name
+
     def wants_stop(self) -> bool:
         """Local knowledge, for the verdict to share."""
         return _stop_signal.is_set() or (self._mesh.rank == 0 and (self.path / STOP_FILE).exists())
@@ -65,13 +88,13 @@ class RunFolder:
         own = (p for p in list_checkpoints(self.path) if p.resolve() == folder.resolve())
         self._own_until = next(map(_step_of, own), -1)
 
-    def resume(self, checkpointer: Checkpointer) -> bool:
+    def resume(self, load: Callable[[Path], None]) -> bool:
         world = self._mesh.world
         names = world.from_first(lambda: [p.name for p in list_checkpoints(self.path)])
         damaged: list[tuple[Path, Exception]] = []
         for folder in (self.path / "checkpoints" / name for name in reversed(names)):
             try:
-                checkpointer.load(folder)
+                load(folder)
             except DamagedCheckpointError as error:
                 damaged.append((folder, error))
                 continue

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -37,9 +37,47 @@ class Deferred:
 Tensors = dict[str, Tensor | Deferred]
 
 
+class Share(Tensors):
+    """What one replica writes of tensors that all replicas have. They are dealt out in rounds.
+
+    If making them `is_collective`, each replica makes a whole round before it writes its own one.
+    All then write at the same time, where otherwise each would wait for the other's disk.
+    """
+
+    def __init__(self, whole: Tensors, replica: int, replicas: int, *, is_collective: bool) -> None:
+        super().__init__()
+        self.helped: list[Tensor | Deferred] = []  # a last round, which is too short to reach it
+        names = sorted(whole, key=lambda name: (-whole[name].dtype.itemsize, -_size(whole[name])))
+        for start in range(0, len(names), replicas):
+            items = [whole[name] for name in names[start : start + replicas]]
+            if replica < len(items):
+                own = items[replica]
+                if is_collective:
+                    own = Deferred(own.shape, own.dtype, partial(_make_round, items, replica))
+                self[names[start + replica]] = own
+            elif is_collective:
+                self.helped = items
+
+
+def _make_round(items: list[Tensor | Deferred], own: int) -> Tensor:
+    for index, item in enumerate(items):
+        value = _made(item)
+        if index == own:
+            kept = value
+    return kept
+
+
+def _made(item: Tensor | Deferred) -> Tensor:
+    return item.make() if isinstance(item, Deferred) else item
+
+
 def values_of(tensors: Tensors) -> Iterator[Tensor]:
+    """Read it to its end, for other replicas may need this one's help after its last value."""
     for _, item in _in_file_order(tensors):
-        yield item.make() if isinstance(item, Deferred) else item
+        yield _made(item)
+    if isinstance(tensors, Share):
+        for item in tensors.helped:
+            _made(item)
 
 
 def file_pieces(tensors: Tensors, values: Iterator[Tensor]) -> Iterator[bytes | memoryview]:

@@ -37,8 +37,10 @@ def restart(
         status = job.run()
         if status == 0 and not job.was_preempted:
             return
+        if job.signal == signal.SIGTERM:  # wherever it came, the run is unfinished
+            raise typer.Exit(EXIT_PREEMPTED)
         if job.signal is not None:
-            raise typer.Exit(EXIT_PREEMPTED if job.was_preempted else 128 + job.signal)
+            raise typer.Exit(128 + job.signal)
         cause, may_pass = job.cause(status)
         in_vain = 1 if _checkpoints(folder) - saved else in_vain + 1
         if not may_pass or in_vain > max_restarts:

@@ -39,7 +39,7 @@ class Peer:
 
     @property
     def state(self) -> str:
-        """running, exited, terminated (by a signal), failed, or cut off (by a peer's failure)."""
+        """running, exited, pre-empted, terminated (by a signal), failed, or cut off."""
         return self.status["state"]
 
     def waits_for(self, rank: int) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from hvtrain.errors import DamagedCheckpointError, InputError
 
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = 3
 MANIFEST = "manifest.json"
 
 

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+import traceback
 from typing import Any
 
 from hvtrain.errors import InputError
@@ -16,8 +17,10 @@ _ECHO_SECONDS = 2.0  # a scheduler and a launcher may each pass the same signal 
 class Termination:
     def __init__(self) -> None:
         self.deferred = False  # while a Trainer will save
+        self.can_resume = False  # whether the same command would go on from a checkpoint
         self._asked_at: float | None = None
-        self._asked_again = False
+        self._signalled_at: float | None = None  # later, if a peer's request came first
+        self.is_asked_again = False
         self._grace = grace_seconds()
 
     @property
@@ -31,8 +34,14 @@ class Termination:
     def is_due(self, *, can_save: bool) -> bool:
         if self._asked_at is None:
             return False
-        is_late = self._asked_again or time.monotonic() - self._asked_at > self._grace
+        is_late = self.is_asked_again or self.grace_used() > 1
         return is_late or not (self.deferred and can_save)
+
+    def grace_used(self) -> float:
+        """As a part of the whole."""
+        if self._asked_at is None:
+            return 0.0
+        return (time.monotonic() - self._asked_at) / self._grace if self._grace else math.inf
 
     def ask(self, *_: Any) -> None:
         self._asked_at = self._asked_at or time.monotonic()
@@ -53,8 +62,14 @@ class Termination:
     def hear(self, signals: bytes) -> None:
         """What the wake-up descriptor has received."""
         if signal.SIGTERM in signals and self.is_listening:
-            self._asked_again |= time.monotonic() - (self._asked_at or math.inf) > _ECHO_SECONDS
+            self._signalled_at = self._signalled_at or time.monotonic()
+            self.is_asked_again |= time.monotonic() - self._signalled_at > _ECHO_SECONDS
             self.ask()
+
+
+def is_forked_by_a_data_loader() -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(module.startswith(("torch.utils.data.", "torchdata.")) for module in modules)
 
 
 def obey_only_the_parent() -> None:

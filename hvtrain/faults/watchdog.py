@@ -27,8 +27,8 @@ from hvtrain.faults.exceptions import ends_the_job, is_network_error, local_repo
 from hvtrain.faults.liveness import DEFAULT_TIMEOUT, Peer, abort_report, judge, time_limit
 from hvtrain.faults.lookout import Lookout
 from hvtrain.faults.report import Report, write_report
-from hvtrain.faults.runs import FOLDER_VARIABLE, end_run
-from hvtrain.faults.termination import Termination, obey_only_the_parent
+from hvtrain.faults.runs import EXIT_PREEMPTED, FOLDER_VARIABLE, end_run
+from hvtrain.faults.termination import Termination, is_forked_by_a_data_loader, obey_only_the_parent
 
 log = logging.getLogger("hvtrain")
 
@@ -83,7 +83,7 @@ class Watchdog:
     def defer_sigterm(self, deferred: bool) -> None:
         """Whether a Trainer will save before the job ends."""
         self.termination.deferred = deferred or self._retired
-        if self.termination.deferred or not self.alone:
+        if self.termination.deferred or self.termination.can_resume or not self.alone:
             self.termination.listen(self._ringer.fileno())
         else:
             self.termination.stop_listening(self._ringer.fileno())
@@ -118,6 +118,7 @@ class Watchdog:
             "rank": mesh.rank,
             "own_stage": mesh.column if mesh.columns > 1 else None,
             "state": self._state,
+            "preempted": self.termination.is_asked and self.termination.can_resume,
             "report": self._own_report,
             "all_exited": self._state == "exited" and self._others_have_left(),
             "step": progress.step,
@@ -188,8 +189,12 @@ class Watchdog:
     def _beat(self, now: float) -> Report | None:
         if not all(map(processes.is_running_here, self._launchers)):
             self.termination.ask()
+        if any(peer.status["preempted"] for peer in self._peers.values()):
+            self.termination.ask()  # only a step's status would tell this rank otherwise
         is_whole = all(p.state == "running" and not p.closed for p in self._peers.values())
         must_end = self.termination.is_due(can_save=is_whole or self._retired)
+        if must_end and self._is_only_preempted():
+            self._leave_for_a_restart()
         if must_end and self._state in ("running", "cut off"):
             self._state = "terminated"
         own, limit = self._peers[self.mesh.rank], time_limit(self._peers)[0]
@@ -215,6 +220,25 @@ class Watchdog:
                 line.send(status | {"state": "terminated"})
             processes.exit_now(128 + signal.SIGTERM)
         return None
+
+    def _is_only_preempted(self) -> bool:
+        """As against ended by a launcher, after a rank has failed or was lost."""
+        if not self.termination.can_resume or self.termination.is_asked_again:
+            return False
+        if self._retired or self._state not in ("running", "cut off"):
+            return False
+        return all(
+            peer.state == "pre-empted" or (peer.state in ("running", "cut off") and not peer.closed)
+            for peer in self._peers.values()
+        )
+
+    def _leave_for_a_restart(self) -> None:
+        """With nothing new to save, or no time left for it. The others follow, with no report."""
+        self._note_ending("pre-empted")
+        self._state = "pre-empted"
+        for line in self._lines.values():
+            line.send(self._status(with_stack=False))
+        processes.exit_now(EXIT_PREEMPTED)
 
     def _fail_before_an_abort(self, own: Peer, now: float) -> None:
         """If every rank were aborted at once, none would be left to write a report."""
@@ -300,7 +324,8 @@ class Watchdog:
         """A data loader's worker must not keep a dead rank's lines open."""
         global _watchdog
         is_loading = self.training and self.mesh.progress.position.phase != "on_step"
-        if self.termination.deferred and self.termination.is_listening and is_loading:
+        is_worker = is_loading or is_forked_by_a_data_loader()
+        if self.termination.can_resume and self.termination.is_listening and is_worker:
             obey_only_the_parent()
         self.termination.stop_listening(self._ringer.fileno())
         for line in self._lines.values():

@@ -197,7 +197,9 @@ class Pipeline:
             source: A state dict, a weights file or a folder of safetensors.
             strict: Whether a missing or unexpected name is an error.
         """
-        return self.split_model.whole.load(source, self.split_model.masters, strict)
+        missing, unexpected = self.split_model.whole.load(source, self.split_model.masters, strict)
+        self.split_model.starting_weights.note_load(missing)
+        return missing, unexpected
 
     def __call__(self, inputs: Any) -> Any:
         """The output, without gradients. With one rank per stage, None except on the last."""

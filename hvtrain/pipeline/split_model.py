@@ -30,6 +30,7 @@ from hvtrain.pipeline.partition.profile import Profile, measure_layers, profile_
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.proof.saved import Saved
 from hvtrain.pipeline.runner import Runner
+from hvtrain.pipeline.starting_weights import StartingWeights
 from hvtrain.pipeline.weights import WholeModel
 
 
@@ -48,6 +49,7 @@ class SplitModel:
         self.masters = MasterWeights()
         self.is_settled = True  # on one rank, an unmodified model's split may wait for a batch
         self._unloaded: list[Tensor] = []
+        self.starting_weights = StartingWeights(model)
 
     def partition(self, sample: Any) -> Partition:
         """It moves nothing. `sample` is the inputs of a typical micro-batch, or None."""

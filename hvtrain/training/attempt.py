@@ -18,16 +18,14 @@ from hvtrain.faults.races import vanished_report
 from hvtrain.faults.report import Report, make_report, place_of
 from hvtrain.faults.status import Flag, Row
 from hvtrain.pipeline.batches import MAX_SHRINK
-from hvtrain.pipeline.label_counts import labels_of
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.proof.prover import NOT_A_COUNT
 from hvtrain.trace.boundaries import BoundaryProbes
-from hvtrain.trace.checksum import deferred_checksum, plain_checksum
 from hvtrain.trace.module_probes import ModuleProbes
 from hvtrain.trace.observer import Observer
 from hvtrain.trace.origins import OriginTracker
 from hvtrain.trace.readout import Readout
-from hvtrain.training.batch import Batch
+from hvtrain.training.batch import Batch, checksum_across_stages
 from hvtrain.training.losses import Losses, Weighting
 from hvtrain.training.model_state import ModelState
 from hvtrain.training.whole_batch import run_twice
@@ -88,7 +86,7 @@ class Attempt(Evidence):
         if trace != "off" and self.failure is None:
             self.weights, self.buffers = self._state.checked, self._state.buffers.now()
         if self.mesh.columns > 1 and self.failure is None:
-            self._checksum = self._checksum_of_batch()
+            self._checksum = checksum_across_stages(self.batch.cuttings, self._model, self.readout)
 
     def take_stock(self) -> None:
         """The passes are timed on their devices, which the host runs ahead of."""
@@ -267,25 +265,6 @@ class Attempt(Evidence):
         if self.weighting.groups is not None:
             return run_twice(self._model, current, self.weighting.groups, self._state.restore)
         return self._model.run(current)
-
-    def _checksum_of_batch(self) -> Callable[[], int]:
-        """Of what later stages take from their own rank's batch, and join to the first stage's.
-
-        The tensors among the inputs are left out, as each rank may augment them in its own way.
-        """
-        pairs = []
-        for cutting in self.batch.cuttings:
-            if cutting.is_given:
-                pairs += cutting.inputs.pairs
-            else:
-                pairs.append((cutting.inputs, cutting.target))
-        parts: list[Any] = []
-        for inputs, target in pairs:
-            parts.append(labels_of(inputs) if target is None else target)
-            if self._model.placement.partition.layers is None:  # every stage calls `forward`
-                parts.append(plain_checksum(inputs))
-        device = self._model.layout.distinct_workers()[0].device
-        return deferred_checksum(parts, device, self.readout)
 
     def _sightings(self) -> list[dict[str, Any]]:
         """Their orders are causal: forward before backward, then along the stages."""

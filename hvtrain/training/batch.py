@@ -1,6 +1,6 @@
 """This replica's share of a step, cut into micro-batches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from hvtrain.comm.progress import Position
@@ -8,7 +8,11 @@ from hvtrain.errors import InputError
 from hvtrain.faults.exceptions import Failure
 from hvtrain.pipeline.batches import Microbatch, Recuttable
 from hvtrain.pipeline.cutting import Cutting
+from hvtrain.pipeline.label_counts import labels_of
 from hvtrain.pipeline.proof.prover import Prover
+from hvtrain.pipeline.split_model import SplitModel
+from hvtrain.trace.checksum import deferred_checksum, plain_checksum
+from hvtrain.trace.readout import Readout
 
 Loaded = list[tuple[Any, Any]] | Failure  # a step's (inputs, target) pairs, or why there are none
 
@@ -46,3 +50,24 @@ def cut_batch(loaded: Loaded, prover: Prover, shrink: int) -> Batch:
         return Batch(rounds, loss_ids.pop(), given=given, cuttings=cuttings)
     except InputError as error:
         return Batch([], failure=Failure(error, Position("input")))
+
+
+def checksum_across_stages(
+    cuttings: Iterable[Cutting], model: SplitModel, readout: Readout
+) -> Callable[[], int]:
+    """Of what later stages take from their own rank's batch, and join to the first stage's.
+
+    The tensors among the inputs are left out, as each rank may augment them in its own way.
+    """
+    pairs = []
+    for cutting in cuttings:
+        if cutting.is_given:
+            pairs += cutting.inputs.pairs
+        else:
+            pairs.append((cutting.inputs, cutting.target))
+    parts: list[Any] = []
+    for inputs, target in pairs:
+        parts.append(labels_of(inputs) if target is None else target)
+        if model.placement.partition.layers is None:  # every stage calls `forward`
+            parts.append(plain_checksum(inputs))
+    return deferred_checksum(parts, model.layout.distinct_workers()[0].device, readout)

@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -12,12 +13,13 @@ from torch import Tensor
 
 from hvtrain.checkpoint.encoding import UnencodableError, decode, encode
 from hvtrain.comm.progress import Position
-from hvtrain.errors import InputError, TrainingFault
+from hvtrain.data.loader import one_pass
+from hvtrain.errors import InputError, TrainingFault, shared
 from hvtrain.faults.checks.changed_transfer import transfer_report
 from hvtrain.faults.checks.different_work import unequal_batches
 from hvtrain.faults.exceptions import Failure, own_error, shared_report
 from hvtrain.faults.log import FaultLog
-from hvtrain.pipeline.batches import Microbatch, as_pair
+from hvtrain.pipeline.batches import Microbatch, Microbatches, as_pair
 from hvtrain.pipeline.cutting import Cutting
 from hvtrain.pipeline.label_counts import loss_in
 from hvtrain.pipeline.outputs import Outputs, sum_of
@@ -26,12 +28,19 @@ from hvtrain.pipeline.proof.prover import Prover
 from hvtrain.pipeline.randomness import derive_seed
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.trace.boundaries import BoundaryProbes
+from hvtrain.trace.checksum import batch_checksum
 from hvtrain.trace.readout import Readings, Readout
+from hvtrain.training.batch import checksum_across_stages
 from hvtrain.training.losses import LossFunction, term_of
 from hvtrain.training.whole_batch import as_leaf
-from hvtrain.tree import map_tensors
+from hvtrain.tree import flatten, map_tensors
 
 MetricsFunction = Callable[[Any, Any], Mapping[str, Any]]
+
+_UNDIVIDED = (
+    "All {replicas} replicas read the same batches, so each example would count {replicas} times. "
+    "Use job.loader(dataset, batch_size), or batches[job.replica :: job.replicas]."
+)
 
 
 class Setting(NamedTuple):
@@ -40,13 +49,23 @@ class Setting(NamedTuple):
     number: int  # of this evaluation, among the Trainer's
     step: int
     seed: int
+    must_stop: Callable[[], bool] | None  # this rank's own view; None on all ranks or on none
+
+
+class InterruptedEvaluationError(Exception):
+    """On every rank, so that all can save."""
 
 
 class Evaluation(ABC):
     """Runs the model in evaluation mode over this replica's batches."""
 
+    counts_examples = True  # so that one which two replicas read would change the result
+
     def __init__(self, setting: Setting) -> None:
-        self._model, self._prover, self._number, self._step, self._seed = setting
+        self._model, self._prover, self._number, self._step, self._seed, self._must_stop = setting
+        self._is_interrupted = self._has_more = False
+        self._checksums: list[Callable[[], int]] = []  # of what a replica's ranks must share
+        self._read: list[int | None] = []  # of each whole batch, if it is on the host
         self._device = self._model.layout.workers[max(self._model.layout.workers)].device
         self._microbatches = 0
         self._readout = Readout()
@@ -61,7 +80,7 @@ class Evaluation(ABC):
             for root in roots:
                 root.eval()
             progress.at("loading")
-            for item in loader:
+            for item in self._until_stopped(one_pass(loader)):
                 with self._model.race_checked():
                     self._evaluate(*as_pair(item))
                 if self._is_refused:
@@ -73,6 +92,22 @@ class Evaluation(ABC):
                     module.train(training)
         self._agree(faults)
         return self._result()
+
+    def _until_stopped(self, batches: Iterator[Any]) -> Iterator[Any]:
+        if self._must_stop is None:
+            yield from batches
+            return
+        replica = self._model.mesh.row(self._model.mesh.replica)
+        while True:
+            items = list(islice(batches, 1))
+            # A replica's ranks must leave at the same batch, or one would wait for the other.
+            wish = bytes([self._must_stop(), not items])
+            wishes = replica.gather_bytes(wish, "the next batch of an evaluation", agreed=True)
+            self._is_interrupted = any(stops for stops, _ in wishes)
+            if self._is_interrupted or any(has_ended for _, has_ended in wishes):
+                self._has_more = bool(items) and not self._is_interrupted
+                return
+            yield items[0]
 
     def _add(self, index: int, output: Any, target: Any) -> None:
         """One micro-batch, on the last stage."""
@@ -109,6 +144,10 @@ class Evaluation(ABC):
         self._outputs = Outputs(model.model, cutting.parts)
         with self._outputs.counting():
             failure = model.run(current)
+        if model.mesh.columns > 1 and failure is None:
+            self._checksums.append(checksum_across_stages([cutting], model, self._readout))
+        if model.mesh.replicas > 1:
+            self._read.append(_checksum_on_host(inputs, target))
         self._readout.fetch()
         self._failure = self._failure or failure
         self._mismatches = self._mismatches or probes.mismatches()[:1]
@@ -118,13 +157,23 @@ class Evaluation(ABC):
         if failure:
             failure = Failure(failure.error, failure.position._replace(phase="evaluation"))
         report = shared_report(mesh.world, step, failure)
-        rows = mesh.world.gather([self._microbatches, self._mismatches])
-        report = report or unequal_batches(mesh, step, [f"{row[0]} micro-batches" for row in rows])
-        for rank, (_, mismatches) in enumerate(rows):
-            for mismatch in mismatches:
+        targets = batch_checksum([checksum() for checksum in self._checksums])
+        work = f"{self._microbatches} micro-batches, targets {targets:x}"
+        if self._has_more:
+            work += ", and more to come"
+        read = None if not self._read or None in self._read else sum(filter(None, self._read))
+        rows = mesh.world.gather([work, self._mismatches, self._is_interrupted, read])
+        works, mismatches, interruptions, reads = zip(*rows, strict=True)
+        report = report or unequal_batches(mesh, step, list(works))
+        for rank, of_rank in enumerate(mismatches):
+            for mismatch in of_rank:
                 report = report or transfer_report(step, rank, mismatch)
         if report:
             raise TrainingFault(faults.file(report, [])) from own_error(failure)
+        if any(interruptions):
+            raise InterruptedEvaluationError
+        if self.counts_examples and None not in reads and len(set(reads)) == 1:
+            raise shared(InputError(_UNDIVIDED.format(replicas=mesh.replicas)))
 
 
 class Totals(Evaluation):
@@ -152,6 +201,8 @@ class Totals(Evaluation):
 
 class MeanLoss(Evaluation):
     """That of `loss_fn`, or the model's own, over all targets that count."""
+
+    counts_examples = False
 
     def __init__(self, setting: Setting, loss_fn: LossFunction | None) -> None:
         super().__init__(setting)
@@ -229,3 +280,12 @@ def _sums(items: Iterable[tuple[str, float]]) -> dict[str, float]:
     for name, value in items:
         totals[name] += value
     return dict(totals)
+
+
+def _checksum_on_host(inputs: Any, target: Any) -> int | None:
+    """None for a batch on a card, whose values could not be read without waiting for it."""
+    batch = inputs.pairs if isinstance(inputs, Microbatches) else (inputs, target)
+    tensors = flatten(batch)[0]
+    if tensors and all(tensor.is_cpu for tensor in tensors):
+        return batch_checksum(batch)
+    return None

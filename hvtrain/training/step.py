@@ -71,7 +71,7 @@ class StepOptions:
     loss_fn: LossFunction | None
     whole_batch: bool
     grad_norm: float | None
-    seed: int
+    seed: int | None  # None leaves it to the run's first launch
     trace: str
 
 
@@ -84,7 +84,9 @@ class Stepper:
         recovery: Recovery,
         faults: FaultLog,
         prover: Prover,
+        default_seed: int,
     ) -> None:
+        self.seed = default_seed if options.seed is None else options.seed
         self._state, self._options, self._mesh = state, options, state.model.mesh
         self.scaling, self._recovery, self._faults = scaling, recovery, faults
         on_finding = None if options.trace == "off" else faults.on_finding
@@ -166,11 +168,13 @@ class Stepper:
             self._note_findings(evidence, [])
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"steps_done": self.steps_done, "proof": self._prover.state_dict()}
+        own = {"steps_done": self.steps_done, "seed": self.seed, "proof": self._prover.state_dict()}
         return own | self.scaling.state_dict() | self._recovery.state_dict()
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.steps_done = saved["steps_done"]
+        if self._options.seed is None:
+            self.seed = saved.get("seed", 0)  # the default of versions 1 and 2
         self.scaling.load_state_dict(saved)
         self._has_seen_data = False
         self._recovery.load_state_dict(saved)
@@ -208,7 +212,7 @@ class Stepper:
             flags |= Flag.SCALE_CAN_FALL
         if self._proving.prepare(batch, step, self._recovery.shrink):
             flags |= Flag.PROOF_DUE
-        attempt = Attempt(self._state, batch, weighting, options.seed, step, flags)
+        attempt = Attempt(self._state, batch, weighting, self.seed, step, flags)
         attempt.run(options.trace)
         return attempt
 

@@ -1,9 +1,10 @@
 """The public face of training: steps, the loop, evaluation and checkpoints."""
 
 import logging
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, suppress
+from contextlib import AbstractContextManager, closing
+from functools import partial
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,11 @@ from torch.optim import Optimizer
 
 from hvtrain.checkpoint.contents import Checkpointer
 from hvtrain.checkpoint.data_position import DataPosition
+from hvtrain.checkpoint.identity import Identity
 from hvtrain.checkpoint.run_folder import RunFolder
+from hvtrain.checkpoint.saved import Saved
 from hvtrain.comm.progress import Position
+from hvtrain.data.plain import require_divided
 from hvtrain.errors import InputError, require_choice, require_count, shared
 from hvtrain.faults.exceptions import Failure, is_device_error
 from hvtrain.faults.liveness import DEFAULT_TIMEOUT
@@ -31,7 +35,16 @@ from hvtrain.pipeline.proof.prover import Prover
 from hvtrain.training.arguments import check_numbers, check_parts, check_state
 from hvtrain.training.batch import Loaded
 from hvtrain.training.display import ProgressBar, Scalars
-from hvtrain.training.evaluation import MeanLoss, MetricsFunction, Predictions, Setting, Totals
+from hvtrain.training.evaluation import (
+    Evaluation,
+    InterruptedEvaluationError,
+    MeanLoss,
+    MetricsFunction,
+    Predictions,
+    Setting,
+    Totals,
+)
+from hvtrain.training.limits import Limits
 from hvtrain.training.losses import LossFunction
 from hvtrain.training.model_state import ModelState
 from hvtrain.training.recovery import Recovery
@@ -54,8 +67,8 @@ class Trainer:
         grad_norm: The limit on the gradient's norm over all stages, after the allreduce.
         scheduler: One or a list, stepped after every step.
         accumulate: Batches in an update.
-        seed: For dropout and other randomness in the model.
-        save_every: Steps between checkpoints; needs `output_dir`.
+        seed: For dropout and other randomness in the model. By default, rank 0's seed of PyTorch's.
+        save_every: Steps between checkpoints. The end of `fit` and SIGTERM save in any case.
         trace: "stage", "off" or "module": how much is checked in every step.
         on_fault: "raise", or "skip" to drop a batch that gives a non-finite loss or gradient.
         output_dir: For checkpoints and fault reports.
@@ -80,7 +93,7 @@ class Trainer:
         grad_norm: float | None = None,
         scheduler: Any = None,
         accumulate: int = 1,
-        seed: int = 0,
+        seed: int | None = None,
         save_every: int | None = None,
         trace: str = "stage",
         on_fault: str = "raise",
@@ -113,7 +126,7 @@ class Trainer:
         require_choice("trace", trace, ("off", "stage", "module"))
         require_choice("on_fault", on_fault, ("raise", "skip"))
         require_count("accumulate", accumulate)
-        require_count("seed", seed, minimum=0)
+        require_count("seed", 0 if seed is None else seed, minimum=0)
         require_count("max_skips", max_skips)
         require_count("keep_checkpoints", keep_checkpoints)
         scaler = LossScaler(level.loss_scale if loss_scale is None else loss_scale)
@@ -122,11 +135,12 @@ class Trainer:
 
         self._model = model = pipe.split_model
         self._mesh = mesh = model.mesh
-        self._accumulate, self._seed = accumulate, seed
+        self._accumulate = accumulate
         self._loss_fn = loss_fn
         self._timeout, self._output_dir = timeout, Path(output_dir) if output_dir else None
         self._faults = FaultLog(mesh, self._output_dir, on_finding)
-        self._data = DataPosition(mesh.progress)
+        self._data = DataPosition(mesh)
+        self._has_fitted = False
         self._pending: list[tuple[Any, Any]] = []
         self._stopping: bool | None = None  # None outside `on_step`
         self._state, folder = ModelState(model, optimizers), None
@@ -138,17 +152,24 @@ class Trainer:
             mesh.world.require_agreement(description | {"Trainer's options": str(agreed)})
             if self._output_dir is not None:
                 (folder := RunFolder(mesh, self._output_dir, keep_checkpoints)).open()
+                if optimizers:
+                    folder.require_shared()
+            self._identity = Identity(model, seed)
             self._scalars = None if tensorboard is None else Scalars(mesh, Path(tensorboard))
             self._state.set_up(level, sharded=shard_optimizer)
         layout = [pipe.num_stages, pipe.microbatches, pipe.schedule, mesh.replicas]
         recovery, scaling = Recovery(self._faults, skips, layout), LossScaling(scale)
         options = StepOptions(loss_fn, whole_batch_loss, grad_norm, seed, trace)
         prover = Prover(model, pipe.batching)
-        stepper = Stepper(self._state, options, scaling, recovery, self._faults, prover)
+        stepper = Stepper(
+            self._state, options, scaling, recovery, self._faults, prover, self._identity.torch_seed
+        )
         self._stepper = stepper
         self._evaluation_prover = Prover(model, pipe.batching)
         self._evaluations = 0
-        checkpointer = Checkpointer(model, optimizers, self._schedulers, state, self._data, stepper)
+        checkpointer = Checkpointer(
+            model, optimizers, self._schedulers, state, self._data, stepper, self._identity
+        )
         self._saving = Saving(checkpointer, stepper, folder, save_every)
         if level.uses_float16 and pipe.devices[0].type == "cpu" and mesh.rank == 0:
             log.warning("float16 is slow on a CPU; opt_level 'bf16' or 'O0' is faster there")
@@ -190,6 +211,7 @@ class Trainer:
             if result is None:
                 raise shared(InputError("The batch is empty on every rank."))
             self._saving.after_step()
+            self._saving.note_weights()
         return result
 
     def fit(
@@ -200,37 +222,49 @@ class Trainer:
         *,
         epochs: int | None = None,
         progress: bool = True,
+        restart_epoch: bool = False,
     ) -> None:
         """Train, from the newest checkpoint if there is one and no step is done yet.
 
         Args:
-            loader: Yields this replica's dicts or `(inputs, target)` pairs, anew for each epoch.
+            loader: From `job.loader`; or anything that yields this replica's dicts or
+                `(inputs, target)` pairs, anew for each epoch.
             steps: How many are to be done in all.
             on_step: Called with each step's result.
             epochs: How many are to be done in all. With `steps` too, the first limit holds.
             progress: Whether rank 0 shows a progress bar, if it has a terminal.
+            restart_epoch: Whether to begin a checkpoint's epoch again if the loader cannot go on
+                from its position. That is refused otherwise.
         """
-        if steps is None and epochs is None:
-            raise InputError("fit needs steps= or epochs=, to know when to stop.")
-        require_count("steps", 0 if steps is None else steps, minimum=0)
-        require_count("epochs", 0 if epochs is None else epochs, minimum=0)
+        limits = Limits(steps, epochs)
         self._state.require_optimizer()
+        with self._guarded("loading"):
+            require_divided(loader, self._mesh)
         if self.steps_done == 0:
-            self.resume()
-        if self.steps_done == steps or self._data.has_just_ended(epochs):
-            self._data.belongs_to(loader)
-        total, stopped = self._total_steps(loader, steps, epochs), False
+            self._resume(partial(self._require_same_run, loader, limits))
+        unfinished = self._saving.unfinished_result()
+        if limits.are_reached(self.steps_done - 1, self._data.epoch):
+            unfinished = None  # it is for a later call of `fit`
+        has_work = not limits.are_reached(self.steps_done, self._data.epoch)
+        if not has_work:
+            self._pass_over(loader, limits)
+        total = limits.total_steps(loader, self._accumulate)
         bar = ProgressBar(self.steps_done, total, wanted=progress and self._mesh.rank == 0)
         with self._guarded("loading"), closing(bar), self._saving.fitting():
-            may_stop = any(self._mesh.world.gather(on_step is not None)) or self._mesh.size == 1
-            for result in self._steps(loader, steps, epochs):
+            if has_work:
+                self._data.turn_to(loader, restart_epoch=restart_epoch)
+                self._has_fitted = True
+            has_callback = any(self._mesh.world.gather(on_step is not None))
+            for result in chain([unfinished] if unfinished else [], self._steps(limits)):
                 bar.hide()
-                stopped, preempted = self._call_back(on_step, result) if may_stop else (False,) * 2
+                stopped = preempted = False
+                if has_callback:
+                    stopped, preempted = self._call_back(on_step, result)
                 self._saving.after_step(preempted=preempted)
                 bar.show(result)
                 if stopped:
                     break
-            self._saving.finish(stopped=stopped)
+            self._saving.finish()
         if self._scalars is not None:
             self._scalars.flush()
 
@@ -254,9 +288,9 @@ class Trainer:
         with self._guarded("evaluation"):
             setting = self._evaluation_setting()
             if metrics_fn is None:
-                sums = MeanLoss(setting, self._loss_fn).run(loader, self._faults)
+                sums = self._run(MeanLoss(setting, self._loss_fn), loader)
             else:
-                sums = Totals(setting, metrics_fn).run(loader, self._faults)
+                sums = self._run(Totals(setting, metrics_fn), loader)
             if self._mesh.replicas > 1 and self._state.optimizers and self.steps_done:
                 self._stepper.verify(weights=False)
             return sums
@@ -269,7 +303,7 @@ class Trainer:
             fn: From a batch's `(output, target)` to what is to be kept of it.
         """
         with self._guarded("evaluation"):
-            return Predictions(self._evaluation_setting(), fn).run(loader, self._faults)
+            return self._run(Predictions(self._evaluation_setting(), fn), loader)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a checkpoint to the folder `path`, replacing one that is there."""
@@ -281,43 +315,66 @@ class Trainer:
         with self._guarded("loading a checkpoint"):
             self._saving.load(Path(path).absolute())
         self._state.forget_placement()
+        self._data.forget_beginning()
         self._pending = []
 
     def resume(self) -> bool:
         """Go on from the newest intact checkpoint in `output_dir`; say whether there was one."""
+        resumed = self._resume(check=None)
+        if resumed:
+            self._data.forget_beginning()
+        return resumed
+
+    def _resume(self, check: Callable[[Saved], None] | None) -> bool:
         with self._guarded("loading a checkpoint"):
-            resumed = self._saving.resume()
+            resumed = self._saving.resume(check)
         self._state.forget_placement()
         return resumed
 
+    def _require_same_run(self, loader: Iterable[Any], limits: Limits, saved: Saved) -> None:
+        data = saved.part(saved.twin, "data")
+        goes_on = not limits.are_reached(saved.summary["steps_done"], data["epoch"])
+        self._identity.require_same(
+            saved, self._data.difference_from(data, loader, goes_on=goes_on)
+        )
+
+    def _pass_over(self, loader: Iterable[Any], limits: Limits) -> None:
+        """For a call of `fit` that has no step to take."""
+        done = f"{self.steps_done} step(s) and {self._data.epoch} epoch(s) are done"
+        message = _NOTHING_TO_DO.format(limits=limits, done=done)
+        if self._has_fitted and not self._data.is_in(loader):
+            raise InputError(message)
+        if self._mesh.rank == 0 and self.steps_done:
+            log.warning("%s", message)
+        if self.steps_done == limits.steps or self._data.has_just_ended(limits.epochs):
+            self._data.belongs_to(loader)
+
     def _evaluation_setting(self) -> Setting:
         self._evaluations += 1
-        prover, step = self._evaluation_prover, self.steps_done
-        return Setting(self._model, prover, self._evaluations, step, self._seed)
+        must_stop = self._saving.is_short_of_time if self._saving.may_interrupt() else None
+        prover, seed = self._evaluation_prover, self._stepper.seed
+        return Setting(self._model, prover, self._evaluations, self.steps_done, seed, must_stop)
 
-    def _steps(
-        self, loader: Iterable[Any], steps: int | None, epochs: int | None
-    ) -> Iterator[StepResult]:
+    def _run(self, evaluation: Evaluation, loader: Iterable[Any]) -> Any:
+        if evaluation.counts_examples:
+            require_divided(loader, self._mesh)
+        try:
+            return evaluation.run(loader, self._faults)
+        except InterruptedEvaluationError:
+            self._saving.interrupt()
+
+    def _steps(self, limits: Limits) -> Iterator[StepResult]:
         data, empty_epochs = self._data, 0
-        while (steps is None or self.steps_done < steps) and (
-            epochs is None or data.epoch < epochs
-        ):
-            if (result := self._update(self._load(loader))) is not None:
+        while not limits.are_reached(self.steps_done, data.epoch):
+            if (result := self._update(self._load())) is not None:
                 empty_epochs = 0
                 yield result
             elif not self._stepper.was_loaded:  # else the batch was only empty
                 began_here = data.batches == 0
                 data.next_epoch()
-                is_last = data.epoch == epochs and all(self._mesh.world.gather(began_here))
+                is_last = data.epoch == limits.epochs and all(self._mesh.world.gather(began_here))
                 if (empty_epochs := empty_epochs + 1) > 1 or is_last:
                     raise shared(InputError(_NO_DATA.format(epoch=data.epoch - 1)))
-
-    def _total_steps(self, loader: Any, steps: int | None, epochs: int | None) -> int | None:
-        with suppress(TypeError, NotImplementedError):  # the loader has no length
-            if epochs is not None:
-                per_epoch = math.ceil(len(loader) / self._accumulate)
-                steps = min(epochs * per_epoch, steps or epochs * per_epoch)
-        return steps
 
     def _call_back(
         self, on_step: Callable[[StepResult], None] | None, result: StepResult
@@ -326,8 +383,9 @@ class Trainer:
         self._mesh.progress.at("on_step")
         self._stopping = False
         try:
-            if on_step is not None:
-                on_step(result)
+            with self._saving.calling_back(result):
+                if on_step is not None:
+                    on_step(result)
             wish = bytes([self._stopping, self._saving.is_preempted()])
         finally:
             self._stopping = None
@@ -338,12 +396,12 @@ class Trainer:
         self._mesh.progress.at(phase)
         return guard(self._mesh, self._timeout, self._output_dir, given=self._timeout_given)
 
-    def _load(self, loader: Iterable[Any]) -> Loaded:
+    def _load(self) -> Loaded:
         progress = self._mesh.progress
         progress.step = self.steps_done + 1
         progress.at("loading")
         try:
-            return self._data.take(loader, self._accumulate)
+            return self._data.take(self._accumulate)
         except Exception as error:
             if progress.waiting_in is not None or is_device_error(error):
                 raise
@@ -363,6 +421,10 @@ class Trainer:
         return result
 
 
+_NOTHING_TO_DO = (
+    "fit({limits}) has nothing to do, since {done}. Its limits count from the start of the run: "
+    "raise them to train on, or make a Trainer with a new output_dir to start afresh."
+)
 _NO_DATA = (
     "The loader yielded no batch on any rank in epoch {epoch}. Check the data set's size against "
     "the batch size; a generator serves one epoch only, so pass an iterable that starts again."

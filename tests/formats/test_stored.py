@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 import hvtrain
 from hvtrain.faults.runs import newest_run
@@ -57,6 +58,23 @@ def test_a_version_2_checkpoint_goes_on_like_the_run_that_saved_it(tmp_path):
     run = shutil.copytree(SAMPLES / "run-v2", tmp_path / "run")
     assert newest_run(run).ending == "exited"
     torch.testing.assert_close(train_and_freeze(run, 1, 4), train_and_freeze(None, 0, 4))
+
+
+def train_on_examples(folder, kind, steps):
+    trainer = make_trainer(folder, seed=0)
+    examples = list(zip(*BATCH, strict=True))
+    if kind == "job":
+        trainer.fit(hvtrain.init().loader(examples, 1, shuffle=True), steps)
+    else:
+        trainer.fit(DataLoader(examples, 1, shuffle=True), steps)
+    return trainer.pipe.state_dict()
+
+
+@pytest.mark.parametrize("kind", ["job", "plain"])
+def test_a_version_3_checkpoint_goes_on_like_the_run_that_saved_it(kind, tmp_path):
+    """Each sample is that of `train_on_examples(folder, kind, 2)`, which ends in mid-epoch."""
+    run = shutil.copytree(SAMPLES / "run-v3" / kind, tmp_path / "run")
+    torch.testing.assert_close(train_on_examples(run, kind, 5), train_on_examples(None, kind, 5))
 
 
 def test_a_version_1_report_is_shown_and_its_batch_opens(run):

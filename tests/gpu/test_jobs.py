@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
 
 import hvtrain
 from hvtrain.cli.install_horovod import proof
@@ -85,15 +84,14 @@ def plain_fine_tune(folder, lines, epochs):
     tokenizer.pad_token = tokenizer.eos_token
     model = AutoModelForCausalLM.from_pretrained(folder).train()
     optimizer = torch.optim.AdamW(model.parameters(), 5e-5, fused=True)
-    loaders = [
-        DataLoader(lines[n::2], BATCH_SIZE, True, generator=torch.Generator().manual_seed(n))
-        for n in range(2)
-    ]
+    loader = hvtrain.init().loader(
+        lines, 2 * BATCH_SIZE, True, generator=torch.Generator().manual_seed(0)
+    )
     losses = []
     for _ in range(epochs):
-        for first, second in zip(*loaders, strict=True):
+        for texts in loader:
             sizes = {"padding": True, "truncation": True, "max_length": LENGTH}
-            batch = tokenizer([*first, *second], return_tensors="pt", **sizes)
+            batch = tokenizer(texts, return_tensors="pt", **sizes)
             labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
             loss = model(**batch, labels=labels).loss
             loss.backward()
@@ -113,7 +111,7 @@ def test_the_example_fine_tunes_a_real_model_on_two_replicas_of_two_stages(pool,
     text = tmp_path / "text.txt"
     text.write_text("\n".join(lines))
     arguments = [text, "--model", model, "--output_dir", tmp_path / "run", "--stages", 2]
-    arguments += ["--batch_size", BATCH_SIZE, "--length", LENGTH]
+    arguments += ["--batch_size", 2 * BATCH_SIZE, "--length", LENGTH]
 
     ranks = [{}, {}, {}, {}]
     for epochs, launcher in enumerate(["mpi", "torchrun"], start=1):

@@ -231,7 +231,7 @@ def test_what_cannot_be_loaded_or_saved_is_refused(tmp_path):
         make_trainer(mlp()).load(tmp_path / "elsewhere")
     with pytest.raises(InputError, match="is not a checkpoint"):
         make_trainer(mlp()).save(tmp_path)
-    (tmp_path / "saved" / "manifest.json").write_text('{"version": 3}')
+    (tmp_path / "saved" / "manifest.json").write_text('{"version": 99}')
     with pytest.raises(InputError, match="Upgrade hvtrain"):
         make_trainer(mlp()).load(tmp_path / "saved")
 

@@ -113,8 +113,7 @@ def test_kills_and_preemptions_change_no_bit(launcher, accidents, tmp_path):
 def train(folder, trouble="", timeout=None):
     """The trouble begins in the third step."""
     job, folder = hvtrain.init(), Path(folder)
-    options = {"output_dir": folder, "save_every": 10**6, "timeout": timeout and int(timeout)}
-    trainer = make_trainer(mlp(), **options)
+    trainer = make_trainer(mlp(), output_dir=folder, timeout=timeout and int(timeout))
 
     def batches():
         for number, (inputs, target) in enumerate(
@@ -130,16 +129,90 @@ def train(folder, trouble="", timeout=None):
                     trainer.pipe.model[1].requires_grad_(False)
             yield inputs * (torch.nan if trouble == "nan" and number == 3 else 1), target
 
+    if trouble == "own loop":
+        for batch in batches():
+            trainer.step(*batch)
     trainer.fit(batches(), 10**6, lambda _: trouble == "error" and 1 / 0)
 
 
-def test_sigterm_to_a_process_and_its_loaders_workers_saves_first(tmp_path):
-    with RunningJob("alone", 1, on_ranks(train, tmp_path)) as job:
+@pytest.mark.parametrize("loop", ["fit", "own loop"])
+def test_sigterm_to_a_process_and_its_loaders_workers_saves_first(loop, tmp_path):
+    with RunningJob("alone", 1, on_ranks(train, tmp_path, loop)) as job:
         job.wait_until((tmp_path / "stepping-0").exists)
         os.killpg(job.process.pid, signal.SIGTERM)
         ended = job.wait(60)
     assert (ended.returncode, ended.survivors, reports_in(tmp_path)) == (75, [], []), ended.output
     assert make_trainer(mlp(), output_dir=tmp_path).resume()
+
+
+def validate_without_end(folder, when):
+    """The last rank gets SIGTERM during the validation after step 2, unless that has happened."""
+    job, folder = hvtrain.init(), Path(folder)
+    trainer = make_trainer(mlp(), output_dir=folder)
+    is_first_launch = not any(folder.glob("checkpoints/*"))
+    batches = [vector_batch(job.replica)]
+
+    def validation():
+        if is_first_launch and job.rank == job.size - 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        while is_first_launch:
+            yield from batches
+
+    def on_step(result):
+        if result.step == 2:
+            trainer.evaluate(validation())
+
+    if when == "in on_step":
+        trainer.fit(batches, 3, on_step)
+    else:
+        trainer.fit(batches, 2)
+        trainer.evaluate(validation())
+
+
+@pytest.mark.parametrize("when", ["in on_step", "between fits"])
+def test_a_preemption_ends_an_evaluation_with_the_step_saved(when, tmp_path):
+    ended = launch("mpi", 2, *on_ranks(validate_without_end, tmp_path, when), check=False)
+    assert (ended.returncode, reports_in(tmp_path)) == (75, []), ended.output
+    assert newest_run(tmp_path).ending == "pre-empted"
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-00000002"]
+    steps = []
+    trainer = make_trainer(mlp(), output_dir=tmp_path)
+    trainer.fit([vector_batch(0)], 3, lambda result: steps.append(result.step))
+    assert steps == ([2, 3] if when == "in on_step" else [3])
+
+
+def validate_other_weights(folder):
+    trainer = make_trainer(mlp(), output_dir=folder)
+
+    def validation():
+        os.kill(os.getpid(), signal.SIGTERM)
+        yield from [vector_batch(0)] * 5
+
+    def on_step(_):
+        trained = trainer.pipe.state_dict()
+        torch.save(trained, Path(folder, "trained.pt"))
+        trainer.pipe.load_state_dict(mlp(seed=1).state_dict())
+        trainer.evaluate(validation())
+        trainer.pipe.load_state_dict(trained)
+
+    trainer.fit([vector_batch(0)], 3, on_step)
+
+
+def test_weights_that_were_put_in_for_an_evaluation_are_not_saved(tmp_path):
+    ended = launch("alone", 1, *on_ranks(validate_other_weights, tmp_path), check=False)
+    assert ended.returncode == 75, ended.output
+    trainer = make_trainer(mlp(), output_dir=tmp_path)
+    assert trainer.resume()
+    assert_identical(trainer.pipe.state_dict(), torch.load(tmp_path / "trained.pt"))
+
+
+def test_sigterm_to_the_wrapper_while_the_job_starts_asks_for_another_try(tmp_path):
+    program = f"open({str(tmp_path / 'started')!r}, 'w'); import time; time.sleep(99)"
+    with restarting(tmp_path, "alone", 1, ["-c", program]) as job:
+        job.wait_until((tmp_path / "started").exists)
+        job.process.terminate()
+        ended = job.wait(60)
+    assert (ended.returncode, ended.survivors) == (75, []), ended.output
 
 
 @pytest.mark.parametrize("how", ["again", pytest.param("grace", marks=exhaustive)])
@@ -153,7 +226,7 @@ def test_a_preemption_that_cannot_save_ends_at_a_second_signal_or_in_time(how, t
             assert job.process.poll() is None
             job.process.terminate()
         ended = job.wait(60)
-    assert (ended.returncode, ended.survivors) == (143, []), ended.output
+    assert (ended.returncode, ended.survivors) == (143 if how == "again" else 75, []), ended.output
 
 
 @exhaustive

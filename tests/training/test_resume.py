@@ -107,22 +107,14 @@ def test_a_loader_goes_on_in_any_epoch(loader, accumulate, tmp_path, caplog):
     assert not caplog.messages
 
 
-@pytest.mark.parametrize(
-    ("make_loader", "cause", "is_exact"),
-    [
-        (hidden_generator, "did not begin the epoch with the same batch", False),
-        (
-            lambda: DataLoader(Noisy(*DATA.tensors), 4, num_workers=1, persistent_workers=True),
-            "with persistent_workers the random state",
-            False,
-        ),
-        (lambda: stateful(DATA, num_workers=1), "random state of the loader's workers", True),
-    ],
-)
-def test_what_may_not_be_exact_is_named(make_loader, cause, is_exact, tmp_path, caplog):
-    resumed = losses_of(make_loader, tmp_path, [{"steps": 8}, {"steps": 11}])
-    assert (resumed == losses_of(make_loader, None, [{"steps": 11}])) == is_exact
-    assert cause in caplog.text
+def test_a_loader_whose_generator_is_out_of_reach_is_refused(tmp_path):
+    with pytest.raises(hvtrain.InputError, match="does not give the batches that it gave"):
+        losses_of(hidden_generator, tmp_path, [{"steps": 8}, {"steps": 11}])
+
+
+def test_torchdatas_loader_goes_on_with_workers(tmp_path):
+    run = partial(losses_of, lambda: stateful(DATA, num_workers=1))
+    assert run(tmp_path, [{"steps": 2}, {"steps": 4}]) == run(None, [{"steps": 4}])
 
 
 class Crash(Exception):

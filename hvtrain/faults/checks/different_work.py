@@ -9,8 +9,8 @@ from hvtrain.faults.status import Flag, Row
 _ORDER_ADVICE = "Every rank must call step, evaluate, save and load in the same order."
 _TASK_ADVICE = "All replicas must draw the same task for each step."
 _DATA_ADVICE = (
-    "The ranks of one replica must read the same batches. Shard and seed the data by "
-    "job.replica, not by job.rank."
+    "The ranks of one replica must read the same batches. Use job.loader, or divide and seed the "
+    "data by job.replica, not by job.rank."
 )
 _OWN_LOOP_ADVICE = (
     "Every rank must take the same steps: agree on a skip with an allreduce before `continue` "

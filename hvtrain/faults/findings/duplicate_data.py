@@ -14,8 +14,8 @@ _MOST_TENSORS = 8
 _KINDS = (
     (
         "read identical batches, so all but one of them add nothing",
-        "Give each replica its own share of the data: DistributedSampler(dataset, job.replicas, "
-        "job.replica), or a slice or a seed by job.replica.",
+        "Give each replica its own share of the data: job.loader(dataset, batch_size), or in a "
+        "loop of your own a DistributedSampler.",
     ),
     (
         "share one random state, so they draw the same dropout masks",

@@ -49,6 +49,8 @@ class UpdateLoader:
     keeps a resume exact under prefetching, and valid on another number of replicas.
     """
 
+    resumes_under_any_layout = True
+
     def __init__(
         self, assembler: Assembler, sources: int, seed: int, replica: int, shape: UpdateShape
     ) -> None:

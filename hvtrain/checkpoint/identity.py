@@ -1,0 +1,70 @@
+"""What tells one run from another, so that `fit` does not take a stranger's folder over."""
+
+from typing import Any
+
+import torch
+
+from hvtrain.checkpoint.saved import Saved
+from hvtrain.errors import InputError, shared
+from hvtrain.pipeline.split_model import SplitModel
+from hvtrain.pipeline.weights import some
+
+_LARGEST_CHOSEN_SEED = 2**32  # unless it is given one, PyTorch draws a far larger seed
+
+_ANOTHER_RUN = (
+    "{folder} is of another run: {difference}. To start afresh, choose another output_dir, or move "
+    "the `checkpoints` folder away. To go on all the same, call trainer.resume() before fit."
+)
+
+
+class Identity:
+    """All ranks call its methods. `seed` is the Trainer's argument."""
+
+    def __init__(self, model: SplitModel, seed: int | None) -> None:
+        self._model = model
+        self.torch_seed: int = model.mesh.world.gather(torch.initial_seed())[0]
+        is_chosen = self.torch_seed < _LARGEST_CHOSEN_SEED
+        self._seeds = {"seed": seed, "torch.manual_seed": self.torch_seed if is_chosen else None}
+        self.state: dict[str, Any] = {}
+
+    def fix(self) -> None:
+        """Only the first call counts: weights that are loaded later are the run's own doing."""
+        if self.state:
+            return
+        start = self._model.starting_weights
+        pretrained: dict[str, int] = {}
+        loaded: dict[str, int] = {}
+        for of_rank in self._model.mesh.world.gather([start.pretrained, start.loaded]):
+            pretrained = of_rank[0] | pretrained
+            loaded = of_rank[1] | loaded
+        self.state = {"seeds": self._seeds, "pretrained": pretrained, "loaded": loaded}
+
+    def require_same(self, saved: Saved, of_data: str | None) -> None:
+        """`of_data` is how this rank's data differs from the saved run's, if it does."""
+        self.fix()
+        now, then = self.state, saved.summary.get("identity")
+        differences = self._model.mesh.world.gather(of_data and f"in its data, {of_data}")
+        if then is not None:  # versions 1 and 2 have none
+            differences = [_other_seed(then, now), _other_weights(then, now), *differences]
+        if difference := next(filter(None, differences), None):
+            raise shared(
+                InputError(_ANOTHER_RUN.format(folder=saved.folder, difference=difference))
+            )
+
+
+def _other_seed(then: dict[str, Any], now: dict[str, Any]) -> str | None:
+    for name, seed in now["seeds"].items():
+        earlier = then["seeds"][name]
+        if None not in (seed, earlier) and seed != earlier:
+            return f"its {name} was {earlier}, and this program's is {seed}"
+    return None
+
+
+def _other_weights(then: dict[str, Any], now: dict[str, Any]) -> str | None:
+    # A program may draw some of a pretrained model's weights anew, and differently each time.
+    for kind, tolerated in (("loaded", 0.0), ("pretrained", 0.5)):
+        names = then[kind].keys() | now[kind].keys()
+        differing = sorted(name for name in names if then[kind].get(name) != now[kind].get(name))
+        if len(differing) > tolerated * len(names):
+            return f"it started from other weights, with {some('different', differing)}"
+    return None
