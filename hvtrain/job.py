@@ -33,10 +33,15 @@ class Job:
     """
 
     def __init__(self, mesh: Mesh) -> None:
-        self.mesh, self.engine = mesh, mesh.backend.name
-        self.rank, self.size, self.local_rank = mesh.rank, mesh.size, mesh.backend.local_rank
-        self.stage, self.stages = mesh.column, mesh.columns
-        self.replica, self.replicas = mesh.replica, mesh.replicas
+        self.mesh = mesh
+        self.engine = mesh.backend.name
+        self.rank = mesh.rank
+        self.size = mesh.size
+        self.local_rank = mesh.backend.local_rank
+        self.stage = mesh.column
+        self.stages = mesh.columns
+        self.replica = mesh.replica
+        self.replicas = mesh.replicas
 
     def loader(
         self, dataset: Any, batch_size: int, shuffle: bool = False, **options: Any

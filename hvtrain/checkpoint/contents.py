@@ -48,8 +48,11 @@ class Checkpointer:
         self.has_state = bool(state)
         # The result of the latest step, while the `on_step` that it was given to has not returned.
         self.unfinished: dict[str, Any] | None = None
-        self.model, self.optimizer, self._state = model, optimizer, state
-        self._data, self._counters = data, counters
+        self.model = model
+        self.optimizer = optimizer
+        self._state = state
+        self._data = data
+        self._counters = counters
         self._optimizers = OptimizerState(model, optimizer, scheduler)
         self._first: Changes = {}
         self._inherited: list[Changes] = []
@@ -61,7 +64,8 @@ class Checkpointer:
         self._optimizers.require_no_override()
         self._has_trained = True
         if self._loaded is not None:
-            (folder, frozen), self._loaded = self._loaded, None
+            folder, frozen = self._loaded
+            self._loaded = None
             weights = self.model.placement.weights()
             if odd := [w.name for w in weights if w.tensor.requires_grad == (w.name in frozen)]:
                 log.warning(
@@ -98,7 +102,8 @@ class Checkpointer:
 
     def _frozen_in_place_of_damaged(self, saved: Saved) -> dict[str, Tensor]:
         """All of a run's checkpoints link one file, so an earlier one would be no better."""
-        model, mesh = self.model, self.model.mesh
+        model = self.model
+        mesh = self.model.mesh
         file = _frozen_file(mesh.column)
         names = []
         if file in saved.damaged:
@@ -126,8 +131,10 @@ class Checkpointer:
             self._optimizers.note_start()
 
     def _own_contents(self) -> Contents:
-        model, mesh = self.model, self.model.mesh
-        owned, entries = model.whole.owned(mesh.column), model.whole.entries()
+        model = self.model
+        mesh = self.model.mesh
+        owned = model.whole.owned(mesh.column)
+        entries = model.whole.entries()
         parameters: dict[str, Any] = {n: t for n, t in owned.items() if isinstance(t, nn.Parameter)}
         buffers = {name: tensor for name, tensor in owned.items() if name not in parameters}
         frozen = [name for name, parameter in parameters.items() if not parameter.requires_grad]
@@ -141,7 +148,8 @@ class Checkpointer:
             "changes": changes_since(self._first, model.model, self._inherited),
             "frozen": [w.name for w in model.placement.weights() if not w.tensor.requires_grad],
         }
-        own, of_optimizer = Tensors(), Tensors()
+        own = Tensors()
+        of_optimizer = Tensors()
         text = {key: _encode_part(parts[key], own, key) for key in parts}
         states = _encode_part(self._optimizers.states(parameters), of_optimizer, "optimizer")
         text["optimizer"] = {} if mesh.replica else states
@@ -167,7 +175,8 @@ class Checkpointer:
 
     def _full(self, tensor: Tensor) -> Tensor | Deferred:
         """At its full precision."""
-        masters, widen = self.model.masters, self.model.precision.cast_outputs
+        masters = self.model.masters
+        widen = self.model.precision.cast_outputs
         encode(tensor, {}, "a weight", copy=False)  # refuses a sparse one
         if masters.is_wider(tensor):
             return Deferred(tensor.shape, torch.float32, partial(masters.value_of, tensor))
@@ -182,11 +191,12 @@ class Checkpointer:
         return [w.device.generators()[0] for w in self.model.layout.distinct_workers()]
 
     def _restore(self, saved: Saved, kept: dict[str, Tensor]) -> None:
-        for name in (n for n in self._state if n not in (saved.entries(saved.twin, "state") or ())):
-            raise InputError(
-                f"{saved.folder} was saved without state[{name!r}]. Load it into a Trainer without "
-                "that entry, or take only its weights with pipe.load_state_dict."
-            )
+        for name in self._state:
+            if name not in (saved.entries(saved.twin, "state") or ()):
+                raise InputError(
+                    f"{saved.folder} was saved without state[{name!r}]. Load it into a Trainer "
+                    "without that entry, or take only its weights with pipe.load_state_dict."
+                )
         changes = [found for rank in saved.row if (found := saved.part(rank, "changes"))]
         with self._optimizers.restoring(saved) if self.optimizer else nullcontext():
             reshaped = {name for found in changes for name in found["shape"]}
@@ -208,8 +218,9 @@ class Checkpointer:
 
     def _restore_changes(self, saved: Saved, changes: list[Changes]) -> None:
         self._inherited = changes
-        for found in () if self._has_trained else changes:  # else the program may have its reasons
-            repeat(found, self.model.model)
+        if not self._has_trained:  # else the program may have its reasons
+            for found in changes:
+                repeat(found, self.model.model)
         if changes and self.model.mesh.replica == 0:
             frozen = {name for rank in saved.row for name in saved.part(rank, "frozen")}
             self._loaded = saved.folder, frozen
@@ -234,13 +245,15 @@ def _with_values(state: Any) -> Any:
 
 @torch.no_grad()
 def _restore_state(saved: Saved, name: str, own: Any) -> None:
-    found, now = saved.entries(saved.twin, "state", name), own.state_dict()
+    found = saved.entries(saved.twin, "state", name)
+    now = own.state_dict()
     if found is None or not isinstance(now, Mapping):
         own.load_state_dict(saved.part(saved.twin, "state")[name])
         return
     # Under another split, a weight's average was on another rank of the same replica.
     sources: Any = ChainMap(found, *(saved.entries(r, "state", name) or {} for r in saved.row))  # type: ignore[arg-type]
-    held, state = _with_values(now), {}
+    held = _with_values(now)
+    state = {}
     for key in dict.fromkeys([*now, *found]):
         if key in now and key not in held:
             state[key] = now[key]

@@ -132,7 +132,8 @@ class DataPosition:
 
     def _resume(self, cursor: Cursor) -> str | None:
         """Why some rank cannot go on from its position, if any cannot."""
-        mesh, saved = self._mesh, self._resumed
+        mesh = self._mesh
+        saved = self._resumed
         cause = passed = None
         try:
             if saved is not None:

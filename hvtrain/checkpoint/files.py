@@ -59,7 +59,9 @@ class Write:
         contents: Contents,
         around_commit: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
-        self._mesh, self._folder, self._contents = mesh, folder, contents
+        self._mesh = mesh
+        self._folder = folder
+        self._contents = contents
         self._partial = folder.with_name(f"{folder.name}.partial")
         self._around_commit = around_commit
         self._listing: Listing = {}
@@ -69,7 +71,8 @@ class Write:
 
     def start(self, earlier: Path | None = None, snapshot: Snapshot | None = None) -> None:
         """With a `snapshot`, this returns as soon as that is taken."""
-        world, contents = self._mesh.world, self._contents
+        world = self._mesh.world
+        contents = self._contents
         world.from_first(self._begin)
         with world.together():
             is_linked = self._link_frozen(earlier)
@@ -138,7 +141,8 @@ class Write:
 
     def _link_frozen(self, earlier: Path | None) -> bool:
         """By their bits, because a frozen weight may yet be changed, as a teacher's is."""
-        name, frozen = self._contents.frozen_file, self._contents.frozen
+        name = self._contents.frozen_file
+        frozen = self._contents.frozen
         self._fingerprint = fingerprint(frozen)
         if not self._partial.is_dir():
             raise InputError(
@@ -192,7 +196,8 @@ class Write:
         self._ended.set()
 
     def _commit(self) -> None:
-        partial, folder = self._partial, self._folder
+        partial = self._partial
+        folder = self._folder
         while (listings := self._listings) is None:
             if len(receipts := list(partial.glob("*.receipt"))) == self._mesh.size - 1:
                 listings = [self._listing, *(json.loads(path.read_bytes()) for path in receipts)]

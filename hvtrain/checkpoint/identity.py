@@ -42,7 +42,8 @@ class Identity:
     def require_same(self, saved: Saved, of_data: str | None) -> None:
         """`of_data` is how this rank's data differs from the saved run's, if it does."""
         self.fix()
-        now, then = self.state, saved.summary.get("identity")
+        now = self.state
+        then = saved.summary.get("identity")
         differences = self._model.mesh.world.gather(of_data and f"in its data, {of_data}")
         if then is not None:  # versions 1 and 2 have none
             differences = [_other_seed(then, now), _other_weights(then, now), *differences]

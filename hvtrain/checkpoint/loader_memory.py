@@ -14,7 +14,9 @@ import torch
 from torch import Tensor, nn
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_DEPTH, _WIDEST_CONTAINER, _LONGEST_ORDER = 6, 64, 2**22
+_DEPTH = 6
+_WIDEST_CONTAINER = 64
+_LONGEST_ORDER = 2**22
 
 
 class LoaderMemory:
@@ -40,7 +42,8 @@ class LoaderMemory:
     def restore(self, saved: dict[str, Any]) -> None:
         """What does not fit is left, for the check of the first batches to notice."""
         for path, (table, key, value) in self._places().items():
-            (kind, state), first = saved.get(path, (None, None)), self._first.get(path, ())
+            kind, state = saved.get(path, (None, None))
+            first = self._first.get(path, ())
             if kind == "generator" and isinstance(value, _GENERATORS):
                 _set_generator_state(value, state)
             elif kind == "count" and type(value) is int:
@@ -59,9 +62,11 @@ def _walk(path: str, node: Any, depth: int, seen: set[int]) -> Iterator[tuple[st
     """Only through data sets, samplers and transforms: a loader may also refer to the model."""
     if isinstance(node, list | tuple | dict) and not hasattr(node, "__dict__"):
         few = node if len(node) <= _WIDEST_CONTAINER else ()
-        table, is_data = few if isinstance(few, dict) else dict(enumerate(few)), False
+        table = few if isinstance(few, dict) else dict(enumerate(few))
+        is_data = False
     else:
-        table, is_data = getattr(node, "__dict__", {}), _is_data(node)
+        table = getattr(node, "__dict__", {})
+        is_data = _is_data(node)
     for key, value in list(table.items()):
         name = f"{path}.{key}"
         if isinstance(value, _GENERATORS):

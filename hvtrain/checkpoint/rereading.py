@@ -79,7 +79,8 @@ class RereadingCursor(Cursor):
             self._start_persistent_workers()
         if not is_under_way:
             return None
-        then, now = self._order_of(saved), known_order(self.loader, self._mesh)
+        then = self._order_of(saved)
+        now = known_order(self.loader, self._mesh)
         if then and now and then.description == now.description and then.step != now.step:
             self._reread(saved, _whole_batches(saved["batches"] * then.step, now.step))
             return None
@@ -98,7 +99,8 @@ class RereadingCursor(Cursor):
             return OTHER_KIND
         if isinstance(self.loader, Iterator) or beginning["replicas"] != self._mesh.replicas:
             return None
-        then, now = self._order_of(beginning), known_order(self.loader, self._mesh)
+        then = self._order_of(beginning)
+        now = known_order(self.loader, self._mesh)
         if then and now and then.description == now.description and then.step != now.step:
             return None  # only the batch size has changed
         first = self._first_batch(beginning)
@@ -166,7 +168,8 @@ class RereadingCursor(Cursor):
         return self._trail.total
 
     def _require_same_examples(self, saved: State, *, has_same_order: bool) -> None:
-        then, now = Trail(**saved["trail"]), self._trail
+        then = Trail(**saved["trail"])
+        now = self._trail
         if then.total == now.total:
             return
         # The batches may differ only by noise whose generator could not be restored.

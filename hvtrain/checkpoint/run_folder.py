@@ -1,7 +1,6 @@
 """The output folder: who owns it, its checkpoints, and requests to stop."""
 
 import errno
-import fcntl
 import logging
 import os
 import re
@@ -15,8 +14,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
-from weakref import WeakValueDictionary
+
+from filelock import FileLock, Timeout
 
 from hvtrain.checkpoint.files import Contents, Write, replaced_copy
 from hvtrain.checkpoint.tensors import Snapshot
@@ -30,12 +29,15 @@ log = logging.getLogger("hvtrain")
 
 LOCK_FILE = ".lock"
 _LOCK_PATIENCE_SECONDS = 5.0  # the ranks of a job that was just killed take a moment to go
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _stop_signal = threading.Event()
 
 
 class RunFolder:
     def __init__(self, mesh: Mesh, path: Path, keep: int) -> None:
-        self._mesh, self.path, self._keep = mesh, path, keep
+        self._mesh = mesh
+        self.path = path
+        self._keep = keep
         self._own_until = -1  # checkpoints up to this step are this run's past; rank 0 knows
 
     def open(self) -> None:
@@ -147,18 +149,31 @@ def claim(path: Path) -> object:
     """Keep other processes out of the folder for as long as the result is kept."""
     try:
         path.mkdir(parents=True, exist_ok=True)
-        key = path.resolve()
-        lock = _locks[key] = _locks.get(key) or _Lock(key / LOCK_FILE)
+        file = path.resolve() / LOCK_FILE
+        # A lock that is only a file's existence would outlive a killed job, and stop its restart.
+        lock = FileLock(file, thread_local=False, is_singleton=True, fallback_to_soft=False)
+        lock.acquire(_LOCK_PATIENCE_SECONDS)
+        file.write_text(f"process {os.getpid()} on {socket.gethostname()}")
+    except Timeout:
+        owner = file.read_text(errors="replace")[:200]
+        raise InputError(
+            f"Another job ({owner}) is using {path}. Stop it, or choose another output_dir."
+        ) from None
     except OSError as error:
-        raise InputError(f"Cannot use output_dir {path}: {error}.") from None
+        if error.errno not in _NO_LOCKS:
+            raise InputError(f"Cannot use output_dir {path}: {error}.") from None
+        log.warning("this file system has no locks (%s); start only one job here", error)
+        return None
     return lock
 
 
 def find_checkpoint(path: Path) -> Path:
     """`path` is a checkpoint, or an output folder, which stands for its newest."""
-    own = [folder for folder in (path, replaced_copy(path)) if (folder / MANIFEST).is_file()]
-    for folder in (*own, *reversed(list_checkpoints(path))):
-        return folder
+    for folder in (path, replaced_copy(path)):
+        if (folder / MANIFEST).is_file():
+            return folder
+    if checkpoints := list_checkpoints(path):
+        return checkpoints[-1]
     raise InputError(
         f"{path} holds no checkpoint. Name a folder that Trainer.save wrote, or an output_dir; "
         "for bare weights, use pipe.load_state_dict."
@@ -181,51 +196,3 @@ def _announce(folder: Path, damaged: list[tuple[Path, Exception]]) -> None:
         path.rename(aside)
         log.warning("%s. Moved it to %s, and fell back to an earlier one.", error, aside.name)
     log.info("resumed from %s", folder)
-
-
-class _Lock:
-    """It ends with its process, and works over NFS.
-
-    Not a record lock, which a process loses when it closes the file after copying it.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
-        while not self._acquire():
-            if time.monotonic() > deadline:
-                owner = os.pread(self._descriptor, 200, 0).decode(errors="replace")
-                raise InputError(
-                    f"Another job ({owner}) is using {path.parent}. Stop it, or choose another "
-                    "output_dir."
-                )
-            time.sleep(0.1)
-        os.ftruncate(self._descriptor, 0)
-        os.write(self._descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
-
-    def close(self, close: Any = os.close) -> None:
-        if hasattr(self, "_descriptor"):
-            close(vars(self).pop("_descriptor"))
-
-    __del__ = close
-
-    def _acquire(self) -> bool:
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                return False
-            log.warning("this file system has no locks (%s); start only one job here", error)
-        return True
-
-
-_locks: WeakValueDictionary[Path, _Lock] = WeakValueDictionary()
-
-
-def _leave_to_parent() -> None:
-    """A loader's worker that outlives its rank must not keep the folder locked."""
-    while _locks:
-        _locks.popitem()[1].close()
-
-
-os.register_at_fork(after_in_child=_leave_to_parent)

@@ -18,8 +18,10 @@ BY_NAME = ("optimizer", "buffers", "extras")  # the parts that are plain JSON ob
 
 class Saved:
     def __init__(self, folder: Path, summary: dict[str, Any], mesh: Mesh) -> None:
-        self.folder, self.summary = folder, summary
-        self.stages, self.replicas = summary["stages"], summary["replicas"]
+        self.folder = folder
+        self.summary = summary
+        self.stages = summary["stages"]
+        self.replicas = summary["replicas"]
         # The ranks of the saved job that this replica and this rank take after.
         first = mesh.replica % self.replicas * self.stages
         self.row = range(first, first + self.stages)
@@ -85,7 +87,8 @@ def _table(encoded: Any, tensors: Mapping[str, Tensor]) -> dict[Any, Any] | None
 
 class _Entries(Mapping[Any, Any]):
     def __init__(self, table: dict[Any, Any], tensors: Mapping[str, Tensor]) -> None:
-        self._table, self._tensors = table, tensors
+        self._table = table
+        self._tensors = tensors
 
     def __getitem__(self, key: Any) -> Any:
         return decode(self._table[key], self._tensors, copy=False)

@@ -82,7 +82,8 @@ def values_of(tensors: Tensors) -> Iterator[Tensor]:
 
 def file_pieces(tensors: Tensors, values: Iterator[Tensor]) -> Iterator[bytes | memoryview]:
     """A safetensors file. That library's own writer needs all its tensors on the host at once."""
-    header, end = {}, 0
+    header = {}
+    end = 0
     for name, item in _in_file_order(tensors):
         span = [end, end := end + _size(item)]
         header[name] = {"dtype": _type_name(item.dtype), "shape": item.shape, "data_offsets": span}
@@ -118,14 +119,16 @@ class Snapshot:
         if total > len(self._memory):
             self.release()
             self._memory = _allocate(total)
-        copies, start = {path: Tensors() for path in files}, 0
+        copies = {path: Tensors() for path in files}
+        start = 0
         pending: deque[Future[None]] = deque()
         # Launchers give torch one thread, which uses only a part of the memory's bandwidth.
         with ThreadPoolExecutor(_COPY_THREADS, "hvtrain-snapshot") as pool:
             for path, tensors in files.items():
                 pairs = zip(_in_file_order(tensors), values_of(tensors), strict=True)
                 for (name, item), value in pairs:
-                    room, start = self._memory[start : start + _size(item)], start + _padded(item)
+                    room = self._memory[start : start + _size(item)]
+                    start = start + _padded(item)
                     copies[path][name] = copy = room.view(item.dtype).view(item.shape)
                     if value.is_cpu and len(room) >= _WORTH_A_THREAD:
                         pending.append(pool.submit(np.copyto, room.numpy(), _bytes_of(value)))

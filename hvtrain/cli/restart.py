@@ -28,7 +28,8 @@ def restart(
     ] = 3,
 ) -> None:
     """Run a job, and again after a lost rank, a hang, a device or network error, or pre-emption."""
-    job, in_vain = _Job(folder, command), 0
+    job = _Job(folder, command)
+    in_vain = 0
     signal.signal(signal.SIGTERM, job.pass_on)
     signal.signal(signal.SIGINT, job.note)  # the terminal sends it to the launcher too
     signal.signal(signal.SIGUSR1, job.ask_to_stop)
@@ -52,10 +53,12 @@ def restart(
 
 class _Job:
     def __init__(self, folder: Path, command: list[str]) -> None:
-        self._folder, self._command = folder, command
+        self._folder = folder
+        self._command = command
         self.signal: int | None = None
         self._launcher: subprocess.Popen[bytes] | None = None
-        self._before, self._has_begun = Run(), False
+        self._before = Run()
+        self._has_begun = False
         self._grace = grace_seconds()
 
     @property

@@ -154,7 +154,8 @@ class Loader:
 
     def _shares(self, groups: Iterable[list[Any]], place: Place) -> Iterator[Share]:
         seeds = Seeds.derived(place.seed, place.epoch, 1)
-        replica, replicas = self._mesh.replica, self._mesh.replicas
+        replica = self._mesh.replica
+        replicas = self._mesh.replicas
         for group in groups:
             if self._drops_last and len(group) < self.batch_size:
                 return

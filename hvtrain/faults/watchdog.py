@@ -42,7 +42,8 @@ EXIT_TRAINING_FAULT = 1
 
 class Watchdog:
     def __init__(self, mesh: Mesh) -> None:
-        self.mesh, self.alone = mesh, mesh.size == 1
+        self.mesh = mesh
+        self.alone = mesh.size == 1
         self.timeout: float | None = None  # the latest guard's
         self.given: float | None = None  # the same, if the user chose it
         self.job_timeout: float | None = None  # `init`'s, which also holds outside all guards
@@ -51,14 +52,16 @@ class Watchdog:
         self.training = 0  # how many guards are open
         self.verdict: Report | None = None
         self.termination = Termination()
-        self.thread_id, self._pid = threading.get_ident(), os.getpid()
+        self.thread_id = threading.get_ident()
+        self._pid = os.getpid()
         self._state = "running"
         self._own_report: Report | None = None
         self._retired = False
         self._warned_at: object = None
         self._lookout = Lookout(mesh.progress)
         self._aborting_since: float | None = None
-        self._decided, self._published = threading.Event(), threading.Event()
+        self._decided = threading.Event()
+        self._published = threading.Event()
         self._launchers = [] if self.alone else processes.launchers()
 
     def start(self) -> None:
@@ -108,12 +111,14 @@ class Watchdog:
         return self.verdict or report
 
     def _announce(self, state: str, report: Any = None) -> None:
-        self._own_report, self._state = report, state
+        self._own_report = report
+        self._state = state
         self._published.clear()
         self._ringer.send(b"\0")
 
     def _status(self, *, with_stack: bool) -> dict[str, Any]:
-        mesh, progress = self.mesh, self.mesh.progress
+        mesh = self.mesh
+        progress = self.mesh.progress
         status = progress.position._asdict() | {
             "rank": mesh.rank,
             "own_stage": mesh.column if mesh.columns > 1 else None,
@@ -174,11 +179,13 @@ class Watchdog:
         now = time.monotonic()
         if (pause := now - woke_at - _BEAT_SECONDS) > 1:
             for peer in self._peers.values():
-                peer.heard_at, peer.moved_at = peer.heard_at + pause, peer.moved_at + pause
+                peer.heard_at = peer.heard_at + pause
+                peer.moved_at = peer.moved_at + pause
         return now
 
     def _hear(self, rank: int, now: float) -> Report | None:
-        line, report = self._lines[rank], None
+        line = self._lines[rank]
+        report = None
         for message in line.receive():
             report = message.get("verdict", report)
             if "verdict" not in message:
@@ -197,7 +204,8 @@ class Watchdog:
             self._leave_for_a_restart()
         if must_end and self._state in ("running", "cut off"):
             self._state = "terminated"
-        own, limit = self._peers[self.mesh.rank], time_limit(self._peers)[0]
+        own = self._peers[self.mesh.rank]
+        limit = time_limit(self._peers)[0]
         if not self.alone:  # a rank that this one does not hear from may be waiting
             limit = min(limit, self.given or self.timeout or limit)
         stalled = now - own.moved_at > limit / 2 and not own.status["busy"]
@@ -252,7 +260,8 @@ class Watchdog:
 
     def _judge(self, now: float) -> Report | None:
         """Announces what it finds, and returns it if it ends the job."""
-        peers, whole = self._peers, self.mesh.rank == 0
+        peers = self._peers
+        whole = self.mesh.rank == 0
         for rank, board in self._boards.items():
             if (peer := peers[rank]).closed or now - peer.heard_at > 2 * _BEAT_SECONDS:
                 later = {k: v for k, v in board.read().items() if v != peer.status[k]}
@@ -347,9 +356,13 @@ def announce(report: Report, output_dir: Path | None, *, replace: bool = False) 
     """With `replace`, several ranks may write the same report, and one file results."""
     path = write_report(report, output_dir, replace=replace)
     where = report["evidence"].get("stack") or report["evidence"].get("traceback") or ""
-    saved = f"\nThe fault report is in {path}; `hvtrain report` shows it." if path else ""
+    lines = [str(TrainingFault(report))]
+    if where:
+        lines.append(where.rstrip())
+    if path:
+        lines.append(f"The fault report is in {path}; `hvtrain report` shows it.")
     level = logging.ERROR if report["fatal"] else logging.WARNING
-    log.log(level, "%s%s%s", TrainingFault(report), f"\n{where.rstrip()}" * bool(where), saved)
+    log.log(level, "%s", "\n".join(lines))
 
 
 _watchdog: Watchdog | None = None
@@ -382,8 +395,10 @@ def guard(
     caller's to catch, and is reported only if it ends the process.
     """
     watchdog = start_watchdog(mesh)
-    watchdog.mesh, watchdog.thread_id = mesh, threading.get_ident()
-    watchdog.timeout, watchdog.given = timeout, timeout if given else None
+    watchdog.mesh = mesh
+    watchdog.thread_id = threading.get_ident()
+    watchdog.timeout = timeout
+    watchdog.given = timeout if given else None
     watchdog.output_dir = output_dir or watchdog.output_dir
     watchdog.training += 1
     try:

@@ -1,14 +1,13 @@
 """Shows how training goes: a progress bar on a terminal, and scalars for TensorBoard."""
 
 import os
-import shutil
 import sys
-import time
 from collections import defaultdict
 from contextlib import suppress
-from datetime import timedelta
 from pathlib import Path
-from typing import BinaryIO
+from typing import TextIO
+
+from tqdm import tqdm
 
 from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.processes import launchers
@@ -16,58 +15,50 @@ from hvtrain.errors import InputError
 from hvtrain.job import find_launcher
 from hvtrain.training.step import Measured, StepResult
 
-_REDRAW_SECONDS, _BAR_WIDTH = 0.1, 20
-
 
 class ProgressBar:
     """One line, which is taken away while other code may print. `total` may be unknown."""
 
     def __init__(self, first: int, total: int | None, *, wanted: bool) -> None:
         self._terminal = _open_terminal() if wanted else None
-        self._first, self._total, self._began = first, total, time.monotonic()
-        self._line, self._due = "", 0.0
+        self._bar = None
+        self._is_hidden = False
+        if self._terminal is not None:
+            self._bar = tqdm(
+                initial=first, total=total, file=self._terminal, unit="step", dynamic_ncols=True
+            )
 
     def show(self, result: StepResult) -> None:
-        if self._terminal is not None and (
-            time.monotonic() > self._due or result.step == self._total
-        ):
-            self._line, self._due = self._describe(result), time.monotonic() + _REDRAW_SECONDS
-        # The cursor goes back to the start, so that a warning takes the bar's place.
-        self._write(f"\x1b[K{self._line}\r")
+        if self._bar is None:
+            return
+        if result.loss is not None:
+            self._bar.set_postfix_str(f"loss {result.loss:.4g}", refresh=False)
+        is_drawn = self._bar.update(result.step - self._bar.n)
+        if self._is_hidden and not is_drawn:
+            self._bar.refresh()
+        self._is_hidden = False
 
     def hide(self) -> None:
-        self._write("\x1b[K")
+        if self._bar is not None:
+            self._bar.clear()
+            self._is_hidden = True
 
     def close(self) -> None:
-        self._write(f"\x1b[K{self._line}\n" * bool(self._line))
-        if self._terminal is not None:
-            self._terminal.close()
-
-    def _describe(self, result: StepResult) -> str:
-        rate = (result.step - self._first) / (time.monotonic() - self._began)
-        loss = "-" if result.loss is None else f"{result.loss:.4g}"
-        line = f"step {result.step}  loss {loss}  {rate:.3g} steps/s"
-        if self._total:
-            done = "#" * (_BAR_WIDTH * result.step // max(self._total, result.step))
-            left = timedelta(seconds=round(max(0, self._total - result.step) / rate))
-            line = f"[{done:-<{_BAR_WIDTH}}] {line}  {left} left"
-        return line[: shutil.get_terminal_size().columns - 1]
-
-    def _write(self, text: str) -> None:
-        if self._terminal is not None:
-            with suppress(OSError):  # a terminal that has been closed must not end the training
-                self._terminal.write(text.encode())
+        if self._bar is not None and self._terminal is not None:
+            self._bar.close()
+            with suppress(OSError):  # a terminal that has gone must not fail the training
+                self._terminal.close()
 
 
-def _open_terminal() -> BinaryIO | None:
+def _open_terminal() -> TextIO | None:
     """horovodrun passes on its ranks' output by whole lines, so the bar goes to its terminal."""
     with suppress(OSError, ValueError, AttributeError):
         if sys.stderr.isatty():
-            return os.fdopen(os.dup(sys.stderr.fileno()), "wb", 0)
+            return os.fdopen(os.dup(sys.stderr.fileno()), "w")
         is_launched = find_launcher(os.environ)[0] == "horovod"
         for pid, *_ in launchers()[-1:] if is_launched else ():
             if (path := Path(f"/proc/{pid}/fd/2").readlink()).is_relative_to("/dev/pts"):
-                return os.fdopen(os.open(path, os.O_WRONLY | os.O_NOCTTY), "wb", 0)
+                return os.fdopen(os.open(path, os.O_WRONLY | os.O_NOCTTY), "w")
     return None
 
 
@@ -75,7 +66,8 @@ class Scalars:
     """Each rank of the first replica writes those of its own stages."""
 
     def __init__(self, mesh: Mesh, folder: Path) -> None:
-        self._is_first, self._writer = mesh.rank == 0, None
+        self._is_first = mesh.rank == 0
+        self._writer = None
         with mesh.world.together():
             try:
                 from torch.utils.tensorboard import SummaryWriter

@@ -74,7 +74,8 @@ class Evaluation(ABC):
         self._mismatches: list[dict[str, Any]] = []
 
     def run(self, loader: Iterable[Any], faults: FaultLog) -> Any:
-        roots, progress = self._model.roots(), self._model.mesh.progress
+        roots = self._model.roots()
+        progress = self._model.mesh.progress
         modes = {module: module.training for root in roots for module in root.modules()}
         try:
             for root in roots:
@@ -128,7 +129,8 @@ class Evaluation(ABC):
         """The same on every rank."""
 
     def _evaluate(self, inputs: Any, target: Any) -> None:
-        model, probes = self._model, BoundaryProbes(self._readout)
+        model = self._model
+        probes = BoundaryProbes(self._readout)
         try:
             cutting = self._prover.proved_cut(inputs, target, self._number)
         except InputError as error:  # on all ranks of this replica; the others learn at the end
@@ -153,7 +155,9 @@ class Evaluation(ABC):
         self._mismatches = self._mismatches or probes.mismatches()[:1]
 
     def _agree(self, faults: FaultLog) -> None:
-        mesh, step, failure = self._model.mesh, self._step, self._failure
+        mesh = self._model.mesh
+        step = self._step
+        failure = self._failure
         if failure:
             failure = Failure(failure.error, failure.position._replace(phase="evaluation"))
         report = shared_report(mesh.world, step, failure)
@@ -218,7 +222,8 @@ class MeanLoss(Evaluation):
         self._take(self._outputs, self._cutting.parts[index])
 
     def _take(self, outputs: Outputs, batch: Microbatch) -> None:
-        count, output = outputs.count(), outputs.take()
+        count = outputs.count()
+        output = outputs.take()
         own = loss_in(output)
 
         def with_graph(tensor: Tensor) -> Tensor:
@@ -259,7 +264,8 @@ class Predictions(Evaluation):
 
     def _result(self) -> list[Any]:
         """Every replica's first batch, then every replica's second, and so on."""
-        mesh, by_rank = self._model.mesh, list[tuple[int, Any]]()
+        mesh = self._model.mesh
+        by_rank = list[tuple[int, Any]]()
         kinds = {
             key: [str(t.dtype).removeprefix("torch."), t.shape] for key, t in self._tensors.items()
         }

@@ -40,8 +40,11 @@ class Saving:
         folder: RunFolder | None,
         every: int | None,
     ) -> None:
-        self._checkpointer, self._stepper, self._folder = checkpointer, stepper, folder
-        self._mesh, self._every = checkpointer.model.mesh, every
+        self._checkpointer = checkpointer
+        self._stepper = stepper
+        self._folder = folder
+        self._mesh = checkpointer.model.mesh
+        self._every = every
         self._saved_step: int | None = None
         self._snapshot: Snapshot | None = None  # during `fit`
         self._result: StepResult | None = None  # during `on_step`
@@ -190,13 +193,15 @@ class Saving:
 
     def _await_write(self) -> None:
         if self._writing is not None:
-            (step, write), self._writing = self._writing, None
+            step, write = self._writing
+            self._writing = None
             with suppress(OSError):  # the rank that met it has said so
                 write.finish()
                 self._saved_step = step
 
     def _save_to_folder(self, *, must_succeed: bool) -> None:
-        step, snapshot = self._stepper.steps_done, None if must_succeed else self._snapshot
+        step = self._stepper.steps_done
+        snapshot = None if must_succeed else self._snapshot
         self._mesh.progress.at("saving")
         self._await_write()  # which also frees the snapshot
         if self._folder is None or self._saved_step == step:

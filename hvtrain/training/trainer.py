@@ -1,10 +1,9 @@
 """The public face of training: steps, the loop, evaluation and checkpoints."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
-from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -17,10 +16,8 @@ from hvtrain.checkpoint.data_position import DataPosition
 from hvtrain.checkpoint.identity import Identity
 from hvtrain.checkpoint.run_folder import RunFolder
 from hvtrain.checkpoint.saved import Saved
-from hvtrain.comm.progress import Position
 from hvtrain.data.plain import require_divided
 from hvtrain.errors import InputError, require_choice, require_count, shared
-from hvtrain.faults.exceptions import Failure, is_device_error
 from hvtrain.faults.liveness import DEFAULT_TIMEOUT
 from hvtrain.faults.log import FaultLog
 from hvtrain.faults.watchdog import guard
@@ -34,7 +31,7 @@ from hvtrain.pipeline.pipeline import Pipeline
 from hvtrain.pipeline.proof.prover import Prover
 from hvtrain.training.arguments import check_numbers, check_parts, check_state
 from hvtrain.training.batch import Loaded
-from hvtrain.training.display import ProgressBar, Scalars
+from hvtrain.training.display import Scalars
 from hvtrain.training.evaluation import (
     Evaluation,
     InterruptedEvaluationError,
@@ -45,6 +42,7 @@ from hvtrain.training.evaluation import (
     Totals,
 )
 from hvtrain.training.limits import Limits
+from hvtrain.training.loop import Loop
 from hvtrain.training.losses import LossFunction
 from hvtrain.training.model_state import ModelState
 from hvtrain.training.recovery import Recovery
@@ -109,15 +107,22 @@ class Trainer:
         tensorboard: str | PathLike[str] | None = None,
         on_finding: Mapping[str, str] | None = None,
     ) -> None:
-        optimizers, self._schedulers = Optimizers(as_list(optimizer)), Schedulers()
-        self.pipe, self.optimizer, self.scheduler = pipe, optimizer, scheduler
+        optimizers = Optimizers(as_list(optimizer))
+        self._schedulers = Schedulers()
+        self.pipe = pipe
+        self.optimizer = optimizer
+        self.scheduler = scheduler
         check_parts(pipe, optimizers, loss_fn, self._schedulers)
         self._timeout_given = timeout is not None
-        timeout = DEFAULT_TIMEOUT if timeout is None else timeout
+        if timeout is None:
+            timeout = DEFAULT_TIMEOUT
         check_numbers(grad_norm, timeout, save_every, output_dir)
-        check_state(state := {} if state is None else state)
-        for each in optimizers if shard_optimizer else ():
-            require_shardable(each)
+        if state is None:
+            state = {}
+        check_state(state)
+        if shard_optimizer:
+            for each in optimizers:
+                require_shardable(each)
         if whole_batch_loss and loss_fn is None:
             raise InputError(
                 "whole_batch_loss=True needs a loss_fn, to give the joined outputs to."
@@ -126,7 +131,8 @@ class Trainer:
         require_choice("trace", trace, ("off", "stage", "module"))
         require_choice("on_fault", on_fault, ("raise", "skip"))
         require_count("accumulate", accumulate)
-        require_count("seed", 0 if seed is None else seed, minimum=0)
+        if seed is not None:
+            require_count("seed", seed, minimum=0)
         require_count("max_skips", max_skips)
         require_count("keep_checkpoints", keep_checkpoints)
         scaler = LossScaler(level.loss_scale if loss_scale is None else loss_scale)
@@ -137,13 +143,13 @@ class Trainer:
         self._mesh = mesh = model.mesh
         self._accumulate = accumulate
         self._loss_fn = loss_fn
-        self._timeout, self._output_dir = timeout, Path(output_dir) if output_dir else None
+        self._timeout = timeout
+        self._output_dir = Path(output_dir) if output_dir else None
         self._faults = FaultLog(mesh, self._output_dir, on_finding)
         self._data = DataPosition(mesh)
-        self._has_fitted = False
         self._pending: list[tuple[Any, Any]] = []
-        self._stopping: bool | None = None  # None outside `on_step`
-        self._state, folder = ModelState(model, optimizers), None
+        self._state = ModelState(model, optimizers)
+        folder = None
         agreed: list[Any] = [opt_level, scale, grad_norm, accumulate, save_every, trace, skips]
         agreed += [shard_optimizer, whole_batch_loss, tensorboard is None, self._faults.on_finding]
         agreed += [pipe.batching.prove, pipe.batching.is_chosen]
@@ -151,14 +157,16 @@ class Trainer:
             description = model.description(pipe.microbatches)
             mesh.world.require_agreement(description | {"Trainer's options": str(agreed)})
             if self._output_dir is not None:
-                (folder := RunFolder(mesh, self._output_dir, keep_checkpoints)).open()
+                folder = RunFolder(mesh, self._output_dir, keep_checkpoints)
+                folder.open()
                 if optimizers:
                     folder.require_shared()
             self._identity = Identity(model, seed)
             self._scalars = None if tensorboard is None else Scalars(mesh, Path(tensorboard))
             self._state.set_up(level, sharded=shard_optimizer)
         layout = [pipe.num_stages, pipe.microbatches, pipe.schedule, mesh.replicas]
-        recovery, scaling = Recovery(self._faults, skips, layout), LossScaling(scale)
+        recovery = Recovery(self._faults, skips, layout)
+        scaling = LossScaling(scale)
         options = StepOptions(loss_fn, whole_batch_loss, grad_norm, seed, trace)
         prover = Prover(model, pipe.batching)
         stepper = Stepper(
@@ -171,6 +179,7 @@ class Trainer:
             model, optimizers, self._schedulers, state, self._data, stepper, self._identity
         )
         self._saving = Saving(checkpointer, stepper, folder, save_every)
+        self._loop = Loop(mesh, self._data, stepper, self._saving, accumulate)
         if level.uses_float16 and pipe.devices[0].type == "cpu" and mesh.rank == 0:
             log.warning("float16 is slow on a CPU; opt_level 'bf16' or 'O0' is faster there")
 
@@ -181,7 +190,8 @@ class Trainer:
 
     @scheduler.setter
     def scheduler(self, scheduler: Any) -> None:
-        self._scheduler, self._schedulers[:] = scheduler, as_list(scheduler)
+        self._scheduler = scheduler
+        self._schedulers[:] = as_list(scheduler)
 
     @property
     def steps_done(self) -> int:
@@ -205,7 +215,8 @@ class Trainer:
             self._pending.append(_private_copy(inputs, target))
             scale = self._stepper.scaling.scalers[0].scale
             return StepResult(self.steps_done, None, None, scale, False)
-        batches, self._pending = [*self._pending, (inputs, target)], []
+        batches = [*self._pending, (inputs, target)]
+        self._pending = []
         with self._guarded("input"):
             result = self._update(batches)
             if result is None:
@@ -242,37 +253,21 @@ class Trainer:
             require_divided(loader, self._mesh)
         if self.steps_done == 0:
             self._resume(partial(self._require_same_run, loader, limits))
-        unfinished = self._saving.unfinished_result()
-        if limits.are_reached(self.steps_done - 1, self._data.epoch):
-            unfinished = None  # it is for a later call of `fit`
-        has_work = not limits.are_reached(self.steps_done, self._data.epoch)
-        if not has_work:
-            self._pass_over(loader, limits)
-        total = limits.total_steps(loader, self._accumulate)
-        bar = ProgressBar(self.steps_done, total, wanted=progress and self._mesh.rank == 0)
-        with self._guarded("loading"), closing(bar), self._saving.fitting():
-            if has_work:
-                self._data.turn_to(loader, restart_epoch=restart_epoch)
-                self._has_fitted = True
-            has_callback = any(self._mesh.world.gather(on_step is not None))
-            for result in chain([unfinished] if unfinished else [], self._steps(limits)):
-                bar.hide()
-                stopped = preempted = False
-                if has_callback:
-                    stopped, preempted = self._call_back(on_step, result)
-                self._saving.after_step(preempted=preempted)
-                bar.show(result)
-                if stopped:
-                    break
-            self._saving.finish()
+        with self._guarded("loading"):
+            self._loop.run(
+                loader,
+                limits,
+                self._update,
+                on_step,
+                progress=progress,
+                restart_epoch=restart_epoch,
+            )
         if self._scalars is not None:
             self._scalars.flush()
 
     def stop(self) -> None:
         """From `on_step` on any rank: all save, if there is an `output_dir`, and `fit` returns."""
-        if self._stopping is None:
-            raise InputError("Call trainer.stop() from fit's on_step.")
-        self._stopping = True
+        self._loop.stop()
 
     def evaluate(
         self, loader: Iterable[Any], metrics_fn: MetricsFunction | None = None
@@ -338,21 +333,11 @@ class Trainer:
             saved, self._data.difference_from(data, loader, goes_on=goes_on)
         )
 
-    def _pass_over(self, loader: Iterable[Any], limits: Limits) -> None:
-        """For a call of `fit` that has no step to take."""
-        done = f"{self.steps_done} step(s) and {self._data.epoch} epoch(s) are done"
-        message = _NOTHING_TO_DO.format(limits=limits, done=done)
-        if self._has_fitted and not self._data.is_in(loader):
-            raise InputError(message)
-        if self._mesh.rank == 0 and self.steps_done:
-            log.warning("%s", message)
-        if self.steps_done == limits.steps or self._data.has_just_ended(limits.epochs):
-            self._data.belongs_to(loader)
-
     def _evaluation_setting(self) -> Setting:
         self._evaluations += 1
         must_stop = self._saving.is_short_of_time if self._saving.may_interrupt() else None
-        prover, seed = self._evaluation_prover, self._stepper.seed
+        prover = self._evaluation_prover
+        seed = self._stepper.seed
         return Setting(self._model, prover, self._evaluations, self.steps_done, seed, must_stop)
 
     def _run(self, evaluation: Evaluation, loader: Iterable[Any]) -> Any:
@@ -363,52 +348,13 @@ class Trainer:
         except InterruptedEvaluationError:
             self._saving.interrupt()
 
-    def _steps(self, limits: Limits) -> Iterator[StepResult]:
-        data, empty_epochs = self._data, 0
-        while not limits.are_reached(self.steps_done, data.epoch):
-            if (result := self._update(self._load())) is not None:
-                empty_epochs = 0
-                yield result
-            elif not self._stepper.was_loaded:  # else the batch was only empty
-                began_here = data.batches == 0
-                data.next_epoch()
-                is_last = data.epoch == limits.epochs and all(self._mesh.world.gather(began_here))
-                if (empty_epochs := empty_epochs + 1) > 1 or is_last:
-                    raise shared(InputError(_NO_DATA.format(epoch=data.epoch - 1)))
-
-    def _call_back(
-        self, on_step: Callable[[StepResult], None] | None, result: StepResult
-    ) -> tuple[bool, bool]:
-        """Whether it has called `stop` on any rank, and whether any is pre-empted."""
-        self._mesh.progress.at("on_step")
-        self._stopping = False
-        try:
-            with self._saving.calling_back(result):
-                if on_step is not None:
-                    on_step(result)
-            wish = bytes([self._stopping, self._saving.is_preempted()])
-        finally:
-            self._stopping = None
-        wishes = self._mesh.world.gather_bytes(wish, "the end of on_step", agreed=True)
-        return any(own[0] for own in wishes), any(own[1] for own in wishes)
-
     def _guarded(self, phase: str) -> AbstractContextManager[None]:
         self._mesh.progress.at(phase)
         return guard(self._mesh, self._timeout, self._output_dir, given=self._timeout_given)
 
-    def _load(self) -> Loaded:
-        progress = self._mesh.progress
-        progress.step = self.steps_done + 1
-        progress.at("loading")
-        try:
-            return self._data.take(self._accumulate)
-        except Exception as error:
-            if progress.waiting_in is not None or is_device_error(error):
-                raise
-            return Failure(error, Position("loading"))
-
     def _update(self, loaded: Loaded) -> StepResult | None:
-        progress, stepper = self._mesh.progress, self._stepper
+        progress = self._mesh.progress
+        stepper = self._stepper
         progress.step = self.steps_done + 1
         self._saving.before_step()
         with self._model.race_checked():
@@ -419,16 +365,6 @@ class Trainer:
                 self._scalars.write(result, stepper.measured)
         progress.at("between steps")
         return result
-
-
-_NOTHING_TO_DO = (
-    "fit({limits}) has nothing to do, since {done}. Its limits count from the start of the run: "
-    "raise them to train on, or make a Trainer with a new output_dir to start afresh."
-)
-_NO_DATA = (
-    "The loader yielded no batch on any rank in epoch {epoch}. Check the data set's size against "
-    "the batch size; a generator serves one epoch only, so pass an iterable that starts again."
-)
 
 
 def _private_copy(inputs: Any, target: Any) -> tuple[Any, Any]:

@@ -6,6 +6,7 @@ import os
 import pty
 import random
 import sys
+import termios
 
 import pytest
 import torch
@@ -199,15 +200,15 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_gets_none(monkeypatch, capfd)
     make_trainer(mlp()).fit([vector_batch(0)] * 2, epochs=2)
     assert capfd.readouterr() == ("", "")
     ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 100))
     with os.fdopen(theirs, "w") as terminal, os.fdopen(ours, "rb", 0) as screen:
         monkeypatch.setattr(sys, "stderr", terminal)
         make_trainer(mlp()).fit([vector_batch(0)] * 2, epochs=2)
         shown = b""
         while not shown.endswith(b"\n"):
             shown += screen.read(4096)
-    last = shown.decode().split("\x1b[K")[-1]
-    assert last.startswith("[" + "#" * 20 + "] step 4  loss ")
-    assert last.endswith(" steps/s  0:00:00 left\r\n")
+    last = shown.decode().rstrip().split("\r")[-1]
+    assert last.startswith("100%") and " 4/4 " in last and "loss " in last
 
 
 def replace_a_head(model, _):
