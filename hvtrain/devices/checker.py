@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,16 @@ from hvtrain.internals import (
 )
 
 Operands = list[tuple[Tensor, bool]]  # each tensor, and whether the operation writes it
+_SEQUENCES = list | tuple
+
+
+class _Operator(NamedTuple):
+    """What is the same for each call of it, and too slow to work out each time."""
+
+    name: str
+    arguments: list[str]
+    written: set[str]
+    takes_lists: bool
 
 
 class RaceChecker(TorchDispatchMode):
@@ -34,29 +44,34 @@ class RaceChecker(TorchDispatchMode):
         self._strict = strict
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         with no_function_modes():  # which would take the checker's calls for the model's
-            return self._dispatch(func, args, kwargs or {})
-
-    def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = func(*args, **kwargs)
-        name, names, written = _signature(func)
-        if func.namespace != "aten" or (func.is_view and name != "lift_fresh"):
+            result = func(*args, **kwargs)
+            if operator := _describe(func):
+                self._follow(operator, args, kwargs, result)
             return result
-        arguments = [*zip(names, args, strict=False), *kwargs.items()]
-        if name.startswith(LIST_OPERATOR_PREFIXES):
+
+    def _follow(self, operator: _Operator, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        arguments = [*zip(operator.arguments, args, strict=False), *kwargs.items()]
+        if operator.takes_lists:
             for row in range(len(args[0])):  # each row may be on a device of its own
                 picked = [(key, _row(value, row)) for key, value in arguments]
-                self._run(name, _operands(picked, written), _row(result, row))
-        elif name == "lift_fresh":  # `torch.tensor` has made its operand, which counts as new
-            self._run(name, [], result)
+                self._run(operator.name, _operands(picked, operator.written), _row(result, row))
+        elif operator.name == "lift_fresh":  # `torch.tensor` has made its operand, which is new
+            self._run(operator.name, [], result)
         else:
-            self._run(name, _operands(arguments, written), result)
-        return result
+            self._run(operator.name, _operands(arguments, operator.written), result)
 
     def _run(self, name: str, operands: Operands, result: Any) -> None:
-        placed = [(home, write) for t, write in operands if (home := allocation_of(t))]
-        devices = list(dict.fromkeys(home.device for home, _ in placed))
-        self._check_devices(name, devices, operands)
+        placed = []
+        devices = []
+        for tensor, write in operands:
+            if home := allocation_of(tensor):
+                placed.append((home, write))
+                if home.device not in devices:
+                    devices.append(home.device)
+        if self._strict or len(devices) > 1:
+            self._check_devices(name, devices, operands)
         devices = devices or self.current_devices[-1:]
         if not devices:
             return
@@ -68,8 +83,7 @@ class RaceChecker(TorchDispatchMode):
             for home, write in placed:
                 home.access(stream, name, write=write)
         for output in tensors_in(result):
-            is_new = allocation_of(output) is None and all(output is not t for t, _ in operands)
-            if is_new and output.layout is torch.strided and not output.is_meta:
+            if _is_new(output, operands):
                 allocate(output, devices[0], stream, name).access(stream, name, write=True)
         stream.spend(self._cost(name) if self._cost else 0.0)
         if len(devices) > 1:
@@ -105,28 +119,44 @@ def checking(
 
 
 @cache
-def _signature(func: Any) -> tuple[str, list[str], set[str]]:
+def _describe(func: Any) -> _Operator | None:
+    """None if it gives a stream no work."""
+    name = func.overloadpacket.__name__
+    if func.namespace != "aten" or (func.is_view and name != "lift_fresh"):
+        return None
     arguments = schema_of(func).arguments
-    written = {a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write}
-    return func.overloadpacket.__name__, [a.name for a in arguments], written
+    return _Operator(
+        name=name,
+        arguments=[a.name for a in arguments],
+        written={a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write},
+        takes_lists=name.startswith(LIST_OPERATOR_PREFIXES),
+    )
+
+
+def _is_new(output: Tensor, operands: Operands) -> bool:
+    for operand, _ in operands:
+        if output is operand:
+            return False
+    return output.layout is torch.strided and not output.is_meta and allocation_of(output) is None
 
 
 def _row(value: Any, row: int) -> Any:
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return value[row : row + 1]
     return value
 
 
+@cache
 def takes_only_a_layout(operation: str) -> bool:
     """Whether it copies its operands' shape and type, and reads none of their elements."""
     return operation.endswith("_like") or operation.startswith("new_")
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, list | tuple):
-        return [item for item in value if isinstance(item, Tensor)]
     if isinstance(value, Tensor):
         return [value]
+    if isinstance(value, _SEQUENCES):
+        return [item for item in value if isinstance(item, Tensor)]
     return []
 
 

@@ -44,7 +44,7 @@ class Allocation:
         tick = tick or stream.clock[stream]
         now = Access(stream, tick, "writes" if write else "reads", operation)
         for earlier in self._accesses(with_reads=write):
-            if not stream.follows(earlier.stream, earlier.tick):
+            if earlier.stream is not stream and not stream.follows(earlier.stream, earlier.tick):
                 wait = f"'{stream.name}' must wait for an event of '{earlier.stream.name}'"
                 raise UnorderedAccessError(earlier, now, wait)
         if write:
@@ -76,7 +76,8 @@ class Allocation:
         return [
             access
             for access in self._accesses(with_reads=True)
-            if access.stream not in self.recorded
+            if access.stream is not self.stream
+            and access.stream not in self.recorded
             and not self.stream.follows(access.stream, access.tick)
         ]
 
