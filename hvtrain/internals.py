@@ -220,6 +220,7 @@ def flash_attention_forward(*arguments: Any) -> Tensor:
 
 
 VMAP_CALL = functorch_apis, "vmap_impl"  # what a function from `torch.vmap` calls
+HOROVOD_CALL = "horovod.torch.mpi_ops", "_check_function"  # with which each collective begins
 
 
 def node_input_count(node: Any) -> int:

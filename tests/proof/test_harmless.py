@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.distributions import Categorical
 from torch.nn.functional import mse_loss
 
 from hvtrain.pipeline.proof.lending import Lending
@@ -65,7 +66,20 @@ def sampling(model, x):
     return model.last(mean + torch.randn_like(mean))
 
 
+def drawing(draw):
+    """A model that draws in evaluation mode too."""
+    return lambda: TwoLayers(lambda model, x: model.last(draw(model.first(x))))
+
+
 HEALTHY = {
+    "bernoulli": drawing(lambda x: x * torch.bernoulli(x.detach().sigmoid())),
+    "bernoulli_": drawing(lambda x: x * torch.empty_like(x).bernoulli_(0.9)),
+    "uniform_": drawing(lambda x: x * torch.empty_like(x).uniform_(0.9, to=1.1)),
+    "normal": drawing(lambda x: x + torch.normal(x.detach(), 0.1) + torch.normal(0, 1, x.shape)),
+    "randint": drawing(lambda x: x * torch.randint(1, 9, x.shape) + torch.randint_like(x, high=3)),
+    "randperm": drawing(lambda x: x[..., torch.randperm(8)]),
+    "multinomial": drawing(lambda x: x * Categorical(logits=x).sample()[..., None]),
+    "gumbel_softmax": drawing(lambda x: nn.functional.gumbel_softmax(x, hard=True)),
     "dropout": lambda: nn.Sequential(nn.Dropout(0.5), *mlp(), nn.Dropout1d(0.5)),
     "attention": attention,
     "recurrent": recurrent,
@@ -188,16 +202,12 @@ def test_state_that_only_another_rank_knows_is_no_ground_for_a_refusal(job):
     def build():
         return nn.Sequential(Remembering(), Remembering())
 
-    _, said = trained(build, pipeline={"microbatches": 2})
-    assert all("'0.calls' is state that only its own rank knows" in text for text in said), said
-    assert bool(said) == (job.rank == 0)
+    assert_harmless(build, pipeline={"microbatches": 2})
 
 
 @on_pool(Ranks("mpi", 2, stages=2))
 def test_inputs_that_each_rank_augments_in_its_own_way_are_no_ground_for_a_refusal(job):
-    _, said = trained(mlp, batches=[(x + job.rank, y) for x, y in BATCHES])
-    assert all("read different inputs" in text for text in said), said
-    assert bool(said) == (job.rank == 0)
+    assert_harmless(mlp, batches=[(x + job.rank, y) for x, y in BATCHES])
 
 
 @on_pool(Ranks("mpi", 2, stages=2))

@@ -6,6 +6,7 @@ Weights go from their holder straight to that rank, through host memory, a few m
 import json
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -14,13 +15,16 @@ from torch import Tensor, nn
 from hvtrain.bits import DTYPE_NAMES, DTYPES, as_flat, as_words
 from hvtrain.comm.backends.base import Line
 from hvtrain.devices.base import Device
+from hvtrain.errors import InputError
 from hvtrain.internals import tensor_tables
+from hvtrain.pipeline.channels.plain import Reader, Writer, dump, load
 from hvtrain.pipeline.split_model import SplitModel
+from hvtrain.tree import map_tensors
 
 Place = tuple[nn.Module, str]  # where a module keeps a parameter or a buffer
 
 _TAG = 32_000  # above those of the channels, and within what every MPI allows
-_REQUEST_BYTES = 256
+_REQUEST_BYTES = 1024
 _CHUNK_BYTES = 2**23
 _KEPT_BYTES = 2**15  # of a vector, such as a bias, which costs less to keep than to ask for again
 
@@ -81,18 +85,32 @@ class Lending:
             self._kept[place] = weight.clone()
         return weight
 
+    def fetch_value(self, rank: int, request: Any) -> Any:
+        """What that rank's `look_up` gives for `request`. LookupError if it cannot be sent."""
+        self._ask(rank, ["value", request])
+        size = torch.empty(1, dtype=torch.int64, device="cpu")
+        self._receive(rank, size.view(torch.uint8))
+        if not size:
+            raise LookupError(request)
+        data = torch.empty(int(size), dtype=torch.uint8, device="cpu")
+        self._receive(rank, data)
+        plain, blobs = load(data.numpy().data)
+        return Reader(blobs).read(plain)
+
     def ask_all(self, request: Any) -> None:
         """The others pass `request` to their `answer`. None ends their `serve`."""
         for rank in self._lines:
             self._ask(rank, ["answer", request])
 
-    def serve(self, answer: Callable[[Any], object]) -> None:
+    def serve(self, answer: Callable[[Any], object], look_up: Callable[[Any], Any]) -> None:
         while True:
             message = torch.empty(_REQUEST_BYTES, dtype=torch.uint8, device="cpu")
             self._receive(self.prover, message)
             what, request = json.loads(message.numpy().tobytes())
             if what == "weight":
                 self._lend(self._held[request])
+            elif what == "value":
+                self._lend_value(look_up(request))
             elif request is None:
                 return
             else:
@@ -102,6 +120,16 @@ class Lending:
         data = as_words(as_flat(weight.detach().to_dense()), 1)
         for start in range(0, len(data), _CHUNK_BYTES):
             self._send(self.prover, data[start : start + _CHUNK_BYTES].cpu())
+
+    def _lend_value(self, value: Any) -> None:
+        writer = Writer()
+        data = b""
+        with suppress(InputError):  # it is not data, and the prover is told so by an empty reply
+            plain = writer.write(map_tensors(lambda tensor: tensor.detach().cpu(), value))
+            data = dump(plain, b"".join(writer.blobs))
+        self._send(self.prover, torch.tensor([len(data)], device="cpu").view(torch.uint8))
+        if data:
+            self._send(self.prover, torch.frombuffer(bytearray(data), dtype=torch.uint8))
 
     def _ask(self, rank: int, request: Any) -> None:
         text = json.dumps(request).encode().ljust(_REQUEST_BYTES)

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from hvtrain.internals import current_node, no_function_modes
 from hvtrain.pipeline.proof.compare import distance
-from hvtrain.pipeline.proof.lending import weights_of
 from hvtrain.pipeline.proof.saved import address_of
 from hvtrain.tree import flatten
 
@@ -83,10 +82,9 @@ def first_apart_in_pieces(whole: Marks, pieces: Marks, last: int, tolerance: flo
 
 
 def state_of(module: nn.Module) -> dict[str, str]:
-    """What this rank has of its attributes and buffers, in a form that ranks can compare."""
+    """What this rank has of its plain attributes, in a form that ranks can compare."""
     state = {}
-    buffers = {k: t for k, t in weights_of(module).items() if not isinstance(t, nn.Parameter)}
-    for key, value in (vars(module) | buffers).items():
+    for key, value in vars(module).items():
         if key in _PYTORCHS_OWN:
             continue
         if isinstance(value, Tensor) and address_of(value):

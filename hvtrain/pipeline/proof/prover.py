@@ -1,6 +1,7 @@
 """When to prove, what the proofs have decided so far, and how a batch is therefore cut."""
 
 import logging
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,8 @@ from hvtrain.internals import NormWithStatistics
 from hvtrain.pipeline.cutting import Cutting
 from hvtrain.pipeline.packed import markers_of
 from hvtrain.pipeline.proof import verdicts
+from hvtrain.pipeline.proof.lending import modules_of
+from hvtrain.pipeline.proof.marks import state_of
 from hvtrain.pipeline.proof.trials import Objective, Trials
 from hvtrain.pipeline.proof.verdicts import Case, Verdict, judge
 from hvtrain.pipeline.split_model import SplitModel
@@ -34,10 +37,19 @@ _WAYS_ROUND = (
     " Pass microbatches=1, or leave it out. If the micro-batches are meant to be taken each on its "
     "own, cut them yourself with hvtrain.Microbatches."
 )
+_UNPROVED_CUT = "hvtrain could not prove that the micro-batches add up to the batch: {reason}."
 _ONE_MICROBATCH = (
     " So each batch now runs as one micro-batch: the stages take turns, which is up to {workers} "
-    "times slower, and they hold the whole batch's activations. To have batch norm or a router's "
-    "balance loss taken for each micro-batch, choose a number with microbatches=."
+    "times slower, and they hold the whole batch's activations."
+)
+_EACH_ON_ITS_OWN = (
+    " To have batch norm or a router's balance loss taken for each micro-batch, choose a number "
+    "with microbatches=."
+)
+_IF_YOU_KNOW = " If you know that they add up, pass prove=False to the Pipeline."
+_OTHER_BATCHES = (
+    "The ranks of one replica must be given the same batch, but {batches}. Divide the data by "
+    "job.replica, not by rank."
 )
 _JOINED_LOSS = (
     "loss_fn does not add up over micro-batches: {reason}. So it now gets each batch's joined "
@@ -76,6 +88,9 @@ class Prover:
         self._proved: set[Any] = set()
         self._next_round = 0
         self._said: set[str] = set()
+        self._first_states = {}
+        if model.mesh.columns > 1 and batching.prove:
+            self._first_states = {module: state_of(module) for module in modules_of(model)}
 
     def cut(self, inputs: Any, target: Any, shrink: int = 1) -> Cutting:
         pieces = self.batching.microbatches
@@ -99,12 +114,16 @@ class Prover:
     def examine(
         self, cuttings: Sequence[Cutting], objective: Objective | None, case: Case, note: Any = None
     ) -> list[Finding]:
-        """All ranks of a replica call this, and get the same. It decides nothing yet."""
+        """All ranks of a replica call this. It decides nothing yet."""
         mesh, findings = self._model.mesh, []
         row, position = mesh.row(mesh.replica), mesh.progress.position
+        # Every rank takes part in every trial, so all must have the same ones in mind.
         sizes = row.gather([[cutting.kind, len(cutting.parts)] for cutting in cuttings])
         if any(own != sizes[0] for own in sizes):
-            return []  # they have read different batches, which is reported elsewhere
+            answer = verdicts.UNKNOWN
+            if any(cutting.is_cut for cutting in cuttings) and not case.has_failed:
+                answer = verdicts.UNPROVED_CUT
+            return [("", Verdict(answer, "the ranks of a replica have different kinds of batch"))]
         batching = self.batching
         for cutting in cuttings:
             mesh.progress.at("proof")
@@ -112,7 +131,8 @@ class Prover:
                 is_new=self._key(cutting, note) not in self._proved,
                 is_chosen=batching.is_chosen and batching.microbatches > 1,
             )
-            trials, verdict = Trials(self._model, cutting.parts, objective), None
+            trials = Trials(self._model, cutting, objective, self._first_states)
+            verdict = None
             if trials.lending.is_prover:
                 verdict = judge(trials, cutting, case)
                 trials.lending.ask_all(None)
@@ -141,7 +161,11 @@ class Prover:
                 self.joins_outputs = True
                 self._say(_JOINED_LOSS.format(reason=verdict.reason), once_for=verdict.answer)
             elif verdict.answer == verdicts.NO_CUT:
-                self._stop_cutting(_NO_CUT.format(reason=verdict.reason), must_cut)
+                problem = _NO_CUT.format(reason=verdict.reason)
+                self._stop_cutting(problem, must_cut, advice=_EACH_ON_ITS_OWN)
+            elif verdict.answer == verdicts.UNPROVED_CUT:
+                problem = _UNPROVED_CUT.format(reason=verdict.reason) + _IF_YOU_KNOW
+                self._stop_cutting(problem, must_cut)
         return self.state_dict() != before
 
     def accept(self, cuttings: Sequence[Cutting], count: int, note: Any = None) -> None:
@@ -153,12 +177,11 @@ class Prover:
     def proved_cut(self, inputs: Any, target: Any, count: int) -> Cutting:
         """For a pass without a loss. The ranks of a replica call this with the same batch."""
         while True:
-            cutting = self.cut(inputs, target)
-            due = self.due([cutting], count)
-            if not due:
+            cutting, is_due = self._cut_alike(inputs, target, count)
+            if not is_due:
                 return cutting
-            if not self.decide(self.examine(due, None, Case())):
-                self.accept(due, count)
+            if not self.decide(self.examine([cutting], None, Case())):
+                self.accept([cutting], count)
                 return cutting
 
     def state_dict(self) -> dict[str, Any]:
@@ -175,14 +198,37 @@ class Prover:
         self.joins_outputs = saved.get("joins_outputs", False)
         self._proved, self._next_round = set(), 0
 
-    def _stop_cutting(self, problem: str, must_cut: bool) -> None:
+    def _cut_alike(self, inputs: Any, target: Any, count: int) -> tuple[Cutting, bool]:
+        """With whether any rank of the replica finds a proof due. It raises on all or on none."""
+        refusal = None
+        is_due = False
+        try:
+            cutting = self.cut(inputs, target)
+            batch = f"{len(cutting.parts)} micro-batches of {cutting.kind or 'no tensor'}"
+            is_due = bool(self.due([cutting], count))
+        except InputError as error:
+            refusal = error
+            batch = f"one that is refused ({error})"
+        # A rank that began a proof alone would wait for ever for those that went on to the pass.
+        row = self._model.mesh.row(self._model.mesh.replica)
+        own = bytes([is_due]) + zlib.crc32(batch.encode()).to_bytes(4)
+        rows = row.gather_bytes(own, "the cut of a batch")
+        if len({found[1:] for found in rows}) > 1:
+            batches = zip(row.ranks, row.gather(batch), strict=True)
+            listed = "; ".join(f"rank {rank} has {text}" for rank, text in batches)
+            raise shared(InputError(_OTHER_BATCHES.format(batches=listed)))
+        if refusal is not None:
+            raise refusal
+        return cutting, any(found[0] for found in rows)
+
+    def _stop_cutting(self, problem: str, must_cut: bool, advice: str = "") -> None:
         if must_cut:
             raise shared(CannotCut(problem))
         if self.batching.is_chosen:
             raise shared(InputError(problem + _WAYS_ROUND))
         self.in_one_piece = True
         cost = _ONE_MICROBATCH.format(workers=self._model.layout.worker_count)
-        self._say(problem + cost, once_for=verdicts.NO_CUT)
+        self._say(problem + cost + advice, once_for=verdicts.NO_CUT)
 
     def _key(self, cutting: Cutting, note: Any) -> Any:
         modes = self._model.model.training, *(norm.training for norm in self._norms)

@@ -19,12 +19,13 @@ from torch import Tensor
 
 from hvtrain.errors import InputError
 from hvtrain.pipeline.batches import Microbatch
+from hvtrain.pipeline.cutting import Cutting, Span
 from hvtrain.pipeline.outputs import concatenate
 from hvtrain.pipeline.proof.choices import joined_picks
 from hvtrain.pipeline.proof.compare import Sample, distance, side_by_side
 from hvtrain.pipeline.proof.marks import first_apart, first_apart_in_pieces, state_of
 from hvtrain.pipeline.proof.steady import CannotRun, Conditions
-from hvtrain.pipeline.proof.trials import Failed, Result, Run, Trials
+from hvtrain.pipeline.proof.trials import Failed, Result, Run, Split, Trials
 from hvtrain.tree import Structure, flatten, plain_values, tensor_names, unflatten
 
 Distances = dict[str, float]  # by the name of what is compared
@@ -57,44 +58,58 @@ class ModelQuestion:
 
     def ask(self, whole: Run | None) -> str | None:
         """What differs. `whole` is the run of the model's `forward`, if it has one that works."""
-        split = self._trials.split(self._indices, self._conditions).results
+        split = self._trials.split(self._indices, self._conditions).run.results
         is_sequence = self._trials.model.placement.partition.layers is not None
         if whole is None or (is_sequence and _shapes(whole.results) != _shapes(split)):
             # Its `pipeline_layers()` are not meant to be the whole of its `forward`.
             self._by_layers = True
             whole = self._whole(self._conditions)
+        difference = self._difference(whole, split)
+        if difference is None:
+            return None
+        try:
+            marked = self._trials.split(self._indices, self._conditions, marked=True)
+            if self._borrow_what_differs(marked):
+                whole = self._whole(self._conditions)
+                difference = self._difference(whole, split)
+            return difference and f"{difference}{self._where(marked, whole.tolerance)}"
+        except (CannotRun, Failed, LookupError):  # a difference stands until it is explained
+            return str(difference)
 
+    def _difference(self, whole: Run, split: list[Result]) -> Difference | None:
         def untied() -> Distances:
             pinned = replace(self._conditions, pinned=True)
-            other = self._trials.split(self._indices, pinned).results
+            other = self._trials.split(self._indices, pinned).run.results
             return _between(self._whole(pinned).results, other)
 
         def noise() -> Distances:
             jittered = replace(self._conditions, jitter=_JITTER * whole.tolerance)
             return _between(whole.results, self._whole(jittered).results)
 
-        difference = _confirmed(_between(whole.results, split), whole, untied, noise)
-        return difference and f"{difference}{self._where(whole.tolerance)}"
+        return _confirmed(_between(whole.results, split), whole, untied, noise)
 
     def _whole(self, conditions: Conditions, *, marked: bool = False) -> Run:
         return self._trials.whole(self._parts, conditions, by_layers=self._by_layers, marked=marked)
 
-    def _where(self, tolerance: float) -> str:
+    def _borrow_what_differs(self, split: Split) -> bool:
+        """Other ranks may have augmented their inputs otherwise, and only a module's own rank sees
+        it count its calls. The uncut forward must begin from the same. Returns whether any did."""
         trials = self._trials
-        split = trials.split(self._indices, self._conditions, marked=True)
-        if not split.has_same_inputs:
-            raise CannotRun("the ranks of a replica have read different inputs")
-        modules = {name: module for module, name in trials.modules.items()}
-        for states in split.states:
+        differs = not split.has_same_inputs
+        if differs:
+            self._parts = trials.borrow_inputs(self._indices)
+        for rank, states in zip(trials.lending.row.ranks, split.states, strict=True):
             for name, theirs in states.items():
-                ours = state_of(modules[name])
-                for key, state in theirs.items():
-                    is_borrowed = getattr(getattr(modules[name], key, None), "is_meta", False)
-                    if ours.get(key) != state and not is_borrowed:
-                        raise CannotRun(f"'{name}.{key}' is state that only its own rank knows")
-        found = first_apart(
-            self._whole(self._conditions, marked=True).marks, split.marks, tolerance
-        )
+                ours = state_of(trials.named[name])
+                for key in theirs:
+                    if ours.get(key) != theirs[key]:
+                        trials.borrow_attribute(rank, name, key)
+                        differs = True
+        return differs
+
+    def _where(self, split: Split, tolerance: float) -> str:
+        whole = self._whole(self._conditions, marked=True)
+        found = first_apart(whole.marks, split.marks, tolerance)
         if found is None or not found[0]:
             return ", though no module's does before the end of forward()"
         return f". The first module whose output differs is '{found[0]}', on stage {found[1]}"
@@ -211,6 +226,28 @@ class BatchQuestions:
         self, parts: list[Microbatch], conditions: Conditions, guide: Sequence[Tensor | None] = ()
     ) -> Run:
         return self._trials.whole(parts, conditions, with_loss=self._with_loss, guide=guide)
+
+
+class PipedQuestions(BatchQuestions):
+    """The same, put to the pipeline, for a model whose `forward` the prover cannot run uncut.
+
+    It cannot compute in float32 or break ties alike, so only a yes counts.
+    """
+
+    def __init__(
+        self, trials: Trials, cutting: Cutting, spans: list[Span], *, is_chosen: bool
+    ) -> None:
+        joined = cutting.take(spans)
+        pieces = [cutting.take([span]) for span in spans]
+        self._spans = {id(piece): [span] for piece, span in zip(pieces, spans, strict=True)}
+        self._spans[id(joined)] = spans
+        conditions = Conditions(batch_statistics=not is_chosen, in_pipeline=True)
+        super().__init__(trials, joined, pieces, conditions, from_the_start=is_chosen)
+
+    def _run(
+        self, parts: list[Microbatch], conditions: Conditions, guide: Sequence[Tensor | None] = ()
+    ) -> Run:
+        return self._trials.piped([self._spans[id(part)] for part in parts], conditions)
 
 
 def _confirmed(

@@ -6,14 +6,11 @@ that keeps a queue, is left as if the trial had never run.
 """
 
 import random
-import sys
-import sysconfig
 import threading
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from queue import Queue
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -24,12 +21,9 @@ from torch import Tensor, nn
 
 from hvtrain.devices.base import Device
 from hvtrain.internals import no_dispatch, no_function_modes, tensor_tables
+from hvtrain.pipeline.unmodified.python_state import is_own
 from hvtrain.tree import ATOMS, flatten
 
-_LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(Path(__file__).parents[2]),
-)
 _CONTAINERS = {dict, OrderedDict, defaultdict, Counter, list, set, deque}
 _OF_THREADS = (threading.Thread, threading.Condition, threading.Event, Queue)
 _MOST_OPENED = 256  # items of one container; a longer one is put back, but not looked into
@@ -102,7 +96,7 @@ class Saved:
         elif isinstance(value, _STREAMS) and not isinstance(value, random.SystemRandom):
             self._streams.append(value)
         elif isinstance(value, FunctionType):
-            return self._open_function(value) if _is_own(value.__module__) else ()
+            return self._open_function(value) if is_own(value.__module__) else ()
         elif isinstance(value, MethodType):
             return [value.__func__, value.__self__]
         elif isinstance(value, partial):
@@ -125,9 +119,10 @@ class Saved:
         return items if len(items) <= _MOST_OPENED else ()
 
     def _open_object(self, value: Any, opens_libraries: bool) -> Iterable[Any]:
-        is_own = _is_own(type(value).__module__)
+        is_the_programs = is_own(type(value).__module__)
         # What another thread may change meanwhile is left alone: a logger, or a prefetcher.
-        if not (is_own or opens_libraries or isinstance(value, nn.Module | SimpleNamespace)):
+        is_simple = isinstance(value, nn.Module | SimpleNamespace)
+        if not (is_the_programs or opens_libraries or is_simple):
             return ()
         held = [vars(value), *vars(value).values()]
         if not isinstance(value, nn.Module) and any(isinstance(v, _OF_THREADS) for v in held):
@@ -138,7 +133,7 @@ class Saved:
                 if buffer is not None:
                     self._copy(buffer)
             held += [*value.children(), *parameters.values()]
-        if is_own:
+        if is_the_programs:
             held += [getattr(type(value), name, None) for name in ("forward", "__call__")]
         return held
 
@@ -223,12 +218,3 @@ def _fill(cell: CellType, value: Any) -> None:
 def _names_in(code: CodeType) -> set[str]:
     inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
     return set(code.co_names).union(*map(_names_in, inner))
-
-
-@cache
-def _is_own(module_name: str | None) -> bool:
-    """Whether the module is the program's, and not a library's."""
-    if module_name == "__main__" or module_name not in sys.modules:
-        return True
-    path = getattr(sys.modules[module_name], "__file__", None)
-    return path is not None and not path.startswith(_LIBRARIES) and "site-packages" not in path

@@ -3,8 +3,9 @@
 Evaluation mode would hide what matters most: batch norm, and losses that only training computes.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from hvtrain.internals import NormWithStatistics
+from hvtrain.devices.patching import intercepted
+from hvtrain.internals import HOROVOD_CALL, NormWithStatistics
 from hvtrain.pipeline.proof.choices import CHOOSERS, Choices
+from hvtrain.pipeline.proof.draws import OTHER_DRAWS, USUAL_DRAWS
 from hvtrain.tree import flatten
 
 _DROPOUTS = {
@@ -21,8 +24,7 @@ _DROPOUTS = {
     *("alpha_dropout", "feature_dropout", "feature_alpha_dropout"),
 }
 _DROPOUT_POSITIONS = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}
-# What a draw gives. A high uniform number keeps every layer, under LayerDrop and DropPath alike.
-_DRAWS = {"rand": 0.99, "rand_like": 0.99, "randn": 0.5, "randn_like": 0.5, "normal_": 0.5}
+_LAYERS = {"linear", "addmm", "matmul", "layer_norm", "rms_norm", "conv1d", "conv2d", "conv3d"}
 _EDITS = {"__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 
 
@@ -31,16 +33,27 @@ class Conditions:
     """Those of one run. Two runs that are compared have the same."""
 
     in_float32: bool = False
-    # For randomness that `Steady` cannot take out: all modules but norms are in evaluation mode.
+    # For a model that still draws: all modules but norms are in evaluation mode, and every kind of
+    # draw is held.
     as_in_evaluation: bool = False
     # Without these, batch norm uses its running statistics, and no buffer is updated in place.
     batch_statistics: bool = True
     pinned: bool = False  # whether a router takes its first experts, so that no tie can flip
     jitter: float = 0.0  # relative noise on each layer's result, to see what rounding can do
+    in_pipeline: bool = False  # if so, `Steady` adds that noise, since there is no `Whole`
 
 
 class CannotRun(Exception):
     """The trial must not do what the model asks of it."""
+
+
+class NoMemory(CannotRun):
+    def __init__(self) -> None:
+        super().__init__("there is not enough memory")
+
+
+class NeedsOtherRanks(CannotRun):
+    """The model or the loss calls a collective."""
 
 
 class Steady(TorchFunctionMode):
@@ -57,7 +70,7 @@ class Steady(TorchFunctionMode):
         if name == "__get__":  # a property, as most calls are
             return func(*args)
         if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
-            raise CannotRun(f"it calls {name}, which other ranks would have to join")
+            raise NeedsOtherRanks(f"it calls {name}, which other ranks would have to join")
         if name in _DROPOUTS:
             return args[0] if args else kwargs["input"]
         if name in _DROPOUT_POSITIONS:
@@ -69,8 +82,12 @@ class Steady(TorchFunctionMode):
             self._before_write(args[1])
         if func is nn.functional.batch_norm and not self._conditions.batch_statistics:
             return _by_running_statistics(*args, **kwargs)
-        if name in _DRAWS:
-            return _constant(func, args, kwargs, _DRAWS[name])
+        if name in USUAL_DRAWS:
+            return USUAL_DRAWS[name](*args, **kwargs)
+        if name in OTHER_DRAWS and self._conditions.as_in_evaluation:
+            return OTHER_DRAWS[name](*args, **kwargs)
+        if name in _LAYERS and self._conditions.in_pipeline:
+            return jittered(func(*args, **kwargs), self._conditions.jitter)
         if name in CHOOSERS:
             return self._choices.call(func, args, kwargs)
         return func(*args, **kwargs)
@@ -90,10 +107,13 @@ def under(conditions: Conditions, modules: Iterable[nn.Module]) -> Iterator[None
     # Attention's fast path leaves padding at zero, and is taken only where no mode is watching.
     had_fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
-    try:
+    with ExitStack() as stack:
+        stack.callback(torch.backends.mha.set_fastpath_enabled, had_fast_path)
+        # No mode sees Horovod's collectives, and other replicas may not be making the same trial.
+        module_name, function_name = HOROVOD_CALL
+        if hasattr(horovod := sys.modules.get(module_name), function_name):
+            stack.enter_context(intercepted(horovod, function_name, _refuse_horovod))
         yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(had_fast_path)
 
 
 def _without_dropout(position: int, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -109,11 +129,13 @@ def _by_running_statistics(x: Tensor, mean: Any, variance: Any, **options: Any) 
     return nn.functional.batch_norm(x, mean, variance, **options)
 
 
-def _constant(func: Any, args: Any, kwargs: dict[str, Any], value: float) -> Tensor:
-    if func is Tensor.normal_:
-        return args[0].fill_(value)
-    kwargs = {key: given for key, given in kwargs.items() if key != "generator"}
-    empty = torch.empty_like if func.__name__.endswith("_like") else torch.empty
-    tensor = empty(*args, **kwargs)
-    tensor.data.fill_(value)
-    return tensor
+def jittered(tensor: Tensor, size: float) -> Tensor:
+    if not size:
+        return tensor
+    generator = torch.Generator(tensor.device).manual_seed(tensor.numel())
+    noise = torch.empty_like(tensor).uniform_(-2 * size, 2 * size, generator=generator)
+    return noise.mul_(tensor).add_(tensor)
+
+
+def _refuse_horovod(*_: Any) -> None:
+    raise NeedsOtherRanks("it calls Horovod, which other ranks would have to join")

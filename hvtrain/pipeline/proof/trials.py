@@ -2,30 +2,42 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from hvtrain.devices.base import Device
 from hvtrain.faults.exceptions import ends_the_job, headline, is_out_of_memory, own_error
 from hvtrain.optim.levels import OptLevel, widen
 from hvtrain.pipeline.batches import Microbatch, call
-from hvtrain.pipeline.label_counts import LabelCounts
+from hvtrain.pipeline.cutting import Cutting, Span
+from hvtrain.pipeline.label_counts import LabelCounts, loss_in
+from hvtrain.pipeline.outputs import sum_of
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.proof.choices import Choices
 from hvtrain.pipeline.proof.compare import Sample, sample_of, tolerance_for
 from hvtrain.pipeline.proof.lending import Lending, layers_of, modules_of
 from hvtrain.pipeline.proof.marks import Marker, Marks, digest_of, state_of
 from hvtrain.pipeline.proof.saved import Saved
-from hvtrain.pipeline.proof.steady import CannotRun, Conditions, Steady, under
+from hvtrain.pipeline.proof.steady import (
+    CannotRun,
+    Conditions,
+    NeedsOtherRanks,
+    NoMemory,
+    Steady,
+    under,
+)
 from hvtrain.pipeline.proof.whole import Whole, leaf_name
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.pipeline.unmodified.caches import caches_off, configs_of
 from hvtrain.trace.boundaries import BoundaryProbes
 from hvtrain.trace.readout import Readout
 from hvtrain.tree import Structure, flatten, map_tensors, tensor_names, without_objects
+
+_NO_MEMORY = "no memory"
 
 
 @dataclass(frozen=True)
@@ -83,26 +95,54 @@ class Run:
 class Split(NamedTuple):
     """A pass of the pipeline. The marks and the states are each rank's."""
 
-    results: list[Result]
+    run: Run
     marks: list[Marks]
     states: list[dict[str, dict[str, str]]]
     has_same_inputs: bool  # on all ranks; known only if the pass was marked
 
 
+class _Request(NamedTuple):
+    """For a pass of the pipeline. It is JSON, since all ranks of the replica take part."""
+
+    conditions: dict[str, Any]
+    indices: Sequence[int] = ()  # of the batch's own micro-batches
+    pieces: Sequence[list[Span]] = ()  # or the examples of other ones
+    marked: bool = False
+    with_loss: bool = False
+
+
 class Trials:
-    """All ranks of a replica make one together. Only the prover calls `whole` and `split`."""
+    """All ranks of a replica make one together. The prover runs trials, and the others `serve`.
+
+    `first_states` are the modules' attributes as this rank had them before any pass.
+    """
 
     def __init__(
-        self, model: SplitModel, parts: Sequence[Microbatch], objective: Objective | None
+        self,
+        model: SplitModel,
+        cutting: Cutting,
+        objective: Objective | None,
+        first_states: dict[nn.Module, dict[str, str]],
     ) -> None:
-        self.model, self._parts, self.objective = model, parts, objective
+        self.model = model
+        self.objective = objective
         self.modules = modules_of(model)
-        self.saved = save(model, parts, objective)
+        self.named = {name: module for module, name in self.modules.items()}
+        self.saved = save(model, cutting.parts, objective)
         self.lending = Lending(model, self.modules)
+        self._cutting = cutting
+        self._first_states = first_states
+        self._attributes: dict[tuple[nn.Module, str], Any] = {}  # those borrowed from other ranks
+
+    @property
+    def _device(self) -> Device:
+        """The last stage's, on the prover. Any other rank gets one of its own."""
+        workers = self.model.layout.workers
+        return workers[max(workers)].device
 
     def serve(self) -> None:
         """On the other ranks, until the prover has done."""
-        self.lending.serve(lambda request: self._pass(*request))
+        self.lending.serve(lambda request: self._pass(_Request(*request)), self._look_up)
 
     def whole(
         self,
@@ -131,6 +171,8 @@ class Trials:
             stack.enter_context(device.use(device.current_stream()))
             stack.enter_context(marker.attached() if marked else nullcontext())
             stack.enter_context(torch.set_grad_enabled(with_loss))
+            for (module, key), value in self._attributes.items():
+                vars(module)[key] = map_tensors(device.upload, value)
             for part in parts:
                 self.model.mesh.progress.at("proof")
                 inputs = map_tensors(lambda tensor: device.upload(tensor.detach()), part.inputs)
@@ -145,6 +187,8 @@ class Trials:
                 run.model_drew |= not run.loss_drew and self.saved.has_drawn()
                 result = self._read(_sampled(output, part.examples))
                 if with_loss:
+                    target = map_tensors(lambda tensor: device.upload(tensor.detach()), part.target)
+                    part = part._replace(target=target)
                     self._differentiate(result, precision.cast_outputs(output), part, steady, whole)
                     run.loss_drew |= self.saved.has_drawn()
                 if (labels := counts.take(part.inputs, output)) is not None:
@@ -160,48 +204,136 @@ class Trials:
 
     def split(self, indices: list[int], conditions: Conditions, *, marked: bool = False) -> Split:
         """The pipeline on these of the batch's micro-batches."""
-        request = [indices, list(asdict(conditions).values()), marked]
-        self.lending.ask_all(request)
-        split, errors = self._pass(*request)
-        if errors:
-            raise Failed(errors[0])
-        return split
+        return self._ask_for_pass(_Request(asdict(conditions), indices=indices, marked=marked))
+
+    def piped(self, pieces: list[list[Span]], conditions: Conditions) -> Run:
+        """In the place of `whole`, where that cannot run. Each piece is made one micro-batch."""
+        request = _Request(asdict(conditions), pieces=pieces, with_loss=self.objective is not None)
+        return self._ask_for_pass(request).run
+
+    def borrow_inputs(self, indices: list[int]) -> list[Microbatch]:
+        """These micro-batches with the first stage's inputs, which are those that count."""
+        first = self.model.layout.rank_of(0, self.model.mesh.rank)
+        parts = [self._cutting.parts[index] for index in indices]
+        if first == self.model.mesh.rank:
+            return parts
+        return [
+            part._replace(inputs=self.lending.fetch_value(first, ["inputs", index]))
+            for index, part in zip(indices, parts, strict=True)
+        ]
+
+    def borrow_attribute(self, rank: int, name: str, key: str) -> None:
+        """From now on, `whole` begins with that rank's value, unless that cannot be sent."""
+        module = self.named[name]
+        if self._first_states.get(module, {}).get(key) != state_of(module).get(key):
+            return  # this rank has changed it too, so the other's is no more the model's than ours
+        with suppress(LookupError):
+            self._attributes[module, key] = self.lending.fetch_value(rank, ["attribute", name, key])
 
     def is_fatal(self, error: Exception) -> bool:
         """Whether a device or a peer is lost."""
         progress = self.model.mesh.progress
+        if isinstance(error, NeedsOtherRanks):  # a collective that is refused has waited for no one
+            progress.at("proof")
         return progress.waiting_in is not None or ends_the_job(error, progress.position)
 
-    def _pass(self, indices: Any, settings: Any, marked: Any) -> tuple[Split, list[str]]:
-        """Every rank of the replica calls this."""
-        model, conditions, progress = self.model, Conditions(*settings), self.model.mesh.progress
-        parts, results = [self._parts[index] for index in indices], []
+    def _look_up(self, request: list[Any]) -> Any:
+        if request[0] == "inputs":
+            return self._cutting.parts[request[1]].inputs
+        _, name, key = request
+        return vars(self.named[name])[key]
 
-        def keep(index: int, output: Any, _: Any) -> None:
-            results.append(_sampled(output, parts[index].examples))
+    def _ask_for_pass(self, request: _Request) -> Split:
+        self.lending.ask_all(request)
+        split, problems = self._pass(request)
+        if _NO_MEMORY in problems:
+            raise NoMemory
+        if problems:
+            raise Failed(problems[0])
+        return split
+
+    def _pass(self, request: _Request) -> tuple[Split, list[str]]:
+        """Every rank of the replica calls this."""
+        model = self.model
+        progress = model.mesh.progress
+        conditions = Conditions(**request.conditions)
+        parts = [self._cutting.parts[index] for index in request.indices]
+        parts += [self._cutting.take(spans) for spans in request.pieces]
+        results = []
+        counts = LabelCounts(model.model)
+
+        def keep(index: int, output: Any, target: Any) -> None:
+            result = _sampled(output, parts[index].examples)
+            if request.pieces:
+                self._weigh(result, output, parts[index]._replace(target=target), counts, request)
+            results.append(result)
 
         def position() -> tuple[int, int]:
             return progress.position.stage or 0, progress.position.microbatch or 0
 
-        marker, readout = Marker(self.modules, position), Readout()
+        marker = Marker(self.modules, position)
+        readout = Readout()
         probes = BoundaryProbes(readout)
+        choices = Choices(pinned=conditions.pinned)
         with ExitStack() as stack:
             stack.enter_context(self._leaving_no_mark(conditions))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(marker.attached() if marked else nullcontext())
-            with Steady(conditions, Choices(pinned=conditions.pinned), self.saved.before_write):
+            if request.marked:
+                stack.enter_context(marker.attached())
+            if request.pieces:
+                stack.enter_context(counts.watching())
+            with Steady(conditions, choices, self.saved.before_write):
                 failure = model.run(Pass([parts], keep, model.precision, (0, 0, 0), probes))
+            changed_batch = self.saved.batch_has_changed()
         progress.at("proof")
         readout.fetch()
-        problem = "a transfer changed on its way" if probes.mismatches() else None
+        problem = None
         if error := own_error(failure):
             problem = _described(error)
+            if is_out_of_memory(error) or isinstance(error, NoMemory):
+                problem = _NO_MEMORY
+        elif probes.mismatches():
+            problem = "a transfer changed on its way"
         states = {self.modules[module]: state_of(module) for module in marker.finished}
-        inputs = flatten([part.inputs for part in parts])[0] if marked else []
-        own = [problem, marker.read(), states, str([*map(digest_of, inputs)])]
-        problems, marks, all_states, digests = zip(*self.lending.row.gather(own), strict=True)
-        split = Split([*map(self._read, results)], [*marks], [*all_states], len(set(digests)) == 1)
+        digest = ""
+        if request.marked:
+            digest = str([*map(digest_of, flatten([part.inputs for part in parts])[0])])
+        # Only a rank itself knows how its stages fared, and the prover needs that of all.
+        own = [problem, marker.read(), states, digest, changed_batch, list(choices.among)]
+        rows = self.lending.row.gather(own)
+        problems, marks, all_states, digests, changes, among = zip(*rows, strict=True)
+        run = Run(
+            results=[self._read(result) for result in results],
+            tolerance=self._tolerance_of_pipeline(),
+            picked_among={size for sizes in among for size in sizes},
+            changed_batch=any(changes),
+        )
+        split = Split(run, list(marks), list(all_states), len(set(digests)) == 1)
         return split, [problem for problem in problems if problem]
+
+    def _weigh(
+        self, result: Result, output: Any, part: Microbatch, counts: LabelCounts, request: _Request
+    ) -> None:
+        """In a pass of the pipeline, which has no graph to tell what a loss is the mean of."""
+        labels = counts.take(part.inputs, output)
+        if labels is not None:
+            result.labels = float(labels)
+        if not request.with_loss:
+            return
+        assert self.objective is not None
+        own_loss = loss_in(output)
+        if self.objective.loss_fn is None and own_loss is not None and result.labels is not None:
+            result.total = float(sum_of(own_loss, result.labels))
+            result.count = result.labels
+            return
+        with torch.enable_grad():
+            self._differentiate(self._read(result), map_tensors(_as_leaf, output), part)
+
+    def _tolerance_of_pipeline(self) -> float:
+        dtypes = {parameter.dtype for parameter in self.model.model.parameters()}
+        if self.model.precision.autocast_dtype is not None:
+            dtypes.add(self.model.precision.autocast_dtype)
+        return tolerance_for(dtypes, self._device.torch_device, self.modules)
 
     @contextmanager
     def _leaving_no_mark(self, conditions: Conditions) -> Iterator[None]:
@@ -219,7 +351,7 @@ class Trials:
         if self.is_fatal(error) or isinstance(error, CannotRun):
             raise error
         if is_out_of_memory(error):
-            raise CannotRun("there is not enough memory") from None
+            raise NoMemory from None
 
     def _call(self, inputs: Any, precision: OptLevel, by_layers: bool) -> Any:
         layers = layers_of(self.model) if by_layers else []
@@ -229,17 +361,17 @@ class Trials:
             value = layer(value)
         return value
 
-    def _differentiate(
-        self, result: Result, output: Any, part: Microbatch, steady: Steady, whole: Whole
-    ) -> None:
+    def _differentiate(self, result: Result, output: Any, part: Microbatch, *modes: Any) -> None:
+        """The loss function is called under the `modes`."""
         assert self.objective is not None
-        target = map_tensors(lambda tensor: whole.device.upload(tensor.detach()), part.target)
         tensors, structure = flatten(output)
         subjects = dict(zip(tensor_names(structure, "output"), tensors, strict=True))
         nodes = {tensor.grad_fn for tensor in tensors}
         try:
-            with steady, whole:
-                term = self.objective.term(output, part._replace(target=target))
+            with ExitStack() as stack:
+                for mode in modes:
+                    stack.enter_context(mode)
+                term = self.objective.term(output, part)
         except Exception as error:
             self._raise_unless_survivable(error)
             result.loss_error = _described(error)
@@ -266,8 +398,7 @@ class Trials:
         return result
 
     def _on_host(self, sample: Sample) -> Sample:
-        device = self.model.layout.workers[self.model.layout.stages - 1].device
-        return sample._replace(values=device.read(widen(sample.values)))
+        return sample._replace(values=self._device.read(widen(sample.values)))
 
 
 def save(model: SplitModel, parts: Sequence[Microbatch], objective: Objective | None) -> Saved:
@@ -275,6 +406,10 @@ def save(model: SplitModel, parts: Sequence[Microbatch], objective: Objective | 
     roots = [*modules_of(model), objective and objective.loss_fn]
     devices = [worker.device for worker in model.layout.distinct_workers()]
     return Saved(roots, [part[:2] for part in parts], devices)
+
+
+def _as_leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.is_floating_point())
 
 
 def _sampled(output: Any, examples: int) -> Result:

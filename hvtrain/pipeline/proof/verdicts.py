@@ -6,8 +6,8 @@ from itertools import combinations, islice
 from typing import NamedTuple
 
 from hvtrain.pipeline.cutting import Cutting, Span
-from hvtrain.pipeline.proof.questions import BatchQuestions, ModelQuestion
-from hvtrain.pipeline.proof.steady import CannotRun, Conditions
+from hvtrain.pipeline.proof.questions import BatchQuestions, ModelQuestion, PipedQuestions
+from hvtrain.pipeline.proof.steady import CannotRun, Conditions, NeedsOtherRanks, NoMemory
 from hvtrain.pipeline.proof.trials import Failed, Run, Trials
 
 # While a whole batch's largest activation is under this many bytes, all of it is compared.
@@ -38,6 +38,7 @@ WRONG_MODEL = "the model is cut wrongly"
 OTHER_CUT = "some entries of the batch are to be treated the other way"
 JOINED_LOSS = "the loss needs the joined outputs"
 NO_CUT = "the batch cannot be cut"
+UNPROVED_CUT = "the batch could not be shown to add up"
 NO_COUNT = "the loss function's count is none"
 
 
@@ -64,19 +65,33 @@ class _Judge:
         self._indices = self._ends if case.is_new else self._ends[-1:]
         self._parts = [cutting.parts[index] for index in self._indices]
         self._conditions = Conditions()
+        self._suspicion: Verdict | None = None  # from a trial that cannot convict
 
     def verdict(self) -> Verdict:
-        trials, case = self._trials, self._case
-        reference = self._reference()
-        verdict = self._about_the_batch(reference) if self._cutting.is_cut else Verdict(RIGHT)
-        if verdict.answer not in (RIGHT, UNKNOWN) or case.has_failed:
+        trials = self._trials
+        reference = None
+        obstacle = None
+        verdict = Verdict(RIGHT)
+        try:
+            reference = self._reference()
+        except CannotRun as error:
+            obstacle = error
+        if self._cutting.is_cut and obstacle is not None:
+            verdict = self._by_the_pipeline(obstacle)
+        elif self._cutting.is_cut:
+            verdict = self._about_the_batch(reference)
+        if verdict.answer not in (RIGHT, UNKNOWN) or self._case.has_failed:
             return verdict
         if trials.model.layout.stages == 1:
             return verdict
+        if obstacle is not None:
+            raise obstacle
         if reference and reference.changed_batch and trials.model.mesh.columns > 1:
             raise CannotRun("each rank has only its own part of an object in the inputs")
         reason = ModelQuestion(trials, self._indices, self._parts, self._conditions).ask(reference)
-        return Verdict(WRONG_MODEL, reason) if reason else verdict
+        if reason:
+            return Verdict(WRONG_MODEL, reason)
+        return verdict
 
     def _reference(self) -> Run | None:
         """The model's own `forward` on a micro-batch or two. It settles how to avoid randomness."""
@@ -99,32 +114,74 @@ class _Judge:
             return False
 
     def _about_the_batch(self, reference: Run | None) -> Verdict:
+        try:
+            return self._by_the_whole_model(reference)
+        except Exception as obstacle:
+            if self._trials.is_fatal(obstacle):
+                raise
+            return self._by_the_pipeline(obstacle)
+
+    def _by_the_whole_model(self, reference: Run | None) -> Verdict:
         """A sample that is cheaper than the real micro-batches may acquit, but not convict."""
-        cutting, verdict = self._cutting, Verdict(UNKNOWN)
+        failure = Failed()
         for spans, is_real in self._samples(reference):
             try:
-                questions = self._questions(cutting, spans)
+                questions = self._questions(self._cutting, spans)
                 verdict = self._answer(questions)
-            except Failed as failure:
-                verdict = Verdict(UNKNOWN, str(failure))
+            except Failed as error:
+                failure = error
                 continue
             if verdict.answer == NO_CUT and is_real:
                 return self._other_cut(spans) or self._explained(verdict, questions)
             if verdict.answer == RIGHT or is_real:
                 return verdict
-        return verdict
+            self._suspicion = verdict
+        raise failure
+
+    def _by_the_pipeline(self, obstacle: Exception) -> Verdict:
+        """Where the uncut forward has given no answer about the batch."""
+        if self._case.has_failed:
+            return Verdict(UNKNOWN, str(obstacle))
+        if self._suspicion is not None and self._suspicion.answer == JOINED_LOSS:
+            return self._suspicion  # which is exact even if it is needless
+        if isinstance(obstacle, NeedsOtherRanks):
+            return Verdict(UNPROVED_CUT, str(obstacle))
+        for spans, _ in self._small_samples():
+            try:
+                verdict = self._answer(
+                    PipedQuestions(
+                        self._trials, self._cutting, spans, is_chosen=self._case.is_chosen
+                    )
+                )
+            except Exception as error:
+                if self._trials.is_fatal(error):
+                    raise
+                # If two examples do not fit at once, the batch cannot be left whole either.
+                if isinstance(error, NoMemory) and self._suspicion is None:
+                    return Verdict(UNKNOWN, str(error))
+                continue
+            if verdict.answer in (RIGHT, NO_COUNT):
+                return verdict
+            self._suspicion = verdict
+        if self._suspicion is not None and self._suspicion.reason:
+            return Verdict(UNPROVED_CUT, f"{obstacle}, and in a trial {self._suspicion.reason}")
+        return Verdict(UNPROVED_CUT, str(obstacle))
 
     def _samples(self, reference: Run | None) -> Iterator[tuple[list[Span], bool]]:
         spans, case = self._cutting.spans, self._case
         is_small = reference is not None and reference.largest * len(spans) <= _SMALL_BYTES
-        ends = [spans[index] for index in self._ends]
         if not (case.has_failed or (is_small and case.is_new)):
-            (start, first_end), (last_start, end) = ends
-            half = min(first_end - start, end - last_start) // 2
-            if half and not case.suspects:  # together, they need the memory of one micro-batch
-                yield [(start, start + half), (end - half, end)], False
-            yield ends, True
+            yield from self._small_samples()
         yield spans, True
+
+    def _small_samples(self) -> Iterator[tuple[list[Span], bool]]:
+        """Each with whether its pieces are real micro-batches."""
+        ends = [self._cutting.spans[index] for index in self._ends]
+        (start, first_end), (last_start, end) = ends
+        half = min(first_end - start, end - last_start) // 2
+        if half and not self._case.suspects:  # together, they need the memory of one micro-batch
+            yield [(start, start + half), (end - half, end)], False
+        yield ends, True
 
     def _questions(self, cutting: Cutting, spans: list[Span]) -> BatchQuestions:
         """In float32, unless the model insists on a type of its own."""

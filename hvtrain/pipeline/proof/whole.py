@@ -22,7 +22,7 @@ from hvtrain.internals import editable, no_function_modes, tensor_tables
 from hvtrain.optim.levels import widen
 from hvtrain.pipeline.proof.lending import Lending, Place, weights_of
 from hvtrain.pipeline.proof.saved import address_of
-from hvtrain.pipeline.proof.steady import CannotRun, Conditions, is_edit
+from hvtrain.pipeline.proof.steady import CannotRun, Conditions, is_edit, jittered
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.tree import ATOMS, flatten, unflatten
 
@@ -133,7 +133,7 @@ class Whole(TorchFunctionMode):
         for index, tensor in enumerate(tensors):
             if not tensor.is_floating_point() or any(tensor is operand for operand in operands):
                 continue
-            tensors[index] = tensor = _jittered(tensor.detach(), self._conditions.jitter)
+            tensors[index] = tensor = jittered(tensor.detach(), self._conditions.jitter)
             if torch.is_grad_enabled() and tensor.layout is torch.strided:
                 module = self._modules[self._calls[-1][0]] if self._calls else ""
                 self._leaves[module] += 1
@@ -211,14 +211,6 @@ class Whole(TorchFunctionMode):
 def leaf_name(tensor: Tensor) -> str | None:
     """For a tensor at which the graph's tail begins."""
     return tensor.__dict__.get(_LEAF_NAME)
-
-
-def _jittered(tensor: Tensor, size: float) -> Tensor:
-    if not size:
-        return tensor
-    generator = torch.Generator(tensor.device).manual_seed(tensor.numel())
-    noise = torch.empty_like(tensor).uniform_(-2 * size, 2 * size, generator=generator)
-    return noise.mul_(tensor).add_(tensor)
 
 
 def _table_of(place: Place) -> dict[str, Any]:

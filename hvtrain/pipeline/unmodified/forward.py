@@ -27,6 +27,7 @@ from hvtrain.pipeline.unmodified.examiner import (
 from hvtrain.pipeline.unmodified.late_effects import set_attributes
 from hvtrain.pipeline.unmodified.log import Log
 from hvtrain.pipeline.unmodified.relocation import DEVICE, METADATA, retarget
+from hvtrain.pipeline.unmodified.stale import StaleValues
 from hvtrain.tree import flatten, map_tensors
 
 WAY_ROUND = (
@@ -59,6 +60,7 @@ class Setting(NamedTuple):
     held: set[str]  # those that this stage may use
     arrive: Callable[[], None]  # called as its own part begins
     state: Callable[[], dict[str, Any]]
+    stale: StaleValues
     repeats_blocks: bool  # this rank runs an earlier block's Python more than once a micro-batch
 
 
@@ -77,6 +79,7 @@ class Forward(TorchFunctionMode):
         self._exposed: set[int | None] = set()
         self._earlier_generators: list[torch.Generator] = []
         self._is_logged = True
+        self._earlier_blocks: set[nn.Module] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, log, name = kwargs or {}, self.log, name_of(func)
@@ -150,6 +153,7 @@ class Forward(TorchFunctionMode):
         compared = arguments if are_plain(arguments) else ((), {})
         operands = Operands(name, *compared)
         if self.reading:
+            self._earlier_blocks.add(block)
             return self._read_block(block, name, operands, arguments)
         return self._run_block(block, name, operands, arguments)
 
@@ -262,6 +266,13 @@ class Forward(TorchFunctionMode):
             if number in handover.aliased:
                 self.watch(tensor, "a tensor that shared its memory with another before the cut")
         self.require_same_state_so_far()
+        if name := self._setting.stale.arrive(self._earlier_blocks):
+            raise self.refusal(
+                f"forward() changes '{name}' after the cut, and a module before the cut reads it, "
+                "in a stage that never sees the change",
+                "Change it at the top of forward(), or between steps. Or keep all stages in one "
+                "rank under schedule='1f1b'.",
+            )
         self._setting.arrive()
 
     def _hand_over(self) -> tuple[Handover, list[Tensor]]:

@@ -36,6 +36,7 @@ from hvtrain.pipeline.unmodified.forward import (
     require_same_state,
 )
 from hvtrain.pipeline.unmodified.python_state import attributes, changes
+from hvtrain.pipeline.unmodified.stale import StaleValues
 from hvtrain.trace.observer import Crossing
 from hvtrain.tree import flatten, order_by_name, unflatten
 
@@ -65,6 +66,7 @@ class ReplayStage(LayerStage):
             n for n in self._held if len({*map(column_of, holders[self._slots[n].tensor])}) > 1
         ]
         self._follows_own_stage = index > min(placement.layout.workers)
+        self._stale = StaleValues()
         # The values are kept too, so that no other object can take the id of one.
         self._baseline = [
             (module, attributes(module), dict(vars(module))) for module in blocks.glue
@@ -95,6 +97,7 @@ class ReplayStage(LayerStage):
             self._held,
             arrive,
             self._state,
+            self._stale,
             repeats_blocks=self._follows_own_stage or self._recomputes,
         )
         forward = Forward(setting, handover, received)
@@ -142,6 +145,7 @@ class ReplayStage(LayerStage):
                     )
                 del inputs
                 forward.enter(self._stages - 1)  # if it returned early, only its output goes on
+        self._stale.leave()
         forward.require_unedited()
         for name, tensor in shared.items():
             module = self._slots[name].module
