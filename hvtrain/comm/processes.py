@@ -12,18 +12,33 @@ import threading
 from pathlib import Path
 from typing import Any, NoReturn
 
+import psutil
+
 Identity = list[Any]  # JSON that no other process shares, on this host or another
+
+_MARKS_OF_LAUNCHERS = (
+    "mpirun --allow-run-as-root --tag-output",
+    "horovodrun",
+    "torchrun",
+    "torch.distributed.run",
+)
 
 
 def identify(pid: int) -> Identity | None:
-    """None if the process has ended, or this system has no /proc."""
+    """None if the process has ended, or this system has no /proc.
+
+    Not by psutil, whose time of a process's start moves whenever the clock is set.
+    """
     try:
-        state, *_, started = _stat(pid)[:20]
+        stat = Path(f"/proc/{pid}/stat").read_text(errors="replace")
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         namespace = str(Path("/proc/self/ns/pid").readlink())
     except OSError:
         return None
-    return None if state in "ZX" else [pid, started, boot, namespace]
+    state, *_, started = stat.rpartition(")")[2].split()[:20]
+    if state in "ZX":
+        return None
+    return [pid, started, boot, namespace]
 
 
 def is_running_here(identity: Identity | None) -> bool:
@@ -35,21 +50,19 @@ def launchers() -> list[Identity]:
 
     `horovodrun --mpi` becomes a shell that runs mpirun, which carries on when that shell is killed.
     """
-    chain, pid = [], os.getppid()
-    with contextlib.suppress(OSError):
-        while pid > 1:
-            chain.append(pid)
-            pid = int(_stat(pid)[1])
-    marks = (b"mpirun --allow-run-as-root --tag-output", b"horovodrun", b"torchrun")
-    for depth, pid in enumerate(chain):
-        with contextlib.suppress(OSError):
-            words = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")[:3]
-            if any(mark in word for word in words for mark in (*marks, b"torch.distributed.run")):
-                chain = chain[: depth + 1]
-                break
-    else:
-        chain = chain[:1]
-    return [identity for pid in chain if (identity := identify(pid))]
+    ancestors = []
+    with contextlib.suppress(psutil.Error):
+        ancestor = psutil.Process().parent()
+        while ancestor is not None and ancestor.pid > 1:
+            ancestors.append(ancestor)
+            ancestor = ancestor.parent()
+    chain = ancestors[:1]
+    for depth, ancestor in enumerate(ancestors):
+        words = _command_line(ancestor)[:3]
+        if any(mark in word for word in words for mark in _MARKS_OF_LAUNCHERS):
+            chain = ancestors[: depth + 1]
+            break
+    return [identity for process in chain if (identity := identify(process.pid))]
 
 
 def exited_under_gloo(ranks: tuple[int, ...]) -> list[int]:
@@ -58,18 +71,19 @@ def exited_under_gloo(ranks: tuple[int, ...]) -> list[int]:
     It starts each rank through a shell, whose command line has the rank's variables.
     """
     names = "RANK", "LOCAL_RANK", "LOCAL_SIZE", "GLOO_RENDEZVOUS_PORT"
-    running = set()
-    with contextlib.suppress(KeyError):
+    try:
         own, place, count, port = (int(os.environ[f"HOROVOD_{name}"]) for name in names)
-        for path in Path("/proc").glob("[0-9]*/cmdline"):
-            with contextlib.suppress(OSError):
-                if b"HOROVOD_GLOO_RENDEZVOUS_PORT=%d " % port in (line := path.read_bytes()):
-                    running |= {int(rank) for rank in re.findall(rb"HOROVOD_RANK=(\d+)", line)}
-        if own in running:
-            return [
-                rank for rank in ranks if 0 <= rank - own + place < count and rank not in running
-            ]
-    return []
+    except KeyError:
+        return []
+    running = set()
+    for process in psutil.process_iter():
+        line = " ".join(_command_line(process))
+        if f"HOROVOD_GLOO_RENDEZVOUS_PORT={port} " in line:
+            running |= {int(rank) for rank in re.findall(r"HOROVOD_RANK=(\d+)", line)}
+    if own not in running:
+        return []
+    on_this_host = range(own - place, own - place + count)
+    return [rank for rank in ranks if rank in on_this_host and rank not in running]
 
 
 def kill_if_here(identity: Identity | None, number: int = signal.SIGKILL) -> bool:
@@ -114,5 +128,8 @@ def exit_now(code: int) -> NoReturn:
         os._exit(code)
 
 
-def _stat(pid: int) -> list[str]:
-    return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
+def _command_line(process: psutil.Process) -> list[str]:
+    try:
+        return process.cmdline()
+    except psutil.Error:  # it has ended, or is another user's
+        return []

@@ -1,4 +1,4 @@
-"""The runtime on real streams. These need only torch, numpy, safetensors and pytest.
+"""The runtime on real streams. These need only torch, numpy, psutil, safetensors and pytest.
 
 A copy within one card carries no hidden barrier, so several stages on `cuda:0` are a strict test.
 """
