@@ -26,8 +26,11 @@ def as_dense(tensor: Tensor) -> Tensor:
     # The tests are cheaper than the operations that they save, and this runs for every transfer.
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
-    tensor = tensor.detach() if tensor.requires_grad else tensor
-    return tensor if is_dense(tensor) else tensor.contiguous()
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if is_dense(tensor):
+        return tensor
+    return tensor.contiguous()
 
 
 def in_memory_order(dense: Tensor) -> Tensor:
@@ -45,5 +48,6 @@ def as_words(flat: Tensor, size: int) -> Tensor:
         size //= 2
     if not flat.numel():
         return flat.new_empty(0, dtype=_INTEGERS[size])
-    misaligned = flat.storage_offset() * flat.itemsize % size
-    return (flat.clone() if misaligned else flat).view(_INTEGERS[size])
+    if flat.storage_offset() * flat.itemsize % size:  # a view must be aligned
+        flat = flat.clone()
+    return flat.view(_INTEGERS[size])

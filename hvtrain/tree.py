@@ -91,8 +91,9 @@ def without_objects(structure: Structure) -> Structure:
     """The same, with None for each object that `flatten` cannot look into."""
     if isinstance(structure, Branch):
         return structure._replace(children=[without_objects(c) for c in structure.children])
-    is_object = isinstance(structure, Constant) and _is_plain_object(structure.value)
-    return Constant(None) if is_object else structure
+    if isinstance(structure, Constant) and _is_plain_object(structure.value):
+        return Constant(None)
+    return structure
 
 
 def snapshot(tree: Any, depth: int = 4) -> Any:
@@ -150,7 +151,7 @@ def _describe(node: Any, tensors: list[Tensor], seen: dict[int, Slot]) -> Struct
             seen[id(node)] = Slot(len(tensors))
             tensors.append(node)
         return seen[id(node)]
-    branch = None if type(node) in ATOMS else _open(node)
+    branch = _open(node)
     if branch is None:
         return Constant(node)
     children = [_describe(child, tensors, seen) for child in branch.children]
@@ -159,14 +160,17 @@ def _describe(node: Any, tensors: list[Tensor], seen: dict[int, Slot]) -> Struct
 
 def _open(node: Any) -> Branch | None:
     kind = type(node)
+    if kind in ATOMS or isinstance(node, Tensor):
+        return None
     if kind is dict:
         return Branch(kind, None, list(node), list(node.values()))
     if kind is tuple or kind is list:
         return Branch(kind, None, range(len(node)), node)
     if is_registered(kind):
         children, context = _pytree.SUPPORTED_NODES[kind].flatten_fn(node)
-        keys = list(node) if isinstance(node, MutableMapping) else range(len(children))
-        return Branch(kind, context, keys, children)
+        if isinstance(node, MutableMapping):
+            return Branch(kind, context, list(node), children)
+        return Branch(kind, context, range(len(children)), children)
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         attributes = getattr(node, "__dict__", {})
         return Branch(kind, None, [*node._fields, *attributes], [*node, *attributes.values()])
@@ -213,7 +217,7 @@ def replace_nodes(function: Callable[[str, Any], Any], node: Any, path: str) -> 
     replacement = function(path, node)
     if replacement is not KEEP:
         return replacement
-    branch = None if type(node) in ATOMS or isinstance(node, Tensor) else _open(node)
+    branch = _open(node)
     if branch is None:
         return node
     children = []

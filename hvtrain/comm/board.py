@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 _LAYOUT = struct.Struct("<3q40p")
+_NONE = -1
 
 
 class Board:
@@ -29,12 +30,19 @@ class Board:
             self._memory = mmap.mmap(file.fileno(), _LAYOUT.size, access=mmap.ACCESS_READ)
 
     def write(self, step: int, phase: str, stage: int | None, microbatch: int | None) -> None:
-        stage, microbatch = -1 if stage is None else stage, -1 if microbatch is None else microbatch
+        if stage is None:
+            stage = _NONE
+        if microbatch is None:
+            microbatch = _NONE
         _LAYOUT.pack_into(self._memory, 0, step, stage, microbatch, phase.encode())
 
     def read(self) -> dict[str, Any]:
         """Empty if nothing has been written."""
-        *numbers, phase = _LAYOUT.unpack_from(self._memory)
-        step, stage, microbatch = (None if number < 0 else number for number in numbers)
+        step, stage, microbatch, phase = _LAYOUT.unpack_from(self._memory)
+        if not phase:
+            return {}
         found = {"step": step, "stage": stage, "microbatch": microbatch}
-        return found | {"phase": phase.decode(errors="replace")} if phase else {}
+        for key, number in found.items():
+            if number == _NONE:
+                found[key] = None
+        return found | {"phase": phase.decode(errors="replace")}

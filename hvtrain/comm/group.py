@@ -23,9 +23,12 @@ class Group:
     """All its ranks make the same calls in the same order. It tells the watchdog of its waits."""
 
     def __init__(self, backend: Backend, ranks: Ranks, progress: Progress) -> None:
-        self.ranks, self.size = ranks, len(ranks)
-        self._backend, self._progress = backend, progress
-        self._rank, self._is_first = backend.rank, backend.rank == ranks[0]
+        self.ranks = ranks
+        self.size = len(ranks)
+        self._backend = backend
+        self._progress = progress
+        self._rank = backend.rank
+        self._is_first = backend.rank == ranks[0]
 
     def gather_bytes(self, data: bytes, call: str, *, agreed: bool = False) -> list[bytes]:
         """Every rank's `data`. `agreed` vouches for their equal length, and may be quicker."""
@@ -39,7 +42,9 @@ class Group:
     def gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value."""
         text = json.dumps(value).encode()
-        longest = max(map(int.from_bytes, self.gather_bytes(len(text).to_bytes(8), "gather")))
+        # The lengths go first, because all rows of a gather must be equally long.
+        lengths = self.gather_bytes(len(text).to_bytes(8), "gather")
+        longest = max(map(int.from_bytes, lengths))
         # Few distinct widths, because Horovod caches each one.
         padded = text.ljust(1 << longest.bit_length())
         return [json.loads(row) for row in self.gather_bytes(padded, "gather")]
@@ -58,16 +63,21 @@ class Group:
     @torch.no_grad()
     def broadcast(self, tensors: Sequence[Tensor], root: int) -> None:
         """Overwrite `tensors` with the root's, bit for bit, whatever their type and device."""
-        for batch in _batches(tensors) if self.size > 1 else ():
+        if self.size == 1:
+            return
+        for batch in _batches(tensors):
             sizes = [tensor.nbytes for tensor in batch]
             data = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
             parts = list(zip(batch, data.split(sizes), strict=True))
-            for tensor, part in parts if self._rank == root else ():
-                part.copy_(as_words(as_flat(tensor), 1))
+            if self._rank == root:
+                for tensor, part in parts:
+                    part.copy_(as_words(as_flat(tensor), 1))
             with self._waiting("broadcast"):
                 self._backend.broadcast(data, root, self.ranks)
-            for tensor, part in () if self._rank == root else parts:
-                tensor.copy_(part.clone().view(tensor.dtype).view(tensor.shape))  # clone: alignment
+            if self._rank != root:
+                for tensor, part in parts:
+                    aligned = part.clone()
+                    tensor.copy_(aligned.view(tensor.dtype).view(tensor.shape))
 
     def allreduce(self, tensor: Tensor, name: str) -> Wait:
         """Start an in-place sum, after the current stream. Call the result on that stream."""
@@ -97,18 +107,23 @@ class Group:
                 yield
         except _SHARED_ERRORS as error:
             problem = [[isinstance(error, kind) for kind in _SHARED_ERRORS].index(True), str(error)]
-        for kind, message in filter(None, self.gather(problem)):
+        # A rank that raised alone would leave the others waiting in their next collective.
+        problems = [found for found in self.gather(problem) if found]
+        if problems:
+            kind, message = problems[0]
             raise shared(_SHARED_ERRORS[kind](message))
 
     def from_first(self, work: Callable[[], Any]) -> Any:
         """The JSON result of work that only the first rank does."""
+        result = None
         with self.together():
-            result = work() if self._is_first else None
+            if self._is_first:
+                result = work()
         return self.gather(result)[0]
 
     def require_agreement(self, settings: dict[str, Any]) -> None:
         digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()
-        if len(set(self.gather(digest))) == 1:
+        if len(set(self.gather(digest))) == 1:  # the settings name every parameter, and are long
             return
         first, *others = self.gather(settings)
         difference = next(
@@ -125,15 +140,22 @@ class Group:
         raise shared(InputError(message))
 
     def _waiting(self, call: str) -> AbstractContextManager[None]:
-        return self._progress.waiting(call, None if self.size == self._backend.size else self.ranks)
+        if self.size == self._backend.size:
+            return self._progress.waiting(call, None)
+        return self._progress.waiting(call, self.ranks)
 
 
 def _batches(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    batch, size = [], 0
-    for tensor in (tensor for tensor in tensors if tensor.nbytes):
+    batch = []
+    size = 0
+    for tensor in tensors:
+        if not tensor.nbytes:
+            continue
         batch.append(tensor)
-        if (size := size + tensor.nbytes) >= _BROADCAST_BYTES:
+        size += tensor.nbytes
+        if size >= _BROADCAST_BYTES:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch

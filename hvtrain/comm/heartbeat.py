@@ -60,7 +60,8 @@ def connect(mesh: Mesh) -> dict[int, Line]:
     """
     listener, host, port = mesh.open_meeting_point()
     secret = mesh.world.gather(secrets.token_hex(16))[0]
-    lines, problem = {}, None
+    lines = {}
+    problem = None
     if listener is None:
         try:
             lines[0] = Line(socket.create_connection((host, port), _CONNECT_SECONDS))
@@ -72,6 +73,7 @@ def connect(mesh: Mesh) -> dict[int, Line]:
             lines = admit(listener, secret, set(range(1, mesh.size)), _CONNECT_SECONDS)
         if len(lines) < mesh.size - 1:
             problem = "some ranks did not reach rank 0"
+    # All must know of a rank that has no line, or they would go on without it.
     if problems := [found for found in mesh.world.gather(problem) if found]:
         raise InputError(
             f"The watchdog could not start: {problems[-1]}. Set HVTRAIN_HOST on rank 0's host to "
@@ -92,7 +94,7 @@ def admit(listener: socket.socket, secret: str, ranks: set[int], seconds: float)
                     selector.register(line.socket, selectors.EVENT_READ, line)
                 elif (greetings := key.data.receive(_GREETING_BYTES)) or key.data.closed:
                     selector.unregister(key.fileobj)
-                    rank = _greeting_rank(greetings[0], secret) if greetings else None
+                    rank = _greeting_rank(greetings, secret)
                     if rank is not None and rank in ranks - admitted.keys():
                         admitted[rank] = key.data
                     else:
@@ -103,8 +105,9 @@ def admit(listener: socket.socket, secret: str, ranks: set[int], seconds: float)
     return admitted
 
 
-def _greeting_rank(greeting: Any, secret: str) -> int | None:
-    match greeting:
-        case [str(given), int(rank)] if given.isascii() and hmac.compare_digest(given, secret):
-            return rank
+def _greeting_rank(messages: list[Any], secret: str) -> int | None:
+    match messages:
+        case [[str(given), int(rank)], *_]:
+            if given.isascii() and hmac.compare_digest(given, secret):
+                return rank
     return None

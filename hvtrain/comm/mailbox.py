@@ -55,16 +55,22 @@ class Mailbox:
     def __init__(
         self, line: Line, peer: int, tag: int, progress: Progress, allocate: Callable[[int], Tensor]
     ) -> None:
-        self.line, self.peer = line, peer
-        self._tag, self._progress, self._allocate = tag, progress, allocate
+        self.line = line
+        self.peer = peer
+        self._tag = tag
+        self._progress = progress
+        self._allocate = allocate
         self._capacity = _FIRST_CAPACITY
         self._posted: tuple[Tensor, Wait] | None = None
         self.begin(0, 0, 0, used=False)
 
     def begin(self, serial: int, step: int, microbatches: int, *, used: bool) -> None:
-        self._pass, self._microbatches, self._next = (serial, step), microbatches, 0
-        # One even with no data, or a peer that has some would wait for ever.
-        self._messages = max(microbatches, 1) if used else 0
+        self._pass = serial, step
+        self._microbatches = microbatches
+        self._next = 0
+        self._messages = 0
+        if used:  # one even with no data, or a peer that has some would wait for ever
+            self._messages = max(microbatches, 1)
         self.counts_differ = False  # if so, the pass is given up, and the step's status says why
 
     @property
@@ -83,10 +89,12 @@ class Mailbox:
         return Message(buffer, memory, start)
 
     def post(self, message: Message, *, aborted: bool = False) -> None:
-        (buffer, memory, start), size = message, len(message.memory)
+        buffer, memory, start = message
+        size = len(memory)
         place = *self._pass, self._next, self._microbatches
         header = _HEADER.pack(*place, self._tag, aborted, start, size)
-        memory[: _HEADER.size], memory[-_HEADER.size :] = header, header[::-1]
+        memory[: _HEADER.size] = header
+        memory[-_HEADER.size :] = header[::-1]
         self._next += 1
         if size > self._capacity:
             self._grow(size)
@@ -104,7 +112,8 @@ class Mailbox:
 
     def take(self) -> Message | None:
         """The next message, or None if the peer has given the pass up."""
-        posted, self._posted = self._posted or self._start_receive(self._capacity), None
+        posted = self._posted or self._start_receive(self._capacity)
+        self._posted = None
         message, header = self._read(*posted)
         if header.size > self._capacity:
             self._grow(header.size)
@@ -121,7 +130,9 @@ class Mailbox:
         self._next += 1
         self._messages = max(header.microbatches, 1)
         self.counts_differ = header.microbatches != self._microbatches
-        return None if header.aborted else message
+        if header.aborted:
+            return None
+        return message
 
     def _start_receive(self, size: int) -> tuple[Tensor, Wait]:
         buffer = self._allocate(size)

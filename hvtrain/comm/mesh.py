@@ -21,9 +21,12 @@ class Mesh:
                 f"{backend.size}. Launch with `horovodrun -np {columns}`, or keep all stages in "
                 f"each rank with Pipeline(model, stages={columns})."
             )
-        self.backend, self.progress = backend, progress
-        self.rank, self.size = backend.rank, backend.size
-        self.columns, self.replicas = columns, backend.size // columns
+        self.backend = backend
+        self.progress = progress
+        self.rank = backend.rank
+        self.size = backend.size
+        self.columns = columns
+        self.replicas = backend.size // columns
         self.replica, self.column = divmod(self.rank, columns)
         self._groups: dict[Ranks, Group] = {}
         self._store: Any = None
@@ -50,9 +53,12 @@ class Mesh:
         """
         one_host = all(self.world.gather(self.backend.local_size == self.size))
         listener = address = None
-        if self.rank == 0:
-            listener = socket.create_server(("127.0.0.1" if one_host else "", 0), backlog=self.size)
-            address = "127.0.0.1" if one_host else _own_host(), listener.getsockname()[1]
+        if self.rank == 0 and one_host:
+            listener = socket.create_server(("127.0.0.1", 0), backlog=self.size)
+            address = "127.0.0.1", listener.getsockname()[1]
+        elif self.rank == 0:
+            listener = socket.create_server(("", 0), backlog=self.size)
+            address = _own_host(), listener.getsockname()[1]
         host, port = self.world.gather(address)[0]
         return listener, host, port
 
@@ -61,13 +67,15 @@ class Mesh:
         if self._store is None:
             listener, host, port = self.open_meeting_point()
             self._store = torch.distributed.TCPStore(
-                *(host, port, self.size),
+                host,
+                port,
+                self.size,
                 is_master=listener is not None,
                 wait_for_workers=False,
                 # Given only an address, the store would listen on every interface.
                 master_listen_fd=listener.detach() if listener else None,
             )
-            self.world.barrier()
+            self.world.barrier()  # rank 0 serves the store, and must stay until all have reached it
         return self._store
 
     def _group(self, ranks: Ranks) -> Group:
@@ -80,4 +88,6 @@ def _own_host() -> str:
     """The name by which the launcher reached rank 0's host, which its peers can resolve too."""
     names = map(os.environ.get, ("HVTRAIN_HOST", "HOROVOD_HOSTNAME", "MASTER_ADDR"))
     named = next(filter(None, names), "localhost")
-    return socket.gethostname() if named == "localhost" else named
+    if named == "localhost":
+        return socket.gethostname()
+    return named

@@ -81,7 +81,8 @@ class Progress:
                     event.synchronize()
             elif not event.query():
                 return
-            self.finished, self.unfinished = self._issued.popleft().position, None
+            self.finished = self._issued.popleft().position
+            self.unfinished = None
             self.moves += 1
 
     def forget_devices(self) -> None:

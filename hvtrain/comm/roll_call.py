@@ -44,7 +44,12 @@ def roll_call(store: Store, rank: int, size: int, progress: Progress) -> str:
 
 
 def torch_store(store: Any) -> Store:
-    return Store(store.set, lambda key: store.get(key).decode() if store.check([key]) else None)
+    def get(key: str) -> str | None:
+        if not store.check([key]):  # its own `get` would wait for the key
+            return None
+        return store.get(key).decode()
+
+    return Store(store.set, get)
 
 
 def horovod_store() -> Store:
@@ -58,7 +63,8 @@ def horovod_store() -> Store:
         ):
             connection.request(method, f"/hvtrain/{key}", value)
             reply = connection.getresponse()
-            return reply.read().decode() if reply.status == 200 else None
+            if reply.status == 200:
+                return reply.read().decode()
         return None
 
     def put(key: str, value: str) -> None:

@@ -21,12 +21,16 @@ _HEAD_START_SECONDS = 2.0  # for the rank that knows who is missing
 
 @contextmanager
 def watch_joining(progress: Progress, timeout: float | None) -> Iterator[None]:
-    joined, thread = threading.Event(), threading.get_ident()
+    joined = threading.Event()
+    thread = threading.get_ident()
 
     def complain(kind: str, ranks: Iterable[int], message: str, *, fatal: bool) -> None:
         advice = "Look for an exit or for long work before that call, and call it first."
-        advice += " The job waits on; hvtrain.init(timeout=...) would end it." * (not fatal)
-        evidence = {} if ranks else {"stack": thread_stacks(thread)}
+        if not fatal:
+            advice += " The job waits on; hvtrain.init(timeout=...) would end it."
+        evidence = {}
+        if not ranks:
+            evidence["stack"] = thread_stacks(thread)
         place: dict[str, Any] = {"step": 0, "ranks": ranks, "phase": "init"}
         announce(make_report(kind, message, advice, **place, evidence=evidence, fatal=fatal), None)
         if fatal:
@@ -42,9 +46,14 @@ def watch_joining(progress: Progress, timeout: float | None) -> Iterator[None]:
                 complain("rank-error", gone, message, fatal=True)
             who = "this rank" if missing else "some rank"
             message = f"{who} has not called hvtrain.init, in which others have waited {seconds} s."
-            is_late = seconds >= (timeout or _LIMIT_SECONDS) + _HEAD_START_SECONDS * (missing == ())
-            if is_late or (seconds == _WARNING_SECONDS and timeout is None and missing != ()):
-                complain("hang", missing or (), message, fatal=is_late)
+            has_met_rank_0 = missing == ()  # which then knows better who is missing
+            limit = timeout or _LIMIT_SECONDS
+            if has_met_rank_0:
+                limit += _HEAD_START_SECONDS
+            if seconds >= limit:
+                complain("hang", missing or (), message, fatal=True)
+            elif seconds == _WARNING_SECONDS and timeout is None and not has_met_rank_0:
+                complain("hang", missing or (), message, fatal=False)
 
     watcher = threading.Thread(target=wait, name="hvtrain-joining", daemon=True)
     watcher.start()

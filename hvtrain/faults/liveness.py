@@ -35,7 +35,8 @@ class Peer:
     def hear(self, status: dict[str, Any], now: float) -> None:
         if any(status[key] != self.status[key] for key in ("moves", "state")):
             self.moved_at = now
-        self.status, self.heard_at = status, now
+        self.status = status
+        self.heard_at = now
 
     @property
     def state(self) -> str:
@@ -54,10 +55,13 @@ def time_limit(peers: dict[int, Peer]) -> tuple[float, bool]:
     """
     statuses = [peer.status for peer in peers.values()]
     waits = any(status["waiting_in"] for status in statuses)
-    key = "given" if waits or any(status["training"] for status in statuses) else "job_timeout"
+    is_working = waits or any(status["training"] for status in statuses)
+    key = "given" if is_working else "job_timeout"
     if given := [status[key] for status in statuses if status[key]]:
         return max(given), True
-    usual = [status["timeout"] if key == "given" else None for status in statuses]
+    if not is_working:
+        return DEFAULT_TIMEOUT, False
+    usual = [status["timeout"] for status in statuses]
     return max(seconds or DEFAULT_TIMEOUT for seconds in usual), waits and all(usual)
 
 
@@ -66,10 +70,11 @@ def judge(
 ) -> Report | None:
     """`whole` says that `peers` is the whole job, and not just one rank and rank 0."""
     live = {rank: peer for rank, peer in peers.items() if peer.state in ("running", "cut off")}
-    (timeout, ends), stall, everyone = time_limit(peers), None, peers.values()
+    timeout, ends = time_limit(peers)
+    stall = None
     stuck = all(now - p.moved_at > timeout and not p.status["busy"] for p in live.values())
     for rank, peer in live.items():
-        if peer.closed and not any(map(_means_to_train, everyone)):
+        if peer.closed and not any(map(_means_to_train, peers.values())):
             continue  # before any training, a program may leave as it likes
         if peer.closed:
             # If Horovod started MPI, one rank's exit ends it, and crashes those that still use it.
@@ -77,8 +82,12 @@ def judge(
             if gone and peer.status["training"]:
                 return _left_early(peers, gone[0])
             return _lost(peers, rank, "died without a word, as after SIGKILL or a crash")
-        # A stopped rank last moved before it last spoke, so it would pass for a hung one first.
-        patience = timeout / 2 if stuck else timeout * (BUSY_PATIENCE if peer.status["busy"] else 1)
+        patience = timeout
+        if stuck:
+            # A stopped rank last moved before it last spoke, so it would pass for a hung one first.
+            patience = timeout / 2
+        elif peer.status["busy"]:
+            patience = timeout * BUSY_PATIENCE
         if (silence := now - peer.heard_at) > patience:
             how = f"has sent no heartbeat for {silence:.0f} s, as if stopped or holding the GIL"
             stall = stall or _lost(peers, rank, how)
@@ -94,7 +103,8 @@ def judge(
     if stall is None and whole and live:
         if report := _frozen_apart(peers, now, parameters):
             return report
-        stall = _stuck(peers, live, timeout) if stuck else None
+        if stuck:
+            stall = _stuck(peers, live, timeout)
     if stall is not None and not ends:
         return stall | {"fatal": False, "advice": f"{stall['advice']} {_GOES_ON}"}
     return stall
@@ -120,11 +130,12 @@ def _frozen_apart(peers: dict[int, Peer], now: float, parameters: Sequence[str])
         for rank, peer in peers.items()
         if peer.status["waiting_in"] and now - peer.moved_at > SETTLE_SECONDS
     }
-    for (turn, one), (other_turn, other) in combinations(
-        sorted({*map(tuple, held_up.values())}), 2
-    ):
-        pairs = enumerate(zip(one, other, parameters, strict=False))
-        for number, (mark, other_mark, name) in pairs if turn == other_turn else ():
+    tables = sorted({*map(tuple, held_up.values())})
+    for (turn, one), (other_turn, other) in combinations(tables, 2):
+        if turn != other_turn:
+            continue
+        pairs = zip(one, other, parameters, strict=False)
+        for number, (mark, other_mark, name) in enumerate(pairs):
             if {mark, other_mark} == {"0", "1"}:
                 marks = {r: table[number:][:1] for r, (at, table) in held_up.items() if at == turn}
                 frozen, trained = ([r for r in marks if marks[r] == m] for m in "01")
@@ -187,8 +198,11 @@ def _stuck(peers: dict[int, Peer], live: dict[int, Peer], timeout: float) -> Rep
 
 
 def _earliness(status: dict[str, Any]) -> tuple[bool, int, int]:
-    backward, stage = status["phase"] == "backward", status["stage"] or 0
-    return backward, status["microbatch"] or 0, -stage if backward else stage
+    microbatch = status["microbatch"] or 0
+    stage = status["stage"] or 0
+    if status["phase"] == "backward":
+        return True, microbatch, -stage
+    return False, microbatch, stage
 
 
 def _doing(peer: Peer) -> str:
@@ -204,14 +218,20 @@ def _report(
 ) -> Report:
     ranks = list(ranks)
     root = peers[ranks[0]].status
-    position = root["unfinished"] if kind == "hang" and root["phase"] == "device" else None
-    phase, stage, microbatch = position or (root["phase"], root["stage"], root["microbatch"])
-    stage = root["own_stage"] if stage is None else stage
+    position = root["phase"], root["stage"], root["microbatch"]
+    if kind == "hang" and root["phase"] == "device" and root["unfinished"]:
+        position = root["unfinished"]
+    phase, stage, microbatch = position
+    if stage is None:
+        stage = root["own_stage"]
     shown = ("state", "step", "phase", "stage", "microbatch", "waiting_in", "waiting_for", "stack")
     statuses = {
         rank: {key: peer.status[key] for key in (*shown, "finished", "unfinished")}
         for rank, peer in sorted(peers.items())
     }
+    evidence = {"ranks": statuses}
+    if root["stack"]:
+        evidence["stack"] = root["stack"]
     return make_report(
         kind,
         message,
@@ -221,5 +241,5 @@ def _report(
         stage=stage,
         microbatch=microbatch,
         phase=phase,
-        evidence={"ranks": statuses} | ({"stack": root["stack"]} if root["stack"] else {}),
+        evidence=evidence,
     )

@@ -29,7 +29,9 @@ class Proving:
     def __init__(
         self, model: SplitModel, prover: Prover, loss_fn: LossFunction | None, faults: FaultLog
     ) -> None:
-        self._model, self.prover, self._faults = model, prover, faults
+        self._model = model
+        self.prover = prover
+        self._faults = faults
         self._objective = Objective(partial(term_of, loss_fn, model.model), loss_fn)
         self._saved: Saved | None = None
         self._shrink = 1
@@ -38,7 +40,8 @@ class Proving:
 
     def prepare(self, batch: Batch, step: int, shrink: int) -> bool:
         """Whether this rank has something to prove in the try that is about to run."""
-        self._shrink, self._saved = shrink, None
+        self._shrink = shrink
+        self._saved = None
         if self.prover.batching.prove:
             self._padded.update(*(cutting.uneven_padding for cutting in batch.cuttings))
         if self.prover.due(batch.cuttings, step, self._note()):
@@ -47,12 +50,15 @@ class Proving:
 
     def changes_the_step(self, attempt: Attempt) -> bool:
         """All ranks call this, once they have agreed on the status."""
-        saved, self._saved = self._saved, None
-        status, prover = attempt.status, self.prover
+        saved = self._saved
+        self._saved = None
+        status = attempt.status
+        prover = self.prover
         if not prover.batching.prove or not _calls_for_proof(status):
             return False
         cuttings, case, note = self._to_prove(attempt)
         own = prover.examine(cuttings, self._objective, case, note)
+        # Replicas must cut and weigh alike, so each acts on the findings of all.
         findings = [
             (kind, Verdict(*verdict))
             for found in self._model.mesh.world.gather(own)
@@ -77,7 +83,9 @@ class Proving:
 
     def _to_prove(self, attempt: Attempt) -> tuple[list[Cutting], Case, Hashable]:
         """Judged by the status alone, so that the ranks of a replica agree."""
-        mesh, batch, status = self._model.mesh, attempt.batch, attempt.status
+        mesh = self._model.mesh
+        batch = attempt.batch
+        status = attempt.status
         rows = [status.rows[rank] for rank in mesh.row(mesh.replica).ranks]
         if len({(row.microbatches, row.targets) for row in rows}) > 1:
             return [], Case(), self._note()  # they have read different batches
@@ -91,6 +99,7 @@ class Proving:
             return [c for c in batch.cuttings if c.is_cut and has_failed_here], case, note
         due = self.prover.due(batch.cuttings, attempt.step, note)
         if any(row.flags & Flag.UNEVEN_TERMS for row in rows):
+            # Only the last stage has seen the losses.
             found = mesh.row(mesh.replica).gather(attempt.losses.least_alike(batch.cuttings))
             number, *suspects = next(filter(None, found))
             uneven = batch.cuttings[number : number + 1]

@@ -37,7 +37,10 @@ class Backend:
     """As it stands, that of a lone process. Members of a group make the same calls in one order."""
 
     name = "local"
-    rank, size, local_rank, local_size = 0, 1, 0, 1
+    rank = 0
+    size = 1
+    local_rank = 0
+    local_size = 1
     reduces_over_nccl = False
     has_mpi = False
     exit_ends_other_groups = False  # whether a rank's exit fails collectives that it has no part in

@@ -34,9 +34,13 @@ class HorovodBackend(Backend):
                 roll_call(horovod_store(), int(os.environ["HOROVOD_RANK"]), expected_size, progress)
             if needs_groups:
                 _prepare_for_stages()
-            hvd.init(process_sets="dynamic" if needs_groups else None)
-        self.rank, self.size = hvd.rank(), hvd.size()
-        self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
+                hvd.init(process_sets="dynamic")
+            else:
+                hvd.init()
+        self.rank = hvd.rank()
+        self.size = hvd.size()
+        self.local_rank = hvd.local_rank()
+        self.local_size = hvd.local_size()
         if self.size != expected_size:
             raise InputError(
                 f"The launcher started {expected_size} ranks, but Horovod joined {self.size}, so "
@@ -44,7 +48,8 @@ class HorovodBackend(Backend):
                 "MPI on the PATH, or launch with `horovodrun --gloo`."
             )
         self._sets = {tuple(range(self.size)): hvd.global_process_set}
-        self.reduces_over_nccl, self.has_mpi = bool(hvd.nccl_built()), hvd.mpi_enabled()
+        self.reduces_over_nccl = bool(hvd.nccl_built())
+        self.has_mpi = hvd.mpi_enabled()
         self._fuses = os.environ.get("HOROVOD_FUSION_THRESHOLD") != "0"
         self._lines: Any = None  # MPI's communicator or Gloo's group for them
         self._widened = 0
@@ -101,14 +106,18 @@ class HorovodBackend(Backend):
             self._lines = GlooGroup()
 
     def line(self, peer: int, tag: int) -> Line:
-        return (MpiLine if self.has_mpi else GlooLine)(self._lines, peer, tag)
+        if self.has_mpi:
+            return MpiLine(self._lines, peer, tag)
+        return GlooLine(self._lines, peer, tag)
 
     def _start_sum(self, tensor: Tensor, name: str, ranks: Ranks) -> Wait:
         hvd = self._hvd
         is_widened = tensor.dtype == torch.bfloat16  # Horovod cannot sum that type
-        summed = tensor.float() if is_widened else tensor
+        summed = tensor
+        if is_widened:
+            summed = tensor.float()
+            self._widened += 1
         handle = hvd.allreduce_async_(summed, name=name, op=hvd.Sum, process_set=self._sets[ranks])
-        self._widened += is_widened
 
         def wait() -> None:
             result = self._finish(handle, tensor)
@@ -124,6 +133,7 @@ class HorovodBackend(Backend):
                 torch.cuda.current_stream(tensor.device).query()  # raises if the device has failed
             return self._hvd.poll(handle)
 
+        # Horovod's own wait would hold on after the job has ended, and run no signal handler.
         poll_until(done)
         return self._hvd.synchronize(handle)
 

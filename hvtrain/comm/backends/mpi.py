@@ -60,7 +60,8 @@ class MpiLine:
     knows_streams = False
 
     def __init__(self, communicator: Any, peer: int, tag: int) -> None:
-        self._communicator, self._address = communicator, (peer, tag)
+        self._communicator = communicator
+        self._address = peer, tag
         self._memory = start_mpi().buffer.fromaddress
         self._sends: deque[tuple[Any, Tensor]] = deque()  # MPI holds only the buffer's address
 
@@ -85,7 +86,8 @@ class MpiLine:
         """A transfer that fails raises."""
 
     def _parts(self, buffer: Tensor) -> list[Any]:
-        start, size = buffer.data_ptr(), buffer.numel()
+        start = buffer.data_ptr()
+        size = buffer.numel()
         return [
             self._memory(start + offset, min(_LARGEST_MESSAGE, size - offset))
             for offset in range(0, size, _LARGEST_MESSAGE)

@@ -61,6 +61,7 @@ class NcclLine:
         self._communicator.eager_connect_single_device(device)
 
     def send(self, buffer: Tensor) -> None:
+        # The wait holds up only the current stream, whose next event then follows the send.
         self._communicator.send([buffer], self._peer, 0).wait()
 
     def receive(self, buffer: Tensor) -> Wait:

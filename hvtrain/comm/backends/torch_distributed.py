@@ -20,9 +20,12 @@ class TorchBackend(Backend):
 
     def __init__(self, progress: Progress) -> None:
         self.reduces_over_nccl = torch.cuda.is_available() and dist.is_nccl_available()
-        libraries = "cpu:gloo,cuda:nccl" if self.reduces_over_nccl else "gloo"
+        libraries = "gloo"
+        if self.reduces_over_nccl:
+            libraries = "cpu:gloo,cuda:nccl"
         join_torch(libraries, partial(_meet, progress))
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         self._host_groups: dict[Ranks, GlooGroup] = {}

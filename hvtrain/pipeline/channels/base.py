@@ -25,7 +25,9 @@ class Label(NamedTuple):
 
     def names(self) -> list[str]:
         names = tensor_names(self.structure, self.root)
-        return names if self.chosen is None else [names[index] for index in self.chosen]
+        if self.chosen is None:
+            return names
+        return [names[index] for index in self.chosen]
 
 
 class Parcel(NamedTuple):
@@ -38,7 +40,8 @@ class Channel(ABC):
     """Call `send` with the source's worker active, and `receive` with the target's."""
 
     def __init__(self, source: Worker, target: Worker) -> None:
-        self.source, self.target = source, target
+        self.source = source
+        self.target = target
 
     def send(
         self, crossing: Crossing, tensors: Sequence[Tensor], label: Label, observer: Observer

@@ -34,13 +34,18 @@ log = logging.getLogger("hvtrain")
 
 _TRIAL_ELEMENTS = 2**18  # large enough to take the route that activations take
 _OTHER_END_SECONDS = 60.0
+_BY_THE_HOST = (
+    "tensors from stage %d to stage %d of replica %d go by way of the host, which is slower, "
+    "because %s failed there: %s"
+)
 _connections = count()
 # Later Pipelines use them again. Closing one may wait for its other end, so none is ever closed.
 _nccl_lines: dict[tuple[Edge, int, str, str], Line] = {}  # by edge, peer and both devices
 
 
 def choose_transport(mesh: Mesh, device: torch.device) -> str:
-    transport = os.environ.get("HVTRAIN_TRANSPORT") or ("nccl" if nccl.serves(device) else "host")
+    default = "nccl" if nccl.serves(device) else "host"
+    transport = os.environ.get("HVTRAIN_TRANSPORT") or default
     require_choice("HVTRAIN_TRANSPORT", transport, ("nccl", "mpi", "host"))
     if transport == "nccl" and not nccl.serves(device):
         raise InputError("HVTRAIN_TRANSPORT=nccl needs GPUs, and a torch with NCCL. Unset it.")
@@ -58,7 +63,9 @@ class Connector:
     """Every rank calls `connect` together. All go through the edges in one order."""
 
     def __init__(self, mesh: Mesh, layout: Layout, through_host: set[Edge]) -> None:
-        self._mesh, self._layout, self._through_host = mesh, layout, through_host
+        self._mesh = mesh
+        self._layout = layout
+        self._through_host = through_host
         self._worker = next(iter(layout.workers.values()))
         pairs = ((stage, stage + 1) for stage in range(layout.stages - 1))
         edges = [edge for pair in pairs for edge in (pair, pair[::-1])]
@@ -66,12 +73,17 @@ class Connector:
 
     def connect(self, transport: str) -> Router:
         self._mesh.backend.prepare_lines(self._mesh.open_store)
-        lines = {} if transport == "host" else self._open_lines(transport)
-        if not (changed := self._try(router := self._router(lines))):
+        lines = {}
+        if transport != "host":
+            lines = self._open_lines(transport)
+        router = self._router(lines)
+        changed = self._try(router)
+        if not changed:
             return router
         lines = self._without(lines, dict.fromkeys(changed, "a test tensor changed"), transport)
-        for report in self._try(router := self._router(lines)).values():
-            raise TrainingFault(report)
+        router = self._router(lines)
+        if reports := list(self._try(router).values()):
+            raise TrainingFault(reports[0])
         return router
 
     def _open_lines(self, transport: str) -> dict[Edge, Line]:
@@ -95,6 +107,7 @@ class Connector:
                 failures.append([mesh.replica, *edge, headline(outcome)])
             else:
                 lines[edge] = outcome
+        # Both ends must give a line up, though only one may have seen it fail.
         found = (failure for own in mesh.world.gather(failures) for failure in own)
         lines = self._without(lines, {(r, s, t): why for r, s, t, why in found}, "nccl")
         _nccl_lines.update({routes[edge]: line for edge, line in lines.items()})
@@ -102,7 +115,8 @@ class Connector:
 
     def _try_nccl(self, store: Any, edge: Edge) -> Line | RuntimeError:
         """An error is returned if both ends can go on without the line, and raised if not."""
-        rank, peer = self._mesh.rank, self._peer(edge)
+        rank = self._mesh.rank
+        peer = self._peer(edge)
         store = dist.PrefixStore(str(edge), store)
         outcome: Line | RuntimeError
         try:
@@ -141,32 +155,32 @@ class Connector:
         self, lines: dict[Edge, Line], failures: dict[tuple[int, ...], str], transport: str
     ) -> dict[Edge, Line]:
         """`failures` are those of all ranks, by replica, source and target."""
-        for (replica, source, target), why in failures.items() if self._mesh.rank == 0 else ():
-            log.warning(
-                "tensors from stage %d to stage %d of replica %d go by way of the host, which is "
-                "slower, because %s failed there: %s",
-                *(source, target, replica, transport, why),
-            )
+        if self._mesh.rank == 0:
+            for (replica, source, target), why in failures.items():
+                log.warning(_BY_THE_HOST, source, target, replica, transport, why)
         return {e: line for e, line in lines.items() if (self._mesh.replica, *e) not in failures}
 
     def _router(self, lines: dict[Edge, Line]) -> Router:
-        mesh, worker = self._mesh, self._worker
+        mesh = self._mesh
+        worker = self._worker
         remote: dict[Edge, RemoteChannel] = {}
         for edge in self._edges:
-            peer, tag = self._peer(edge), 2 * _tag(edge)
+            peer = self._peer(edge)
+            tag = 2 * _tag(edge)
             line = mesh.backend.line(peer, tag)
             mailbox = Mailbox(line, peer, tag, mesh.progress, worker.device.host_buffer)
-            remote[edge] = (
-                DeviceChannel(worker, mailbox, lines[edge], mesh.progress)
-                if edge in lines
-                else HostChannel(worker, mailbox)
-            )
+            if edge in lines:
+                remote[edge] = DeviceChannel(worker, mailbox, lines[edge], mesh.progress)
+            else:
+                remote[edge] = HostChannel(worker, mailbox)
         return Router(self._layout.workers, remote, self._through_host, mesh.progress)
 
     def _try(self, router: Router) -> dict[tuple[int, ...], Report]:
         """Send a test tensor along every edge. Returns a report for each that changed it."""
-        mesh, readout = self._mesh, Readout()
-        router.begin(probes := BoundaryProbes(readout), 0, 1, training=True)
+        mesh = self._mesh
+        readout = Readout()
+        probes = BoundaryProbes(readout)
+        router.begin(probes, 0, 1, training=True)
         with self._worker.active():
             for edge in self._edges:
                 crossing = Crossing(*edge, None, "forward" if edge[0] < edge[1] else "backward")
@@ -181,6 +195,7 @@ class Connector:
             router.end()
             router.wait_for_devices()
             readout.fetch()
+        # Only a receiver sees a change, and all ranks must then try again together.
         return {
             (rank // mesh.columns, found["source"], found["target"]): transfer_report(
                 0, rank, found, sender=self._layout.rank_of(found["source"], rank)

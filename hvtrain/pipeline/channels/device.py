@@ -21,7 +21,8 @@ from hvtrain.trace.observer import Crossing
 class DeviceChannel(RemoteChannel):
     def __init__(self, worker: Worker, mailbox: Mailbox, line: Line, progress: Progress) -> None:
         super().__init__(worker, mailbox)
-        self._line, self._progress = line, progress
+        self._line = line
+        self._progress = progress
         self._described: Description | None = None  # and not yet received, for want of memory
         self._arriving: deque[tuple[Description, InFlight]] = deque()
 

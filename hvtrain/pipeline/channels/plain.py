@@ -105,14 +105,17 @@ class Writer:
         if isinstance(structure, Slot):
             return structure.number
         if isinstance(structure, Constant):
-            return [self.write(structure.value) if self._with_constants else None]
-        kind, context, keys, children = structure
-        return [
-            name_of_class(kind),
-            self._write_held(kind, context) if self._with_constants else None,
-            None if isinstance(keys, range) else self.write_all(keys),
-            [self.write_structure(child) for child in children],
-        ]
+            if not self._with_constants:
+                return [None]
+            return [self.write(structure.value)]
+        context = None
+        if self._with_constants:
+            context = self._write_held(structure.kind, structure.context)
+        keys = None
+        if not isinstance(structure.keys, range):
+            keys = self.write_all(structure.keys)
+        children = [self.write_structure(child) for child in structure.children]
+        return [name_of_class(structure.kind), context, keys, children]
 
     def _write_held(self, holder: type, value: Any) -> Any:
         outer = self._holder
@@ -174,12 +177,12 @@ class Reader:
             return Constant(self.read(plain[0]))
         name, context, keys, children = plain
         kind = find_class(name)
-        return Branch(
-            kind,
-            self._read_held(kind, context),
-            range(len(children)) if keys is None else self.read_all(keys),
-            [self.read_structure(child) for child in children],
-        )
+        context = self._read_held(kind, context)
+        if keys is None:
+            keys = range(len(children))
+        else:
+            keys = self.read_all(keys)
+        return Branch(kind, context, keys, [self.read_structure(child) for child in children])
 
     def _read_held(self, holder: type, plain: Any) -> Any:
         outer = self._holder

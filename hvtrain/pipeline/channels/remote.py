@@ -53,7 +53,9 @@ class Description(NamedTuple):
 class RemoteChannel(Channel):
     def __init__(self, worker: Worker, mailbox: Mailbox) -> None:
         super().__init__(worker, worker)
-        self.mailbox, self.worker, self.device = mailbox, worker, worker.device
+        self.mailbox = mailbox
+        self.worker = worker
+        self.device = worker.device
         self.stream = worker.device.new_stream(for_copies=True)
 
     @abstractmethod
@@ -79,7 +81,8 @@ class RemoteChannel(Channel):
         tensors = parcel.tensors
         if parcel.fingerprints:
             tensors = [*tensors, torch.stack(list(parcel.fingerprints))]
-        layouts, size = [], 0
+        layouts = []
+        size = 0
         for tensor in tensors:
             layouts.append((DTYPE_NAMES[tensor.dtype], (*tensor.shape,), tensor.stride(), size))
             size += aligned(tensor.nbytes)
@@ -100,7 +103,9 @@ class RemoteChannel(Channel):
     def unpack(self, description: Description, buffer: Tensor, start: int = 0) -> Parcel:
         # A copy each, so that editing one in place leaves the others' versions alone.
         tensors = [self.device.upload(view) for view in description.views(buffer, start)]
-        fingerprints = tensors.pop().unbind() if description.fingerprinted else ()
+        fingerprints: tuple[Tensor, ...] = ()
+        if description.fingerprinted:
+            fingerprints = tensors.pop().unbind()
         return Parcel(tensors, description.read_label(), fingerprints)
 
 

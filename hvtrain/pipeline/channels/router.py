@@ -26,7 +26,9 @@ class Router:
         through_host: set[Edge],
         progress: Progress,
     ) -> None:
-        self._workers, self._through_host, self._progress = workers, through_host, progress
+        self._workers = workers
+        self._through_host = through_host
+        self._progress = progress
         self._remote = remote
         self._outgoing = [channel for edge, channel in remote.items() if edge[0] in workers]
         self._local: dict[Edge, LocalChannel] = {}

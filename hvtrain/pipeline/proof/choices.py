@@ -18,7 +18,8 @@ class Choices:
     If it is `pinned`, it always picks the first."""
 
     def __init__(self, *, pinned: bool = False, guide: Sequence[Tensor | None] = ()) -> None:
-        self._pinned, self._guide = pinned, guide
+        self._pinned = pinned
+        self._guide = guide
         self.picks: list[Tensor] = []  # of each call
         self.among: set[int] = set()  # how many there were to pick from, along a last dimension
         self._ties: list[Tensor] = []
@@ -33,9 +34,12 @@ class Choices:
             return result
         scores = args[0]
         with no_function_modes():
-            indices = result if isinstance(result, Tensor) else result.indices
-            is_kept = indices.dim() == scores.dim()
-            own = indices if is_kept else indices.unsqueeze(dim)
+            own = result
+            if not isinstance(result, Tensor):
+                own = result.indices
+            is_kept = own.dim() == scores.dim()
+            if not is_kept:
+                own = own.unsqueeze(dim)
             picks = self._picks(scores.detach(), dim, own)
             self.picks.append(picks)
             if dim in (-1, scores.dim() - 1):
@@ -44,8 +48,11 @@ class Choices:
                 return result
             values = scores.gather(dim, picks)
             if not is_kept:
-                values, picks = values.squeeze(dim), picks.squeeze(dim)
-        return picks if isinstance(result, Tensor) else type(result)((values, picks))
+                values = values.squeeze(dim)
+                picks = picks.squeeze(dim)
+        if isinstance(result, Tensor):
+            return picks
+        return type(result)((values, picks))
 
     def _picks(self, scores: Tensor, dim: int, own: Tensor) -> Tensor:
         if self._pinned:
@@ -55,7 +62,9 @@ class Choices:
         margin = size * max(_NEAR_TIE, 4 * torch.finfo(scores.dtype).eps)
         self._ties.append((best.diff(dim=dim).abs() <= margin).any())
         number = len(self.picks)
-        guide = self._guide[number] if number < len(self._guide) else None
+        if number >= len(self._guide):
+            return own
+        guide = self._guide[number]
         if guide is None or guide.shape != own.shape or guide.max() >= scores.size(dim):
             return own
         apart = (scores.gather(dim, guide) - scores.gather(dim, own)).abs()
@@ -72,9 +81,19 @@ def joined_picks(pieces: Sequence[Sequence[Tensor]]) -> list[Tensor | None]:
 
 def _dimension_of(name: str, args: Any, kwargs: dict[str, Any]) -> int | None:
     """That along which the call ranks floating-point scores, if it does."""
-    scores = args[0] if args else None
+    if not args:
+        return None
+    scores, *given = args
     if not isinstance(scores, Tensor) or not scores.is_floating_point() or not scores.numel():
         return None
-    given = args[2:] if name == "topk" else args[1:]
-    dim = given[0] if given else kwargs.get("dim", None if name.endswith("max") else -1)
-    return dim if type(dim) is int and scores.dim() and scores.size(dim) > 1 else None
+    if name == "topk":
+        given = given[1:]  # after k
+    if given:
+        dim = given[0]
+    elif name.endswith("max"):
+        dim = kwargs.get("dim")
+    else:
+        dim = kwargs.get("dim", -1)
+    if type(dim) is int and scores.dim() and scores.size(dim) > 1:
+        return dim
+    return None

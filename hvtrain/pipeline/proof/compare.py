@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 _MOST_COLUMNS = 256
-_IN_FLOAT32, _IN_TEN_BITS, _IN_SEVEN_BITS = 1e-4, 5e-3, 2e-2
+_IN_FLOAT32 = 1e-4
+_IN_TEN_BITS = 5e-3
+_IN_SEVEN_BITS = 2e-2
 _USERS_OF_CUDNN = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.RNNBase)
 
 
@@ -31,13 +33,17 @@ def distance(first: Tensor, second: Tensor) -> float:
     if first.shape != second.shape:
         return math.inf
     wide = torch.complex128 if first.is_complex() else torch.float64
-    first, second = first.to(wide), second.to(wide)
+    first = first.to(wide)
+    second = second.to(wide)
     finite = first.isfinite()
     if not torch.equal(finite, second.isfinite()):
         return math.inf
-    first, second = first.where(finite, 0), second.where(finite, 0)
+    first = first.where(finite, 0)
+    second = second.where(finite, 0)
     size = max(float(first.norm()), float(second.norm()))
-    return float((first - second).norm()) / size if size else 0.0
+    if not size:
+        return 0.0
+    return float((first - second).norm()) / size
 
 
 def side_by_side(pieces: Sequence[Sample], whole: Sample) -> Tensor | None:

@@ -40,8 +40,10 @@ class Lending:
     """All ranks of a replica make one together. Then the prover asks, and the others `serve`."""
 
     def __init__(self, model: SplitModel, modules: dict[nn.Module, str]) -> None:
-        mesh, layout = model.mesh, model.layout
-        self._model, self._progress = model, mesh.progress
+        mesh = model.mesh
+        layout = model.layout
+        self._model = model
+        self._progress = mesh.progress
         self.row = mesh.row(mesh.replica)
         self.prover = layout.rank_of(layout.stages - 1, mesh.rank)
         self.is_prover = mesh.rank == self.prover
@@ -59,6 +61,7 @@ class Lending:
                     offers.append([name, DTYPE_NAMES[tensor.dtype], tensor.shape])
         self._offers: dict[str, _Offer] = {}
         self._kept: dict[Place, Tensor] = {}
+        # The prover has no value of another rank's weights, and so must be told whom to ask.
         for rank, own in zip(self.row.ranks, self.row.gather(offers), strict=True):
             for number, (name, dtype, shape) in enumerate(own):
                 self._offers.setdefault(name, _Offer(rank, number, DTYPES[dtype], shape))
@@ -74,12 +77,16 @@ class Lending:
         # Memory is taken before the request, which cannot be withdrawn if there is none.
         weight = torch.empty(offer.shape, dtype=offer.dtype, device=device.torch_device)
         data = as_words(as_flat(weight), 1)
-        staging = None if weight.is_cpu else device.host_buffer(min(size, _CHUNK_BYTES))
+        staging = None
+        if not weight.is_cpu:
+            staging = device.host_buffer(min(size, _CHUNK_BYTES))
         self._ask(offer.rank, ["weight", offer.number])
         for start in range(0, size, _CHUNK_BYTES):
             chunk = data[start : start + _CHUNK_BYTES]
-            self._receive(offer.rank, chunk if staging is None else staging[: len(chunk)])
-            if staging is not None:
+            if staging is None:
+                self._receive(offer.rank, chunk)
+            else:
+                self._receive(offer.rank, staging[: len(chunk)])
                 chunk.copy_(staging[: len(chunk)])  # it blocks, so the buffer can be used again
         if weight.dim() <= 1 and size <= _KEPT_BYTES:
             self._kept[place] = weight.clone()
@@ -138,7 +145,7 @@ class Lending:
     def _send(self, rank: int, data: Tensor) -> None:
         with self._progress.waiting("send", (rank,)):
             self._lines[rank].send(data)
-            self._lines[rank].flush()
+            self._lines[rank].flush()  # so that no more than one chunk is held
 
     def _receive(self, rank: int, into: Tensor) -> None:
         with self._progress.waiting("receive", (rank,)):

@@ -27,7 +27,8 @@ class Marker:
     def __init__(
         self, modules: dict[nn.Module, str], position: Callable[[], tuple[int, int]]
     ) -> None:
-        self._modules, self._position = modules, position
+        self._modules = modules
+        self._position = position
         self._found: dict[str, tuple[int, Tensor, Tensor]] = {}
         self.finished: set[nn.Module] = set()
 
@@ -75,7 +76,8 @@ def first_apart_in_pieces(whole: Marks, pieces: Marks, last: int, tolerance: flo
     for key, (_, head, tail) in whole.items():
         name = key.partition(" ")[2]
         if key in pieces and f"{last} {name}" in pieces:
-            begins, ends = pieces[key][1], pieces[f"{last} {name}"][2]
+            begins = pieces[key][1]
+            ends = pieces[f"{last} {name}"][2]
             if _differ(head[: len(begins)] + tail[-len(ends) :], begins + ends, tolerance):
                 return name
     return None

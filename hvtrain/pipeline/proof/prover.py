@@ -79,7 +79,8 @@ class Prover:
     """One serves a training run, the evaluations of a Trainer, or the calls of a Pipeline."""
 
     def __init__(self, model: SplitModel, batching: Batching) -> None:
-        self._model, self.batching = model, batching
+        self._model = model
+        self.batching = batching
         self._markers = markers_of(model.model)
         self._norms = [m for m in model.model.modules() if isinstance(m, NormWithStatistics)]
         self._exceptions: dict[str, list[str]] = {}
@@ -109,14 +110,18 @@ class Prover:
         provable = [c for c in cuttings if c.is_cut or (is_split and c.parts)]
         kinds = {self._key(cutting, note): cutting for cutting in reversed(provable)}
         new = [cutting for key, cutting in kinds.items() if key not in self._proved]
-        return new or (provable[:1] if count >= self._next_round else [])
+        if not new and count >= self._next_round:
+            return provable[:1]
+        return new
 
     def examine(
         self, cuttings: Sequence[Cutting], objective: Objective | None, case: Case, note: Any = None
     ) -> list[Finding]:
         """All ranks of a replica call this. It decides nothing yet."""
-        mesh, findings = self._model.mesh, []
-        row, position = mesh.row(mesh.replica), mesh.progress.position
+        mesh = self._model.mesh
+        findings = []
+        row = mesh.row(mesh.replica)
+        position = mesh.progress.position
         # Every rank takes part in every trial, so all must have the same ones in mind.
         sizes = row.gather([[cutting.kind, len(cutting.parts)] for cutting in cuttings])
         if any(own != sizes[0] for own in sizes):
@@ -138,6 +143,7 @@ class Prover:
                 trials.lending.ask_all(None)
             else:
                 trials.serve()
+            # Only the prover has a verdict, and all must act on it alike.
             [shared_verdict] = filter(None, row.gather(verdict))
             findings.append((cutting.kind, Verdict(*shared_verdict)))
         mesh.progress.at(*position)
@@ -196,7 +202,8 @@ class Prover:
         self._exceptions = dict(saved.get("exceptions", {}))
         self.in_one_piece = saved.get("in_one_piece", False)
         self.joins_outputs = saved.get("joins_outputs", False)
-        self._proved, self._next_round = set(), 0
+        self._proved = set()
+        self._next_round = 0
 
     def _cut_alike(self, inputs: Any, target: Any, count: int) -> tuple[Cutting, bool]:
         """With whether any rank of the replica finds a proof due. It raises on all or on none."""

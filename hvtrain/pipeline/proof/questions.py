@@ -43,8 +43,9 @@ class Difference(NamedTuple):
     def __str__(self) -> str:
         if self.size == math.inf:
             return f"{self.what} has another shape, or is not finite in the same places"
-        percent = f"{self.size:.0%}" if self.size >= 0.1 else f"{100 * self.size:.2g}%"
-        return f"{self.what} differs by {percent}"
+        if self.size >= 0.1:
+            return f"{self.what} differs by {self.size:.0%}"
+        return f"{self.what} differs by {100 * self.size:.2g}%"
 
 
 class ModelQuestion:
@@ -53,8 +54,11 @@ class ModelQuestion:
     def __init__(
         self, trials: Trials, indices: list[int], parts: list[Microbatch], conditions: Conditions
     ) -> None:
-        self._trials, self._indices, self._parts = trials, indices, parts
-        self._conditions, self._by_layers = conditions, False
+        self._trials = trials
+        self._indices = indices
+        self._parts = parts
+        self._conditions = conditions
+        self._by_layers = False
 
     def ask(self, whole: Run | None) -> str | None:
         """What differs. `whole` is the run of the model's `forward`, if it has one that works."""
@@ -131,15 +135,19 @@ class BatchQuestions:
         *,
         from_the_start: bool,
     ) -> None:
-        self._trials, self._joined, self._pieces = trials, joined, pieces
-        self._conditions, self._from_the_start = conditions, from_the_start
+        self._trials = trials
+        self._joined = joined
+        self._pieces = pieces
+        self._conditions = conditions
+        self._from_the_start = from_the_start
         self._with_loss = trials.objective is not None
         self.whole = self._run([joined], conditions)
 
     @cached_property
     def in_pieces(self) -> Run:
-        groups = [[piece] for piece in self._pieces] if self._from_the_start else [self._pieces]
-        runs = [self._run(group, self._conditions) for group in groups]
+        if not self._from_the_start:
+            return self._run(self._pieces, self._conditions)
+        runs = [self._run([piece], self._conditions) for piece in self._pieces]
         return replace(runs[0], results=[result for run in runs for result in run.results])
 
     def is_batch_cut_rightly(self) -> str | None:
@@ -187,7 +195,8 @@ class BatchQuestions:
 
     def count_is_a_mean(self) -> bool:
         """Whether the second of a pair from the loss function is no count, but an accuracy."""
-        [whole], pieces = self.whole.results, self.in_pieces.results
+        [whole] = self.whole.results
+        pieces = self.in_pieces.results
         if not whole.is_pair or not whole.count:
             return False
         mean = sum((piece.count or 0) * piece.examples for piece in pieces) / whole.examples
@@ -276,11 +285,12 @@ def _between(first: Sequence[Result], second: Sequence[Result]) -> Distances:
     """Of two runs on the same micro-batches."""
     found: Distances = {}
     for one, other in zip(first, second, strict=True):
-        ours, theirs = _values(one), _values(other)
+        ours = _values(one)
+        theirs = _values(other)
         for name in ours | theirs:
-            size = (
-                distance(ours[name], theirs[name]) if name in ours and name in theirs else math.inf
-            )
+            size = math.inf
+            if name in ours and name in theirs:
+                size = distance(ours[name], theirs[name])
             found[name] = max(size, found.get(name, 0.0))
     return found
 
@@ -348,7 +358,9 @@ def _losses(whole: Result, pieces: Sequence[Result]) -> Distances:
 
 def _stacked(pieces: Sequence[Sample | None], whole: Sample) -> Tensor | None:
     present = [piece for piece in pieces if piece is not None]
-    return side_by_side(present, whole) if len(present) == len(pieces) else None
+    if len(present) < len(pieces):
+        return None
+    return side_by_side(present, whole)
 
 
 def _mean(results: Sequence[Result]) -> Tensor:

@@ -52,8 +52,10 @@ class Saved:
         for container, before in self._containers:
             if (container or before) and not _is_same(container, before):
                 container.clear()
-                refill = container.update if isinstance(container, dict | set) else container.extend
-                refill(before)
+                if isinstance(container, dict | set):
+                    container.update(before)
+                else:
+                    container.extend(before)
         for put_back in self._variables:
             put_back()
         for tensor, before in self._values.values():
@@ -96,7 +98,8 @@ class Saved:
         elif isinstance(value, _STREAMS) and not isinstance(value, random.SystemRandom):
             self._streams.append(value)
         elif isinstance(value, FunctionType):
-            return self._open_function(value) if is_own(value.__module__) else ()
+            if is_own(value.__module__):
+                return self._open_function(value)
         elif isinstance(value, MethodType):
             return [value.__func__, value.__self__]
         elif isinstance(value, partial):
@@ -111,12 +114,17 @@ class Saved:
             return ()
         if len(value) > _LONGEST:
             return ()
-        items = list(value.values() if isinstance(value, dict) else value)
+        items = value
         if isinstance(value, dict):
+            items = value.values()
             self._containers.append((value, dict(value)))
+        elif isinstance(value, set):
+            self._containers.append((value, set(value)))
         elif not isinstance(value, tuple):
-            self._containers.append((value, set(value) if isinstance(value, set) else items))
-        return items if len(items) <= _MOST_OPENED else ()
+            self._containers.append((value, list(value)))
+        if len(items) > _MOST_OPENED:
+            return ()
+        return list(items)
 
     def _open_object(self, value: Any, opens_libraries: bool) -> Iterable[Any]:
         is_the_programs = is_own(type(value).__module__)
@@ -177,7 +185,9 @@ _STREAMS = (torch.Generator, random.Random, np.random.RandomState, np.random.Gen
 def _state_of(stream: Any) -> Any:
     if isinstance(stream, np.random.Generator):
         return stream.bit_generator.state
-    return stream.getstate() if hasattr(stream, "getstate") else stream.get_state()
+    if hasattr(stream, "getstate"):
+        return stream.getstate()
+    return stream.get_state()
 
 
 def _set_state(stream: Any, state: Any) -> None:

@@ -63,10 +63,13 @@ class Steady(TorchFunctionMode):
         self, conditions: Conditions, choices: Choices, before_write: Callable[[Tensor], None]
     ) -> None:
         super().__init__()
-        self._conditions, self._choices, self._before_write = conditions, choices, before_write
+        self._conditions = conditions
+        self._choices = choices
+        self._before_write = before_write
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         if name == "__get__":  # a property, as most calls are
             return func(*args)
         if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
@@ -124,7 +127,8 @@ def _without_dropout(position: int, args: Any, kwargs: dict[str, Any]) -> tuple[
 
 def _by_running_statistics(x: Tensor, mean: Any, variance: Any, **options: Any) -> Tensor:
     if mean is None:
-        mean, variance = x.new_zeros(x.size(1)), x.new_ones(x.size(1))
+        mean = x.new_zeros(x.size(1))
+        variance = x.new_ones(x.size(1))
     options["training"] = False
     return nn.functional.batch_norm(x, mean, variance, **options)
 

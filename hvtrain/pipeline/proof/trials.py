@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -155,28 +155,32 @@ class Trials:
         guide: Sequence[Tensor | None] = (),
     ) -> Run:
         """The uncut model on each of `parts`. `by_layers` calls a sequence's layers in turn."""
-        run, whole = Run(), Whole(self.model, self.modules, self.lending, conditions)
+        run = Run()
+        whole = Whole(self.model, self.modules, self.lending, conditions)
         marker = Marker(self.modules, lambda: (0, len(run.results)))
 
         def before_write(tensor: Tensor) -> None:
             self.saved.before_write(tensor)
             whole.note_write(tensor)
 
-        choices, device = Choices(pinned=conditions.pinned, guide=guide), whole.device
+        choices = Choices(pinned=conditions.pinned, guide=guide)
+        device = whole.device
         steady = Steady(conditions, choices, before_write)
         precision = OptLevel() if conditions.in_float32 else self.model.precision
         with ExitStack() as stack:
             stack.enter_context(self._leaving_no_mark(conditions))
             stack.enter_context(caches_off(configs_of(self.model.model)))
             stack.enter_context(device.use(device.current_stream()))
-            stack.enter_context(marker.attached() if marked else nullcontext())
+            if marked:
+                stack.enter_context(marker.attached())
             stack.enter_context(torch.set_grad_enabled(with_loss))
             for (module, key), value in self._attributes.items():
                 vars(module)[key] = map_tensors(device.upload, value)
             for part in parts:
                 self.model.mesh.progress.at("proof")
                 inputs = map_tensors(lambda tensor: device.upload(tensor.detach()), part.inputs)
-                inputs = map_tensors(widen, inputs) if conditions.in_float32 else inputs
+                if conditions.in_float32:
+                    inputs = map_tensors(widen, inputs)
                 counts = LabelCounts(self.model.model)
                 with ExitStack() as calling:
                     calling.enter_context(torch.compiler.set_stance("force_eager"))
@@ -193,12 +197,15 @@ class Trials:
                     run.loss_drew |= self.saved.has_drawn()
                 if (labels := counts.take(part.inputs, output)) is not None:
                     result.labels = float(labels)
-                result.picks, choices.picks = choices.picks, []
+                result.picks = choices.picks
+                choices.picks = []
                 run.results.append(result)
                 del output, inputs
             run.tolerance = tolerance_for(whole.dtypes, device.torch_device, self.modules)
-            run.largest, run.picked_among = whole.largest, choices.among
-            run.has_tied, run.marks = choices.has_tied(), marker.read()
+            run.largest = whole.largest
+            run.picked_among = choices.among
+            run.has_tied = choices.has_tied()
+            run.marks = marker.read()
             run.changed_batch = self.saved.batch_has_changed()
         return run
 
@@ -354,8 +361,10 @@ class Trials:
             raise NoMemory from None
 
     def _call(self, inputs: Any, precision: OptLevel, by_layers: bool) -> Any:
-        layers = layers_of(self.model) if by_layers else []
-        first, *rest = layers or [self.model.model]
+        layers = layers_of(self.model)
+        if not (by_layers and layers):
+            layers = [self.model.model]
+        first, *rest = layers
         value = call(first, precision.cast_inputs(inputs))
         for layer in rest:
             value = layer(value)
@@ -376,7 +385,8 @@ class Trials:
             self._raise_unless_survivable(error)
             result.loss_error = _described(error)
             return
-        result.total, result.count = float(term.total.detach()), float(term.count)
+        result.total = float(term.total.detach())
+        result.count = float(term.count)
         result.is_pair = term.is_pair
         result.bypasses_outputs = bool(_leaves_of(term.total, nodes))
         subjects |= _leaves_of(term.total, set())
@@ -421,7 +431,9 @@ def _sampled(output: Any, examples: int) -> Result:
 
 def _leaves_of(loss: Tensor, boundary: set[Any]) -> dict[str, Tensor]:
     """The last layers' results from which the loss is reached, but not through the `boundary`."""
-    leaves, seen, pending = {}, boundary | {None}, [loss.grad_fn]
+    leaves = {}
+    seen = boundary | {None}
+    pending = [loss.grad_fn]
     while pending:
         node: Any = pending.pop()
         if node not in seen:

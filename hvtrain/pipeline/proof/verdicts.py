@@ -33,7 +33,8 @@ class Verdict(NamedTuple):
     entries: tuple[str, ...] = ()  # for `OTHER_CUT`
 
 
-RIGHT, UNKNOWN = "right", "unknown"
+RIGHT = "right"
+UNKNOWN = "unknown"
 WRONG_MODEL = "the model is cut wrongly"
 OTHER_CUT = "some entries of the batch are to be treated the other way"
 JOINED_LOSS = "the loss needs the joined outputs"
@@ -56,7 +57,9 @@ def judge(trials: Trials, cutting: Cutting, case: Case) -> Verdict:
 
 class _Judge:
     def __init__(self, trials: Trials, cutting: Cutting, case: Case) -> None:
-        self._trials, self._cutting, self._case = trials, cutting, case
+        self._trials = trials
+        self._cutting = cutting
+        self._case = case
         ends = 0, len(cutting.parts) - 1
         if shares := next(iter(cutting.uneven_padding.values()), None):
             ends = shares.index(min(shares)), shares.index(max(shares))
@@ -168,7 +171,8 @@ class _Judge:
         return Verdict(UNPROVED_CUT, str(obstacle))
 
     def _samples(self, reference: Run | None) -> Iterator[tuple[list[Span], bool]]:
-        spans, case = self._cutting.spans, self._case
+        spans = self._cutting.spans
+        case = self._case
         is_small = reference is not None and reference.largest * len(spans) <= _SMALL_BYTES
         if not (case.has_failed or (is_small and case.is_new)):
             yield from self._small_samples()
@@ -185,7 +189,8 @@ class _Judge:
 
     def _questions(self, cutting: Cutting, spans: list[Span]) -> BatchQuestions:
         """In float32, unless the model insists on a type of its own."""
-        case, pieces = self._case, [cutting.take([span]) for span in spans]
+        case = self._case
+        pieces = [cutting.take([span]) for span in spans]
 
         def asked(conditions: Conditions) -> BatchQuestions:
             # One who has chosen micro-batches has chosen that state moves on with each.
@@ -205,7 +210,8 @@ class _Judge:
             return asked(conditions)
 
     def _answer(self, questions: BatchQuestions) -> Verdict:
-        case, objective = self._case, self._trials.objective
+        case = self._case
+        objective = self._trials.objective
         if reason := questions.is_batch_cut_rightly():
             return Verdict(NO_CUT, reason)
         if objective is None:

@@ -49,7 +49,9 @@ class Whole(TorchFunctionMode):
         super().__init__()
         workers = model.layout.workers
         self.device: Device = workers[model.layout.stages - 1].device
-        self._modules, self._lending, self._conditions = modules, lending, conditions
+        self._modules = modules
+        self._lending = lending
+        self._conditions = conditions
         self._weights = {
             (module, key): tensor
             for module in modules
@@ -92,8 +94,11 @@ class Whole(TorchFunctionMode):
         if func in _OF_THE_SHAPE:
             return func(*args, **kwargs)
         if func in _OF_THE_PLACE:
-            return func(self._sample_of(args[0]) if id(args[0]) in self._places else args[0])
-        name, operands = getattr(func, "__name__", ""), list[Tensor]()
+            if id(args[0]) in self._places:
+                return func(self._sample_of(args[0]))
+            return func(args[0])
+        name = getattr(func, "__name__", "")
+        operands = list[Tensor]()
         with no_function_modes():  # the mode below this one need not see its bookkeeping
             args = self._localise(args, operands)
             kwargs = dict(zip(kwargs, self._localise(kwargs.values(), operands), strict=True))
@@ -117,7 +122,9 @@ class Whole(TorchFunctionMode):
         return result
 
     def _is_state(self, value: Any) -> bool:
-        address = address_of(value) if isinstance(value, Tensor) else 0
+        if not isinstance(value, Tensor):
+            return False
+        address = address_of(value)
         kept = (tensor for tensor in self._kept.values() if tensor is not None)
         return bool(address) and any(address_of(tensor) == address for tensor in kept)
 
@@ -143,7 +150,8 @@ class Whole(TorchFunctionMode):
         return unflatten(tensors, structure)
 
     def _localise(self, values: Any, operands: list[Tensor]) -> list[Any]:
-        local, here = list(values), self.device.torch_device
+        local = list(values)
+        here = self.device.torch_device
         for index, value in enumerate(local):
             if type(value) in ATOMS:
                 continue
@@ -169,8 +177,10 @@ class Whole(TorchFunctionMode):
             return weight
         if weight.is_meta:
             copy = self._lending.fetch(self._places[id(weight)], self.device)
+        elif is_here:
+            copy = weight.detach()
         else:
-            copy = weight.detach() if is_here else self.device.upload(weight.detach())
+            copy = self.device.upload(weight.detach())
         if self._conditions.in_float32:
             copy = widen(copy)
         if isinstance(weight, nn.Parameter):
@@ -185,7 +195,9 @@ class Whole(TorchFunctionMode):
     def _sample_of(self, weight: Tensor) -> Tensor:
         """An empty tensor of the type and on the device that the weight has once borrowed."""
         sample = torch.empty(0, dtype=weight.dtype, device=self.device.torch_device)
-        return widen(sample) if self._conditions.in_float32 else sample
+        if self._conditions.in_float32:
+            return widen(sample)
+        return sample
 
     def _enter(self, module: nn.Module, _: Any) -> None:
         """An extension's kernel takes its weights from the module, unseen by any mode."""
@@ -203,7 +215,8 @@ class Whole(TorchFunctionMode):
         with no_function_modes():
             for key, weight in self._calls.pop()[1].items():
                 table = _table_of((module, key))
-                copy, table[key] = table[key], weight
+                copy = table[key]
+                table[key] = weight
                 if id(weight) in self._kept:  # the module may have replaced it
                     self._kept[id(weight)] = copy
 
@@ -216,4 +229,6 @@ def leaf_name(tensor: Tensor) -> str | None:
 def _table_of(place: Place) -> dict[str, Any]:
     module, key = place
     parameters, buffers = tensor_tables(module)
-    return parameters if key in parameters else buffers
+    if key in parameters:
+        return parameters
+    return buffers

@@ -50,7 +50,8 @@ class Blocks:
     def __init__(
         self, model: nn.Module, entries: dict[nn.Module, int], *, self_contained: bool
     ) -> None:
-        self._entries, self._self_contained = entries, self_contained
+        self._entries = entries
+        self._self_contained = self_contained
         self.names = {module: name for name, module in model.named_modules()}
         self._parts = {b: list(b.modules()) for b in blocks_within_stages(model, list(entries))}
         inside = {part for parts in self._parts.values() for part in parts}
@@ -113,7 +114,8 @@ class Blocks:
 
     def call(self, block: nn.Module, arguments: Arguments) -> Any:
         """As it is, under whatever mode follows its operations."""
-        follower, self.follower = self.follower, None  # blocks within it are its own affair
+        follower = self.follower
+        self.follower = None  # blocks within it are its own affair
         try:
             return self._calls[block](*arguments[0], **arguments[1])
         finally:
@@ -207,8 +209,11 @@ def _is_on(value: Any) -> bool:
 
 def _compiler_of(module: nn.Module) -> Callable[[Any], Any] | None:
     """For what `torch.compile(module)` returns, and for a module after `module.compile()`."""
-    in_place = vars(module).get(CALL_SLOT)
-    return vars(module).get("dynamo_ctx") or (torch.compile if in_place else None)
+    if compiler := vars(module).get("dynamo_ctx"):
+        return compiler
+    if vars(module).get(CALL_SLOT):
+        return torch.compile
+    return None
 
 
 def _function_of(call: Callable[..., Any]) -> Callable[..., Any]:

@@ -56,8 +56,9 @@ def _modules_in(function: Any) -> list[nn.Module]:
     """Itself, the owner of a method, or what a partial or a closure holds."""
     if isinstance(function, partial):
         return _modules_in(function.func) + [a for a in function.args if isinstance(a, nn.Module)]
-    cells = [] if isinstance(function, nn.Module) else getattr(function, "__closure__", None) or ()
-    held = [function, getattr(function, "__self__", None), *map(_contents, cells)]
+    held = [function, getattr(function, "__self__", None)]
+    if not isinstance(function, nn.Module):
+        held += map(_contents, getattr(function, "__closure__", None) or ())
     return [value for value in held if isinstance(value, nn.Module)]
 
 

@@ -34,7 +34,9 @@ class Examiner(TorchFunctionMode):
         self, block: nn.Module, elsewhere: Callable[[], list[Any]], self_contained: bool
     ) -> None:
         super().__init__()
-        self._block, self._elsewhere, self._self_contained = block, elsewhere, self_contained
+        self._block = block
+        self._elsewhere = elsewhere
+        self._self_contained = self_contained
         self._made: dict[int, weakref.ref[Tensor]] = {}
         self._known = set(map(id, tensors_of([block])))
         self._is_open = False

@@ -69,9 +69,12 @@ class Forward(TorchFunctionMode):
 
     def __init__(self, setting: Setting, handover: Handover, received: list[Tensor]) -> None:
         super().__init__()
-        self._setting, self._handover, self._received = setting, handover, received
+        self._setting = setting
+        self._handover = handover
+        self._received = received
         self.log = Log(handover.entries, handover.tensors, setting.weights)
-        self.reading, self._writing = setting.stage > 0, setting.stage < setting.stages - 1
+        self.reading = setting.stage > 0
+        self._writing = setting.stage < setting.stages - 1
         self.before_reading_block: Callable[[nn.Module], None] = lambda _: None
         self.sent: tuple[Handover, list[Tensor]] | None = None
         self._reached = 0
@@ -82,25 +85,33 @@ class Forward(TorchFunctionMode):
         self._earlier_blocks: set[nn.Module] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, log, name = kwargs or {}, self.log, name_of(func)
+        kwargs = kwargs or {}
+        log = self.log
+        name = name_of(func)
         if func == DEVICE:
             if id(args[0]) in log.on_host:
                 return torch.device("cpu")
-            own = self._setting.device
-            return own if args[0].is_meta else retarget(func(*args), own)
+            if args[0].is_meta:
+                return self._setting.device
+            return retarget(func(*args), self._setting.device)
         operands = Operands(name, args, kwargs)
         if self.reading:
             self._earlier_generators += operands.generators
             on_meta = partial(_on_meta, func, args, kwargs)
             result = log.read(log.call_to_read(name, operands), on_meta)
-            return func(*args, **kwargs) if result is Mark.RUN else result
+            if result is Mark.RUN:
+                return func(*args, **kwargs)
+            return result
         if func not in METADATA:
             self._guard(name, operands, args)
         if not (self._writing and self._is_logged):
             return func(*args, **kwargs)
         call = log.call_to_write(name, operands)
         result = func(*args, **kwargs)
-        log.write(call, result if operands.tensors or flatten(result)[0] else Mark.RUN)
+        if operands.tensors or flatten(result)[0]:
+            log.write(call, result)
+        else:
+            log.write(call, Mark.RUN)
         return result
 
     def call_as_one(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -108,14 +119,16 @@ class Forward(TorchFunctionMode):
         is_wanted = self._is_logged and (self.reading or self._writing)
         if torch.compiler.is_compiling() or not is_wanted:
             return function(*args, **kwargs)
-        log, blocks = self.log, self._setting.blocks
+        log = self.log
+        blocks = self._setting.blocks
         with no_function_modes():
             operands = Operands("vmap", (), kwargs)
             operands.add_what_it_holds(args)
             if self.reading:
                 return log.read(log.call_to_read("vmap", operands))
             call = log.call_to_write("vmap", operands)
-        follower, blocks.follower = blocks.follower, None
+        follower = blocks.follower
+        blocks.follower = None
         self._is_logged = False
         try:
             result = function(*args, **kwargs)
@@ -149,9 +162,10 @@ class Forward(TorchFunctionMode):
 
     def call_block(self, block: nn.Module, arguments: Arguments) -> Any:
         name = f"'{self._setting.blocks.names[block]}'"
-        # A block that takes more than tensors is open, and its own calls are compared.
-        compared = arguments if are_plain(arguments) else ((), {})
-        operands = Operands(name, *compared)
+        if are_plain(arguments):
+            operands = Operands(name, *arguments)
+        else:  # such a block is open, and its own calls are compared
+            operands = Operands(name, (), {})
         if self.reading:
             self._earlier_blocks.add(block)
             return self._read_block(block, name, operands, arguments)
@@ -179,11 +193,14 @@ class Forward(TorchFunctionMode):
     def _read_block(
         self, block: nn.Module, name: str, operands: Operands, arguments: Arguments
     ) -> Any:
-        blocks, log = self._setting.blocks, self.log
+        blocks = self._setting.blocks
+        log = self.log
         with no_function_modes():
             found = log.read(log.call_to_read(name, operands))
-            if isinstance(found, Observed):
-                found = Mark.RUN if blocks.has_hooks(block) else log.pass_over(found)
+            if isinstance(found, Observed) and blocks.has_hooks(block):
+                found = Mark.RUN
+            elif isinstance(found, Observed):
+                found = log.pass_over(found)
         if found is Mark.RUN:
             self.before_reading_block(block)
             log.compares_settings = not self._setting.repeats_blocks  # its counters may be ahead
@@ -199,14 +216,16 @@ class Forward(TorchFunctionMode):
     def _run_block(
         self, block: nn.Module, name: str, operands: Operands, arguments: Arguments
     ) -> Any:
-        blocks, log = self._setting.blocks, self.log
+        blocks = self._setting.blocks
+        log = self.log
         with no_function_modes():
             self._guard(name, operands, ())
         if not self._writing:
             return blocks.run(block, arguments, self).result
         with no_function_modes():
             call = log.call_to_write(name, operands)
-        position, count = len(log.entries), log.count
+        position = len(log.entries)
+        count = log.count
         log.write(call, Mark.RUN)
         result, verdict, effects = blocks.run(block, arguments, self)
         if effects.hides_gradient:
@@ -218,14 +237,18 @@ class Forward(TorchFunctionMode):
         with no_function_modes():
             if verdict is Verdict.SEALED:
                 log.rewind(position, count)
-                log.write(call, [result, effects.attributes] if effects.attributes else result)
+                if effects.attributes:
+                    log.write(call, [result, effects.attributes])
+                else:
+                    log.write(call, result)
             elif verdict is Verdict.OBSERVED:
                 observed = Observed(len(log.entries), log.describe(result))
                 log.entries[position] = Entry(call, observed)
         return result
 
     def _guard(self, call: str, operands: Operands, args: Any) -> None:
-        setting, log = self._setting, self.log
+        setting = self._setting
+        log = self.log
         if any(generator in self._earlier_generators for generator in operands.generators):
             raise self.refusal(
                 f"{call} draws from a torch.Generator that an earlier stage has drawn from too, "
@@ -251,14 +274,17 @@ class Forward(TorchFunctionMode):
         if call in NUMPY_CALLS:
             self._exposed.add(log.number_of(operands.tensors[0]))
         elif call in GRAPH_CALLS and setting.stage:
-            subjects = flatten(args[1])[0] if call == "grad" else operands.tensors[:1]
+            subjects = operands.tensors[:1]
+            if call == "grad":
+                subjects = flatten(args[1])[0]
             if call == "backward" or any(
                 log.number_of(t) in self._handover.numbers for t in subjects
             ):
                 raise self.refusal(f"forward() calls {call} for a tensor from an earlier stage")
 
     def _arrive(self) -> None:
-        handover, self.reading = self._handover, False
+        handover = self._handover
+        self.reading = False
         values = dict(zip(handover.numbers, self._received, strict=True))
         values |= {number: values[number].cpu() for number in handover.on_host}
         self._received = []
@@ -276,7 +302,8 @@ class Forward(TorchFunctionMode):
         self._setting.arrive()
 
     def _hand_over(self) -> tuple[Handover, list[Tensor]]:
-        live, device = dict(self.log.live()), self._setting.device
+        live = dict(self.log.live())
+        device = self._setting.device
         if self._exposed & live.keys():
             raise self.refusal("a tensor that shares its memory with a NumPy array crosses the cut")
         strided = filter(has_storage, (*live.values(), *self._setting.weights.values()))
@@ -289,7 +316,8 @@ class Forward(TorchFunctionMode):
         ]
         on_host = [number for number, t in live.items() if t.is_cpu and device.type != "cpu"]
         tensors = [t.to(device) if n in on_host else t for n, t in live.items()]
-        entries, state = list(self.log.entries), self._setting.state()
+        entries = list(self.log.entries)
+        state = self._setting.state()
         return Handover(entries, self.log.count, (*live,), (*on_host,), (*aliased,), state), tensors
 
 

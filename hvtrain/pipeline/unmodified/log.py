@@ -30,7 +30,8 @@ class Log:
     """`weights` are the model's parameters and buffers as this stage sees them, by name."""
 
     def __init__(self, entries: list[Entry], count: int, weights: dict[str, Tensor]) -> None:
-        self.entries, self.count = list(entries), count
+        self.entries = list(entries)
+        self.count = count
         self._weights = weights
         # Sorted, so that a tied weight goes by the same one of its names on every rank.
         self.weight_names = {id(weights[name]): name for name in sorted(weights)}
@@ -77,7 +78,9 @@ class Log:
 
     def number_of(self, tensor: Tensor) -> int | None:
         number, reference = self._numbered.get(id(tensor), (None, None))
-        return number if reference is not None and reference() is tensor else None
+        if reference is None or reference() is not tensor:
+            return None
+        return number
 
     def live(self) -> Iterator[tuple[int, Any]]:
         """The numbered tensors that Python still refers to, in order."""
@@ -118,7 +121,9 @@ class Log:
             except MismatchError as error:
                 raise _another_path(str(error)) from None
             placeholders = {numbers[n]: held for n, held in placeholders.items() if n in numbers}
-        self._placeholders, self._known, self.on_host = {}, {}, set()
+        self._placeholders = {}
+        self._known = {}
+        self.on_host = set()
         filled = {number: placeholders[number] for number in values if number in placeholders}
         for number, placeholder in filled.items():
             values[number].__dict__.update(placeholder.__dict__)
@@ -168,10 +173,14 @@ class Log:
         else:
             upcoming = self._reordering.upcoming(CONSTANT) or call
         is_unknown = None in call.settings or None in upcoming.settings
-        return upcoming if upcoming.name == CONSTANT and is_unknown else call
+        if upcoming.name == CONSTANT and is_unknown:
+            return upcoming
+        return call
 
     def _next(self) -> Entry:
-        return self.entries[self._read] if self._read < len(self.entries) else _END
+        if self._read < len(self.entries):
+            return self.entries[self._read]
+        return _END
 
     def _find(self, call: Call, on_meta: Callable[[], Tensor] | None = None) -> Any:
         if self._reordering is None:
@@ -193,10 +202,14 @@ class Log:
     def _restore(self, result: Any) -> Any:
         if isinstance(result, Nest):
             tensors = [self._placeholder(made) for made in result.tensors]
-            return tensors[0] if result.structure is None else unflatten(tensors, result.structure)
+            if result.structure is None:
+                return tensors[0]
+            return unflatten(tensors, result.structure)
         if isinstance(result, np.ndarray):
             return result.copy()  # forward() may edit it, on each stage anew
-        return RemovableHandle(OrderedDict()) if result is Mark.HANDLE else result
+        if result is Mark.HANDLE:
+            return RemovableHandle(OrderedDict())
+        return result
 
     def _placeholder(self, made: Made | str) -> Tensor:
         if isinstance(made, str):

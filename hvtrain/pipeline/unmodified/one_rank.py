@@ -53,8 +53,11 @@ class FirstStage(Stage):
         progress: Progress,
     ) -> None:
         super().__init__(0, placement.layout.workers[0], router, tied)
-        self._placement, self._later, self._progress = placement, later, progress
-        self._last, self._recomputed = later[max(later)], placement.layout.recomputed
+        self._placement = placement
+        self._later = later
+        self._progress = progress
+        self._last = later[max(later)]
+        self._recomputed = placement.layout.recomputed
         self._homes = {id(tensor): stage for tensor, stage in placement.home.items()}
         model = placement.model
         self._blocks = Blocks(model, placement.partition.entries, self_contained=True)
@@ -114,7 +117,9 @@ class FirstStage(Stage):
         last = self._last.worker
 
         def move(tensor: Tensor) -> Tensor:
-            return tensor.to(last.device.torch_device) if tensor.is_cuda else tensor
+            if tensor.is_cuda:
+                return tensor.to(last.device.torch_device)
+            return tensor
 
         with last.active():
             current.microbatches = [
@@ -139,7 +144,8 @@ class FirstStage(Stage):
         scope = self._scope
         assert scope is not None
         if index > scope.stage:
-            stage, microbatch = self._later[index], scope.forward.microbatch
+            stage = self._later[index]
+            microbatch = scope.forward.microbatch
             if not stage.worker.device.is_the_host():  # there, a second run could use any weight
                 require_outside_checkpoint(index)
             scope.close()
@@ -168,9 +174,12 @@ class FirstStage(Stage):
         recomputes = self.current.training and scope.stage in self._recomputed
         if not (recomputes and next(block.children(), None) is not None):
             return self._run_block(scope, block, arguments, self._mode)
-        arguments, buffers = self.bring(arguments), buffer_slots([block])
+        arguments = self.bring(arguments)
+        buffers = buffer_slots([block])
         # The second run gets buffers and caches as the first found them; its updates are dropped.
-        stand_ins, as_first_found, first = copies_of(buffers), snapshot(arguments), [arguments]
+        stand_ins = copies_of(buffers)
+        as_first_found = snapshot(arguments)
+        first = [arguments]
         randomness = python_randomness()
 
         def run(*_: Any) -> Any:

@@ -96,21 +96,31 @@ def switches(modules: Iterable[nn.Module]) -> frozenset[Any]:
 
 def reachable_state(function: Any) -> list[Any]:
     """A snapshot of what a callable holds or names, which differs once it has kept something."""
-    inner = function.func if isinstance(function, partial) else function
+    inner = function
+    given = []
+    if isinstance(function, partial):
+        inner = function.func
+        given = [function.args, function.keywords]
     methods = [getattr(type(inner), name, None) for name in ("forward", "__call__")]
     named = _named_by([getattr(inner, "__func__", inner), *methods], depth=3)
-    given = [function.args, function.keywords] if isinstance(function, partial) else []
     pending = deque([inner, getattr(inner, "__self__", None), *given, *named])
-    states, seen = list[Any](), set[int]()
+    states = list[Any]()
+    seen = set[int]()
     while pending and len(states) < _MOST_REACHED:
         value = pending.popleft()
-        states.append(
-            (id(value), version_of(value)) if isinstance(value, Tensor) else _state(value, 0)
-        )
+        if isinstance(value, Tensor):
+            states.append((id(value), version_of(value)))
+        else:
+            states.append(_state(value, 0))
         if id(value) not in seen and not isinstance(value, ModuleType | type | FunctionType):
             seen.add(id(value))
-            held = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-            items = value if isinstance(value, list | tuple) else held.values()
+            items: Iterable[Any]
+            if isinstance(value, list | tuple):
+                items = value
+            elif isinstance(value, dict):
+                items = value.values()
+            else:
+                items = getattr(value, "__dict__", {}).values()
             pending.extend(islice(items, _LARGEST_CONTAINER))
     return states
 
@@ -128,7 +138,10 @@ def preserved_attributes(roots: Iterable[nn.Module]) -> Iterator[None]:
     finally:
         for own, before in saved:
             own.clear()
-            own.extend(before) if type(own) is list else own.update(before)
+            if type(own) is list:
+                own.extend(before)
+            else:
+                own.update(before)
 
 
 @cache
@@ -167,7 +180,9 @@ def _items_of(value: Any) -> Any:
     if is_opaque or isinstance(value, FunctionType) or _is_ours(type(value)):
         return None
     table = getattr(value, "__dict__", None)
-    return table.values() if isinstance(table, dict) else None
+    if isinstance(table, dict):
+        return table.values()
+    return None
 
 
 def _own_state(value: Any) -> Any:
@@ -197,11 +212,16 @@ def _named_by(functions: Iterable[Any], depth: int) -> list[Any]:
 
 
 def _state(value: Any, depth: int = 3, *, by_identity: bool = True) -> Any:
+    if type(value) is float:
+        return repr(value)  # NaN must equal itself
     if type(value) in ATOMS:
-        return repr(value) if type(value) is float else value  # NaN must equal itself
+        return value
     if not isinstance(value, list | tuple | set | dict):
-        return (type(value).__name__, id(value) * by_identity)
+        if by_identity:
+            return type(value).__name__, id(value)
+        return type(value).__name__, 0
     if not depth or len(value) > _LARGEST_CONTAINER or isinstance(value, set):
         return len(value)
-    items = [value[key] for key in sorted(value, key=str)] if isinstance(value, dict) else value
-    return [_state(item, depth - 1, by_identity=by_identity) for item in items]
+    if isinstance(value, dict):
+        value = [value[key] for key in sorted(value, key=str)]
+    return [_state(item, depth - 1, by_identity=by_identity) for item in value]

@@ -46,8 +46,9 @@ class Relocation(TorchFunctionMode):
         destination = self.destination
         if func == DEVICE:
             # In a profile the weights are still on the host, and are fetched as they are used.
-            is_weight = isinstance(args[0], torch.nn.Parameter)
-            return destination.device if is_weight else retarget(func(*args), destination.device)
+            if isinstance(args[0], torch.nn.Parameter):
+                return destination.device
+            return retarget(func(*args), destination.device)
         if func in _ON_THE_GRAPH:
             return destination.graph_call(func, args, kwargs or {})
         args = _localise_all(args, destination)
@@ -64,7 +65,9 @@ class Relocation(TorchFunctionMode):
 
 def retarget(named: torch.device, current: torch.device) -> torch.device:
     """A model that remembers `x.device` from an earlier stage means "where I am running"."""
-    return current if named.type == current.type else named
+    if named.type == current.type:
+        return current
+    return named
 
 
 def _localise_all(values: Any, destination: Destination) -> list[Any]:

@@ -85,9 +85,10 @@ class _Graph:
 
     def add(self, node: _Node, result: Any) -> None:
         is_new_sum = node.combines is not None and node.call.name in _IN_PLACE
-        for position, made in enumerate(result.tensors if isinstance(result, Nest) else ()):
-            if isinstance(made, Made) and (is_new_sum or made.number not in self.values):
-                self.values[made.number] = _Value(len(self.nodes), position)
+        if isinstance(result, Nest):
+            for position, made in enumerate(result.tensors):
+                if isinstance(made, Made) and (is_new_sum or made.number not in self.values):
+                    self.values[made.number] = _Value(len(self.nodes), position)
         if result is Mark.CUT:
             self._cuts += 1
         self.nodes.append(node._replace(result=result))
@@ -105,7 +106,8 @@ class _Graph:
         combines = _COMMUTATIVE.get(call.name)
         if combines is None or len(call.settings) != 2:
             return None, inputs, ()
-        terms, fixed = [], [*weights, *scalars]
+        terms = []
+        fixed = [*weights, *scalars]
         for value in inputs:
             source = self.nodes[value.node]
             if source.combines == combines and len(source.inputs) < _MOST_TERMS:
@@ -139,7 +141,9 @@ class Reordering:
     def upcoming(self, name: str) -> Call | None:
         nodes = self._theirs.nodes
         unread = [i for i, n in enumerate(nodes) if n.call.name == name and i not in self._taken]
-        return nodes[_following(unread, self._latest)].call if unread else None
+        if not unread:
+            return None
+        return nodes[_following(unread, self._latest)].call
 
     def find(self, call: Call, on_meta: Callable[[], Tensor] | None) -> Any:
         """The call's result as a log holds it, but with the reader's own numbers."""
@@ -203,12 +207,14 @@ class Reordering:
 
     def _pair_calls(self) -> dict[int, int]:
         """First those that are unmistakable, then the others by their operands."""
-        ours, theirs = self._ours.nodes, self._theirs.nodes
+        ours = self._ours.nodes
+        theirs = self._theirs.nodes
         partners: dict[int, int] = {}
         for index, node in enumerate(ours):
             if len(candidates := self._with_label[node.label]) == 1 and index in self._answers:
                 self._pair_with_sources(index, candidates[0], partners)
-        taken, latest = set(partners.values()), -1
+        taken = set(partners.values())
+        latest = -1
         for index, node in enumerate(ours):
             if index in partners:
                 candidates = [partners[index]]
@@ -241,7 +247,8 @@ class Reordering:
                     pending.append((own.node, other.node))
 
     def _fits(self, ours: int, theirs: int, partners: dict[int, int]) -> bool:
-        node, other = self._ours.nodes[ours], self._theirs.nodes[theirs]
+        node = self._ours.nodes[ours]
+        other = self._theirs.nodes[theirs]
         inputs = [(partners.get(source, -1), position) for source, position in node.inputs]
         if node.combines is not None:
             return sorted(inputs) == sorted(other.inputs)

@@ -56,8 +56,11 @@ class ReplayStage(LayerStage):
         self, index: int, placement: Placement, router: Router, tied: TiedWeights, blocks: Blocks
     ) -> None:
         super().__init__(index, placement, router, tied)
-        self._model, self._blocks, self._stages = placement.model, blocks, placement.layout.stages
-        holders, column_of = placement.partition.holders, placement.layout.column_of
+        self._model = placement.model
+        self._blocks = blocks
+        self._stages = placement.layout.stages
+        holders = placement.partition.holders
+        column_of = placement.layout.column_of
         self._slots = {
             f"{blocks.names[s.module]}.{s.key}".lstrip("."): s for s in all_slots([self._model])
         }
@@ -78,7 +81,8 @@ class ReplayStage(LayerStage):
             yield
 
     def _compute(self, microbatch: int, saved: Activations) -> None:
-        handover, received = Handover(), []
+        handover = Handover()
+        received = []
         for _, leaves, label in saved.imports:
             handover = label.note
             enter = Tensor.clone if saved.recompute else editable
@@ -86,7 +90,8 @@ class ReplayStage(LayerStage):
                 enter(leaf) if leaf.requires_grad or saved.recompute else leaf.detach()
                 for leaf in leaves
             ]
-        device, arrive = self.worker.device.torch_device, partial(self.seed, microbatch)
+        device = self.worker.device.torch_device
+        arrive = partial(self.seed, microbatch)
         weights = {name: slot.tensor for name, slot in self._slots.items()}
         setting = Setting(
             self.index,
@@ -121,7 +126,8 @@ class ReplayStage(LayerStage):
         ]
 
     def _call_model(self, forward: Forward, microbatch: int) -> Any:
-        current, output = self.current, None
+        current = self.current
+        output = None
         shared = {name: self._slots[name].tensor for name in self._shared}
         for name, tensor in shared.items():
             forward.watch(tensor, f"'{name}', which another rank holds too")

@@ -39,10 +39,14 @@ class Forward:
 
 class StageScope:
     def __init__(self, stage: Stage, forward: Forward) -> None:
-        self.stage, self.forward = stage.index, forward
+        self.stage = stage.index
+        self.forward = forward
         self.device = stage.worker.device.torch_device
-        self._router, self._tied, self._training = stage.router, stage.tied, stage.current.training
-        self._stages, self._homes = forward.stages, forward.homes
+        self._router = stage.router
+        self._tied = stage.tied
+        self._training = stage.current.training
+        self._stages = forward.stages
+        self._homes = forward.homes
         self._copies: dict[int, _Copy] = {}
 
     def adopt(self, result: Any) -> None:
@@ -61,15 +65,18 @@ class StageScope:
             return tuple(map(self.localise_argument, value))
         if type(value) is list or type(value) is dict:
             held: Any = value
-            for key in range(len(held)) if type(held) is list else list(held):
+            keys = range(len(held)) if type(held) is list else list(held)
+            for key in keys:
                 if id(held[key]) not in self._homes:  # a weight's copy must not outlive the pass
                     held[key] = self.localise_argument(held[key])
         return value
 
     def localise(self, tensor: Tensor) -> Tensor:
         home = self._homes.get(id(tensor))
+        if home == self.stage:
+            return tensor
         if home is not None:
-            return tensor if home == self.stage else self._borrow(tensor)
+            return self._borrow(tensor)
         home = tensor.__dict__.get(_STAGE, self.stage)
         if home == self.stage or home not in self._stages:
             return tensor
@@ -77,7 +84,10 @@ class StageScope:
         if base is None:
             return self._copy_of(tensor, home)
         # Views travel as their base, so that an edit through one shows through the others.
-        whole = self.localise(base) if id(base) in self._homes else self._copy_of(base, home)
+        if id(base) in self._homes:
+            whole = self.localise(base)
+        else:
+            whole = self._copy_of(base, home)
         offset = whole.storage_offset() + tensor.storage_offset() - base.storage_offset()
         view = whole.as_strided(tensor.shape, tensor.stride(), offset)
         self.adopt(view)
@@ -123,14 +133,17 @@ class StageScope:
         self._refuse_inside_custom_function(original)
         if known := self._copies.get(id(original)):
             return known.local
-        source, source_stage = original, home
+        source = original
+        source_stage = home
         if edited := self.forward.edited.get(_storage(original)):
             if edited.original is not original:
                 raise self._aliased(original)
-            source, source_stage = edited.local, edited.local.__dict__[_STAGE]
+            source = edited.local
+            source_stage = edited.local.__dict__[_STAGE]
         crossing, local = self._move(source, source_stage, self.stage)
         if self._training and source.requires_grad:
-            label, microbatch = Label(_describe(source), SINGLE_TENSOR), self.forward.microbatch
+            label = Label(_describe(source), SINGLE_TENSOR)
+            microbatch = self.forward.microbatch
             sender, receiver = (self._stages[s].saved[microbatch] for s in crossing[:2])
             sender.exports.append(Cut(crossing, [source], label))
             receiver.imports.append(Cut(crossing, [local], label))
@@ -176,12 +189,15 @@ def _dense_base(view: Tensor) -> Tensor | None:
     base = base_of(view)
     if base is None or base.dtype != view.dtype or base.requires_grad != view.requires_grad:
         return None
-    # Only then is a copy laid out like the original.
-    return base if is_dense(base) else None
+    if not is_dense(base):  # a copy would not be laid out like the original
+        return None
+    return base
 
 
 def _storage(tensor: Tensor) -> int:
-    return id(tensor.untyped_storage() if tensor.layout is torch.strided else tensor)
+    if tensor.layout is torch.strided:
+        return id(tensor.untyped_storage())
+    return id(tensor)
 
 
 def _describe(tensor: Tensor) -> str:
