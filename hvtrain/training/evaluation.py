@@ -49,7 +49,7 @@ class Setting(NamedTuple):
     number: int  # of this evaluation, among the Trainer's
     step: int
     seed: int
-    must_stop: Callable[[], bool] | None  # this rank's own view; None on all ranks or on none
+    must_stop: Callable[[], bool] | None  # this rank's own view; None if it cannot be stopped
 
 
 class InterruptedEvaluationError(Exception):
@@ -95,14 +95,12 @@ class Evaluation(ABC):
         return self._result()
 
     def _until_stopped(self, batches: Iterator[Any]) -> Iterator[Any]:
-        if self._must_stop is None:
-            yield from batches
-            return
         replica = self._model.mesh.row(self._model.mesh.replica)
         while True:
             items = list(islice(batches, 1))
             # A replica's ranks must leave at the same batch, or one would wait for the other.
-            wish = bytes([self._must_stop(), not items])
+            must_stop = self._must_stop is not None and self._must_stop()
+            wish = bytes([must_stop, not items])
             wishes = replica.gather_bytes(wish, "the next batch of an evaluation", agreed=True)
             self._is_interrupted = any(stops for stops, _ in wishes)
             if self._is_interrupted or any(has_ended for _, has_ended in wishes):

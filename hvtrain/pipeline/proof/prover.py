@@ -219,7 +219,7 @@ class Prover:
         # A rank that began a proof alone would wait for ever for those that went on to the pass.
         row = self._model.mesh.row(self._model.mesh.replica)
         own = bytes([is_due]) + zlib.crc32(batch.encode()).to_bytes(4)
-        rows = row.gather_bytes(own, "the cut of a batch")
+        rows = row.gather_bytes(own, "the cut of a batch", agreed=True)
         if len({found[1:] for found in rows}) > 1:
             batches = zip(row.ranks, row.gather(batch), strict=True)
             listed = "; ".join(f"rank {rank} has {text}" for rank, text in batches)
