@@ -35,6 +35,7 @@ class Scaling:
         self.latest_scale, self.dynamic = 1.0, False
         self.must_skip = False
         self.on_skip: list[Callable[[], None]] = []
+        self.on_unscale: list[Callable[[], None]] = []  # called just before it
         self._held_scale: float | None = None  # of the model's gradients, until they are unscaled
         self._reduced_here = False
         setattr(optimizer, _ATTRIBUTE, self)
@@ -64,6 +65,8 @@ class Scaling:
         if self._is_horovod and not self._optimizer._synchronized:  # noqa: SLF001
             self._optimizer.synchronize()  # or its thread would write while this one reads
             self._reduced_here = True
+        for listener in self.on_unscale:
+            listener()
         factor, self._held_scale = 1 / (self._held_scale or 1.0), None
         pairs = self.pairs()
         if factor != 1:

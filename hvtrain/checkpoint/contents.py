@@ -82,6 +82,7 @@ class Checkpointer:
 
     def contents(self) -> Contents:
         """All ranks call this. It holds the run's own tensors, and no copies."""
+        self._optimizers.agree_on_shares()
         with self.model.mesh.world.together():
             return self._own_contents()
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from hvtrain.checkpoint.saved import Saved
 from hvtrain.checkpoint.tensors import Deferred
 from hvtrain.errors import InputError, shared
 from hvtrain.optim.several import Optimizers, Schedulers
-from hvtrain.optim.sharded import ShardedWeights, per_element
+from hvtrain.optim.sharded import ShardedWeights, can_be_cut, per_element
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.pipeline.weights import some
 from hvtrain.tree import map_tensors
@@ -42,6 +42,7 @@ class OptimizerState:
         self._model, self.optimizers, self._schedulers = model, optimizers, schedulers
         self._waiting: list[tuple[Optimizer, int, Settings, dict[Tensor, Any]]] = []
         self._overridden: _Overridden | None = None
+        self._unjoinable: set[str] = set()  # parameters whose state each replica saves as it is
         self.note_start()
 
     def note_start(self) -> None:
@@ -61,19 +62,36 @@ class OptimizerState:
             "origins": [[n, i, self._asked.get((n, i))] for n, i, _ in self._groups()],
             "scheduler": self._schedulers.state_dict(),
             "asked_of_schedulers": self._asked_of_schedulers,
+            "shares": {n: own for n, own in self._own_states().items() if n in self._unjoinable},
         }
 
+    def agree_on_shares(self) -> None:
+        """All ranks call this before a save.
+
+        An 8-bit optimizer keeps tables for blocks of elements, so its shares cannot be joined. It
+        does so only for large tensors, and the replicas' shares are not all equally large.
+        """
+        masters, mesh = self._model.masters, self._model.mesh
+        if not isinstance(masters, ShardedWeights):
+            return
+        shares = {w.name: masters.of(w.tensor) for w in self._model.placement.weights()}
+        own = [
+            name
+            for name, state in self._own_states().items()
+            if name in shares and not can_be_cut(state, shares[name].shape)
+        ]
+        self._unjoinable = {name for names in mesh.world.gather(own) for name in names}
+
     def states(self, owned: dict[str, Tensor]) -> dict[str, Any]:
-        """Those of these parameters, whole."""
-        packed, masters = self.optimizers.state_dict(), self._model.masters
-        names = [name for group in self._names() for name in group]
-        numbers = [number for group in packed["param_groups"] for number in group["params"]]
-        own = {name: packed["state"].get(n) for name, n in zip(names, numbers, strict=True)}
-        states = {name: dict(state) for name in owned if (state := own.get(name)) is not None}
-        for name, state in states.items() if isinstance(masters, ShardedWeights) else ():
-            for key in per_element(state):
-                whole = partial(masters.whole, owned[name], state[key])
-                state[key] = Deferred(owned[name].shape, state[key].dtype, whole)
+        """Those of these parameters, whole, unless they are among the settings' "shares"."""
+        masters = self._model.masters
+        own = self._own_states()
+        states = {n: dict(own[n]) for n in owned if n in own and n not in self._unjoinable}
+        if isinstance(masters, ShardedWeights):
+            for name, state in states.items():
+                for key in per_element(state):
+                    whole = partial(masters.whole, owned[name], state[key])
+                    state[key] = Deferred(owned[name].shape, state[key].dtype, whole)
         return states
 
     @contextmanager
@@ -84,6 +102,7 @@ class OptimizerState:
                 f"{saved.folder} was trained with {kind}, not {self.optimizers.name}. To take "
                 f"only its weights, call pipe.load_state_dict({str(saved.folder / 'model')!r})."
             )
+        self._require_same_shares(saved)
         asked = dict(self._asked), self._asked_of_schedulers
         counts = [len(optimizer.param_groups) for optimizer in self.optimizers]
         try:
@@ -145,6 +164,24 @@ class OptimizerState:
                 self._waiting.append((optimizer, place, group, state))
             del optimizer.param_groups[count:]
 
+    def _own_states(self) -> dict[str, Settings]:
+        packed = self.optimizers.state_dict()
+        names = [name for group in self._names() for name in group]
+        numbers = [number for group in packed["param_groups"] for number in group["params"]]
+        pairs = zip(names, numbers, strict=True)
+        return {name: packed["state"][n] for name, n in pairs if n in packed["state"]}
+
+    def _require_same_shares(self, saved: Saved) -> None:
+        is_sharded = isinstance(self._model.masters, ShardedWeights)
+        is_alike = is_sharded and self._model.mesh.replicas == saved.replicas
+        if not is_alike and _saved_shares(saved):
+            raise InputError(
+                f"{saved.folder} holds the state of {self.optimizers.name} in {saved.replicas} "
+                "shares that cannot be joined, as an 8-bit optimizer's cannot. Go on with "
+                f"shard_optimizer=True and {saved.replicas} replicas or, to take only its weights, "
+                f"call pipe.load_state_dict({str(saved.folder / 'model')!r})."
+            )
+
     def _widen_trained(self, saved: Saved) -> None:
         """A weight that the saved run had thawed needs its master before its value is loaded."""
         frozen = {name for rank in saved.row for name in saved.part(rank, "frozen") or ()}
@@ -191,6 +228,7 @@ class OptimizerState:
         by_place = {(o[0], o[1]): (group, o) for group, o in _saved_groups(saved, saved.twin)}
         local = {weight.name: weight.tensor for weight in self._model.placement.weights()}
         states: Any = ChainMap(*(saved.entries(r, "optimizer") for r in range(saved.stages)))  # type: ignore[arg-type]
+        shares = _saved_shares(saved)
         packed: dict[str, Any] = self.optimizers.state_dict()
         before, packed["state"], overridden = packed["state"], {}, []
         for (n, index, _), group, names in zip(
@@ -206,7 +244,9 @@ class OptimizerState:
                     overridden += _differences(mine, known, _plain(settings))
                     self._asked[n, index] = asked or mine
             for name, number in zip(names, group["params"], strict=True):
-                if name in local and name in states:
+                if name in local and name in shares:
+                    packed["state"][number] = map_tensors(torch.clone, shares[name])
+                elif name in local and name in states:
                     packed["state"][number] = self._placed(
                         local[name], states[name], before.get(number, {})
                     )
@@ -274,6 +314,12 @@ class OptimizerState:
         names = {self._model.masters.of(p): n for n, p in self._model.model.named_parameters()}
         names |= {parameter: name for name, parameter in self._model.model.named_parameters()}
         return [[names[p] for p in group["params"]] for group in self.optimizers.param_groups]
+
+
+def _saved_shares(saved: Saved) -> Mapping[str, Settings]:
+    """Of the saved replica that this one takes after."""
+    tables: list[Any] = [saved.entries(rank, "shares") or {} for rank in saved.row]
+    return ChainMap(*tables)
 
 
 def _saved_groups(saved: Saved, rank: int) -> list[tuple[Settings, list[Any]]]:

@@ -26,9 +26,23 @@ class Learner(NamedTuple):
     name: str
     stage: int | None
     device: Device
-    module: nn.Module
+    path: list[nn.Module]  # from the whole model down to its own layer
     updated: Tensor  # itself, or the master weight or share that stands for it
     group: dict[str, Any] | None  # of an optimizer's
+
+    @property
+    def module(self) -> nn.Module:
+        return self.path[-1]
+
+
+def path_to(model: nn.Module, parameter_name: str) -> list[nn.Module]:
+    """A parametrised weight counts as its layer's, although a submodule stores it."""
+    path = [model]
+    for name in parameter_name.split(".")[:-1]:
+        if name == "parametrizations":
+            break
+        path.append(path[-1].get_submodule(name))
+    return path
 
 
 class Share(NamedTuple):
@@ -45,6 +59,22 @@ class Mark(NamedTuple):
     order: list[int]  # causes come first
     place: dict[str, Any]
     size: float
+
+
+class Repeated(NamedTuple):
+    """What another run of the step gave on this rank."""
+
+    share: Share
+    marks: list[Mark]
+    has_drawn: bool  # from a generator that could not be set back to the start of the step
+
+
+class ScaledNorms(NamedTuple):
+    """Of this rank's gradients, with the loss scale still in them."""
+
+    after_backward: float
+    before_unscaling: float
+    scale: float
 
 
 class Evidence:
@@ -116,8 +146,12 @@ class Evidence:
         """Of its transfers, and of each parameter's own gradient. It waits for the devices."""
         raise NotImplementedError
 
-    def repeat(self) -> tuple[Share, list[Mark]] | None:
-        """Those two for a replay, where the step itself cannot be run again. All ranks call it."""
+    def repeat(self) -> Repeated | None:
+        """Run the step again, if that can be done, and leave no mark. All ranks call this."""
+        return None
+
+    def scaled_norms(self) -> ScaledNorms | None:
+        """Only where the user's own code runs between the backward pass and the unscaling."""
         return None
 
     def gradient_of(self, learner: Learner) -> tuple[Tensor | None, float]:

@@ -6,7 +6,7 @@ from typing import Any
 from hvtrain.faults.report import Report, make_report
 from hvtrain.trace.origins import Origin
 
-_SKIP = " on_fault='skip' drops such a batch and goes on."
+SKIP_ADVICE = " on_fault='skip' drops such a batch and goes on."
 _FORWARD_HINTS = {
     ("log", "sqrt", "pow", "acos", "asin", "atanh"): "Clamp its input to the function's domain.",
     ("div", "reciprocal", "norm"): "Add an epsilon to the divisor.",
@@ -43,19 +43,19 @@ def origin_report(
         message = f"{origin['name']} holds {value} before the model has touched it."
         if examples := origin.get("examples"):
             message += f" Such values are in {'; '.join(examples)}."
-        advice = "Fix the data or its preprocessing; the model is not at fault." + _SKIP
+        advice = "Fix the data or its preprocessing; the model is not at fault." + SKIP_ADVICE
     elif cause == "weight":
         kind, module = "nonfinite-update", origin["name"]
         message = f"'{module}' held {value} before this step began."
         advice = "Check the initial weights and the optimizer's settings."
     elif symptom == "losses":
         kind = "nonfinite-forward"
-        message, advice = _describe(origin), _forward_advice(origin) + _SKIP
+        message, advice = _describe(origin), _forward_advice(origin) + SKIP_ADVICE
     else:
         kind = "nonfinite-backward"
         message = f"The loss was finite. {_describe(origin)}"
         message += " It does so at loss scale 1 too, so this is no overflow." * scaled
-        advice = _backward_advice(origin) + _SKIP
+        advice = _backward_advice(origin) + SKIP_ADVICE
     return make_report(
         kind,
         message,
@@ -74,7 +74,7 @@ def oversized_report(step: int, ranks: list[int], stage: int | None) -> Report:
     return make_report(
         "nonfinite-backward",
         "each rank's gradients are finite, but so large that their sum or their norm overflows.",
-        "Training has diverged. Lower the learning rate, or scale the loss down." + _SKIP,
+        "Training has diverged. Lower the learning rate, or scale the loss down." + SKIP_ADVICE,
         step=step,
         ranks=ranks,
         stage=stage,

@@ -1,11 +1,14 @@
 """Reports for a race that was caught in the act, and for a fault that does not recur."""
 
+import math
 import socket
 from typing import Any
 
-from hvtrain.faults.evidence import Evidence
+from hvtrain.faults.evidence import Evidence, Repeated
+from hvtrain.faults.origins import SKIP_ADVICE
 from hvtrain.faults.report import Report, make_report, place_of
 
+_SUMMING_NOISE = 1e-3  # how far the order of a card's sums may move a loss or a norm
 _BOTH_ACCESSES = {  # by whether the loop is the user's own
     False: "HVTRAIN_CHECK_STREAMS=1, on devices=['cpu', ...], names both accesses of a race.",
     True: "watch(..., check_streams=True) names both accesses of a race.",
@@ -20,16 +23,44 @@ def race_advice(*, own_loop: bool) -> str:
     )
 
 
+def is_random(evidence: Evidence, first: Repeated | None) -> bool:
+    """Whether the model has noise of its own, so that no two runs agree. All ranks call this."""
+    second = evidence.repeat()
+    differs = first is not None and first.has_drawn
+    if first is not None and second is not None:
+        for one, other in zip(first.share, second.share, strict=True):
+            if math.isfinite(one + other) and not math.isclose(one, other, rel_tol=_SUMMING_NOISE):
+                differs = True
+    return any(evidence.mesh.world.gather(differs))
+
+
 def vanished_report(
     evidence: Evidence, ranks: list[int], symptom: str, seen: dict[str, Any]
 ) -> Report:
     """`seen` is the earliest place at which the step's own probes met a non-finite value."""
-    where = f", first seen at '{seen['module']}'" if seen.get("module") else ""
-    text = (
-        f"{'the loss' if symptom == 'losses' else 'a gradient'} was not finite{where}. A replay "
-        "with the same data, weights and randomness, waiting after every operation, was finite."
-    )
-    report = unrepeatable_report(evidence, ranks, text, seen, {"recurs_when_serialised": False})
+    text = {"losses": "the loss", "gradients": "a gradient"}[symptom] + " was not finite"
+    if seen.get("module"):
+        text += f", first seen at '{seen['module']}'"
+    if is_random(evidence, evidence.repeat()):
+        phase = {"losses": "forward", "gradients": "backward"}[symptom]
+        report = make_report(
+            f"nonfinite-{phase}",
+            f"{text}. The model draws random numbers of its own, and a replay with other such "
+            "numbers was finite.",
+            "Look for a draw that the model cannot take, such as a zero that it divides by. With "
+            "torch's global generator, a replay names the operation." + SKIP_ADVICE,
+            step=evidence.step,
+            ranks=ranks,
+            evidence={"is_random": True},
+            **place_of(seen | {"phase": phase}),
+        )
+    else:
+        text += (
+            ". A replay with the same data, weights and randomness, waiting after every operation, "
+            "was finite."
+        )
+        figures = {"recurs_when_serialised": False}
+        report = unrepeatable_report(evidence, ranks, text, seen, figures)
     if not (evidence.own_loop or seen.get("module")):
         report["advice"] += " trace='module' names the module even when a fault does not recur."
     return report

@@ -1,7 +1,8 @@
 """Gradients as views into flat buckets, each summed over its ranks as soon as it is complete."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -161,6 +162,14 @@ class GradientBuckets:
             for _, bucket in numbered:
                 bucket.finish_sum()
         self._started = len(self.buckets)
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """They wait on the host, since a device may have no room for a second set."""
+        copies = [bucket.worker.device.read(bucket.flat) for bucket in self.buckets]
+        yield
+        for bucket, copy in zip(self.buckets, copies, strict=True):
+            bucket.flat.copy_(bucket.worker.device.upload(copy))
 
     def _on_gradient(self, index: int, number: int) -> None:
         if not self._open:

@@ -18,6 +18,7 @@ from hvtrain.devices.choose import device_of
 from hvtrain.devices.foreach import copy_all
 from hvtrain.errors import InputError
 from hvtrain.optim.masters import MasterWeights
+from hvtrain.tree import flatten
 
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop),
@@ -79,6 +80,12 @@ class ShardedWeights(MasterWeights):
         return whole
 
     def part_of_state(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+        if not can_be_cut(state, parameter.shape):
+            raise InputError(
+                "shard_optimizer=True cannot divide this optimizer's existing state, part of which "
+                "has no value for each element, as an 8-bit optimizer's has not. Drop "
+                "shard_optimizer, or start with a new optimizer and take only the weights."
+            )
         return state | {key: self.part(parameter, state[key]).clone() for key in per_element(state)}
 
     def _needs_master(self, parameter: Tensor) -> bool:
@@ -109,6 +116,13 @@ class ShardedWeights(MasterWeights):
 
     def _run_length(self, parameter: Tensor) -> int:
         return -(-parameter.numel() // self._replicas.size)
+
+
+def can_be_cut(state: dict[str, Any], shape: torch.Size) -> bool:
+    """Whether each of its tensors is a counter, or has a value for each element of `shape`."""
+    others = [value for value in state.values() if not isinstance(value, Tensor)]
+    nested, _ = flatten(others)
+    return not nested and all(state[key].shape == shape for key in per_element(state))
 
 
 def per_element(state: dict[str, Any]) -> list[str]:

@@ -124,9 +124,12 @@ class Pipeline:
             return {tensor for tensor, stages in holders.items() if own.isdisjoint(stages)}
 
         def prepared(model: nn.Module) -> nn.Module:
-            if prepare and (result := prepare(model)) is not None:
-                return result.train()
-            return model.train()
+            model.train()  # first, so that `prepare` may take a part out of that mode
+            if prepare is not None and (result := prepare(model)) is not None:
+                model = result
+            if not model.training:
+                model.train()
+            return model
 
         def loader(**extra: Any) -> nn.Module:
             with current_job().busy():
@@ -168,6 +171,7 @@ class Pipeline:
 
     def train(self, mode: bool = True) -> Self:
         """Put the model in training mode or, if `mode` is False, in evaluation mode."""
+        self.split_model.as_loaded = []
         for module in self.split_model.roots():
             module.train(mode)
         return self

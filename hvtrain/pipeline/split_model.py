@@ -16,6 +16,7 @@ from hvtrain.optim.levels import LEVELS, OptLevel
 from hvtrain.optim.masters import MasterWeights
 from hvtrain.pipeline.channels.connect import Connector, choose_transport
 from hvtrain.pipeline.channels.router import Edge, Router
+from hvtrain.pipeline.modes import left_in_evaluation_mode
 from hvtrain.pipeline.partition.assign import (
     Partition,
     PartitionOptions,
@@ -50,6 +51,7 @@ class SplitModel:
         self.is_settled = True  # on one rank, an unmodified model's split may wait for a batch
         self._unloaded: list[Tensor] = []
         self.starting_weights = StartingWeights(model)
+        self.as_loaded = list(left_in_evaluation_mode(model))  # until the program chooses a mode
 
     def partition(self, sample: Any) -> Partition:
         """It moves nothing. `sample` is the inputs of a typical micro-batch, or None."""

@@ -129,11 +129,18 @@ class OriginTracker(TorchDispatchMode, Observer):
             operands = _tensors(schema.arguments, args) + flatten(kwargs)[0]
             if name in ("copy_", "fill_", "zero_"):
                 operands = operands[1:]  # its old contents are of no account
-            # An in-place operation is about to destroy the evidence.
-            before = [_inspect(t) for t in operands] if schema.is_mutable else None
+            # An in-place operation is about to destroy the evidence. So is batch norm, whose
+            # schema does not say that it edits its statistics.
+            before = None
+            if schema.is_mutable or "batch_norm" in name:
+                before = [_inspect(tensor) for tensor in operands]
             result = func(*args, **kwargs)
             returns = schema.returns
-            for output in _tensors(returns, result if len(returns) > 1 else [result]):
+            outputs = _tensors(returns, result if len(returns) > 1 else [result])
+            if before is not None:
+                pairs = zip(operands, before, strict=True)
+                outputs += [t for t, found in pairs if _inspect(t).severity > found.severity]
+            for output in outputs:
                 if (made := _inspect(output)).severity:
                     before = before or [_inspect(tensor) for tensor in operands]
                     origin = self._blame(name, made, list(zip(operands, before, strict=True)))

@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hvtrain.comm.progress import Position
 from hvtrain.errors import InputError
-from hvtrain.faults.evidence import Evidence, Learner, Mark, Replayed, Share
+from hvtrain.faults.evidence import Evidence, Learner, Mark, Repeated, Replayed, Share
 from hvtrain.faults.exceptions import Failure, is_out_of_memory, own_error
 from hvtrain.faults.origins import oversized_report
 from hvtrain.faults.races import vanished_report
@@ -20,6 +20,7 @@ from hvtrain.faults.status import Flag, Row
 from hvtrain.pipeline.batches import MAX_SHRINK
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.proof.prover import NOT_A_COUNT
+from hvtrain.pipeline.proof.saved import Saved
 from hvtrain.trace.boundaries import BoundaryProbes
 from hvtrain.trace.module_probes import ModuleProbes
 from hvtrain.trace.observer import Observer
@@ -142,12 +143,10 @@ class Attempt(Evidence):
         tracker = OriginTracker(self._model.model, self.mesh.progress, probes)
         weighting = replace(self.weighting, scale=1.0) if unscaled else self.weighting
         current, losses = self._pass(weighting, tracker)
-        self._state.restore()
         self._gradients.begin(reduce=False)
-        with tracker.tracking():
+        with self._from_the_start(), tracker.tracking():
             failure = self._run(current)
         readout.fetch()
-        self._state.restore()
         with self.mesh.progress.busy():
             examples = [name for part in self.batch.given for name in part.describe_nonfinite()]
         return {
@@ -159,6 +158,16 @@ class Attempt(Evidence):
             "oversized": any(bucket.is_oversized() for bucket in buckets),
             "examples": examples[:_EXAMPLES_NAMED],
         }
+
+    def repeat(self) -> Repeated | None:
+        again = Attempt(self._state, self.batch, self.weighting, self._seed[0], self.step, Flag(0))
+        again.probes.serialise = True  # so that a race cannot make two repeats differ
+        with self._gradients.set_aside(), self._from_the_start() as saved:
+            again.run("stage")
+            again.readout.fetch()
+            if again.failure is not None:
+                return None
+            return Repeated(again.share(), again.marks(), saved.has_drawn())
 
     def twice(self) -> tuple[float, float]:
         current, losses = self._pass(self.weighting, Observer())
@@ -244,6 +253,16 @@ class Attempt(Evidence):
 
     def batch_tensors(self) -> list[Tensor]:
         return flatten([part[:2] for part in self.batch.microbatches[:1]])[0]
+
+    @contextmanager
+    def _from_the_start(self) -> Iterator[Saved]:
+        """Around another run. Afterwards the model's state is as the first run left it."""
+        saved = Saved([*self._model.roots(), self.weighting.loss_fn], None, self.devices)
+        self._state.restore()
+        try:
+            yield saved
+        finally:
+            saved.restore()
 
     def _has_uneven_terms(self) -> bool:
         cuttings = self.batch.cuttings

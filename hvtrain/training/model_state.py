@@ -6,15 +6,17 @@ from typing import Any
 
 from torch import Tensor
 
+from hvtrain.amp.optimizers import scaling_of
 from hvtrain.comm.group import Group
 from hvtrain.errors import InputError
-from hvtrain.faults.evidence import Learner
+from hvtrain.faults.evidence import Learner, path_to
 from hvtrain.optim.buckets import Weight
 from hvtrain.optim.levels import OptLevel
 from hvtrain.optim.masters import MasterWeights
 from hvtrain.optim.several import Optimizers
 from hvtrain.optim.sharded import ShardedWeights
 from hvtrain.optim.update import Update
+from hvtrain.pipeline.modes import start_training
 from hvtrain.pipeline.randomness import python_randomness, set_python_randomness
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.trace.weights import Checked, is_mask
@@ -36,6 +38,7 @@ class ModelState:
 
     def set_up(self, level: OptLevel, *, sharded: bool) -> None:
         """Start all copies from the first rank's values, and cast them. Every rank calls this."""
+        self._refuse_amp()
         model, placement = self.model, self.model.placement
         by_group: dict[Group, list[Tensor]] = defaultdict(list)
         # By name, since ranks may have registered their buffers in different orders.
@@ -52,6 +55,9 @@ class ModelState:
         self.masters.cast(level, model.model, self.optimizers)
         model.precision = level
         model.masters = self.masters
+        if self.optimizers:
+            start_training(model.model, model.as_loaded)
+            model.as_loaded = []
 
     def require_optimizer(self) -> None:
         if not self.optimizers:
@@ -64,6 +70,7 @@ class ModelState:
         """Follow the parameters when they move, are frozen or thawed, or join the optimizer."""
         optimizers, placement = self.optimizers, self.model.placement
         self._structure.require_unchanged()
+        self._refuse_amp()
         signature = (
             placement,
             [parameter.requires_grad for parameter in self._parameters],
@@ -115,6 +122,14 @@ class ModelState:
             self._masks = {item.number for item in suspects if is_mask(item.tensor)}
         return [item for item in suspects if item.number not in self._masks]
 
+    def _refuse_amp(self) -> None:
+        """The model would compute in float16, and no one would scale its loss."""
+        if any(map(scaling_of, self.optimizers)):
+            raise InputError(
+                "This optimizer has been through amp.initialize, which is for a loop of your own. "
+                "Drop that call, and give the Trainer the opt_level."
+            )
+
     def _choose_masters(self, level: OptLevel, *, sharded: bool) -> MasterWeights:
         """An earlier Trainer's are kept where they fit: they have bits that the model has not."""
         mesh, earlier = self.model.mesh, self.model.masters
@@ -138,15 +153,15 @@ class ModelState:
 
     def _learners(self, weights: list[Weight]) -> list[Learner]:
         groups = {p: group for group in self.optimizers.param_groups for p in group["params"]}
-        modules = {p: m for m in self.model.model.modules() for p in m.parameters(recurse=False)}
-        return [
-            Learner(
-                w.number, w.name, w.stage, w.worker.device, modules[w.tensor], own, groups.get(own)
-            )
-            for w in weights
-            if w.tensor.numel()
-            for own in [self.masters.of(w.tensor)]
-        ]
+        learners = []
+        for weight in weights:
+            if weight.tensor.numel():
+                updated = self.masters.of(weight.tensor)
+                place = weight.stage, weight.worker.device, path_to(self.model.model, weight.name)
+                learners.append(
+                    Learner(weight.number, weight.name, *place, updated, groups.get(updated))
+                )
+        return learners
 
     def _checks_of(self, weight: Weight) -> Iterator[Checked]:
         place = weight.stage, weight.worker.device, weight.group.ranks

@@ -50,7 +50,10 @@ class Recovery:
 
     def drop_or_raise(self, report: Report, attempt: Attempt) -> None:
         """For a fault of the batch, which `on_fault="skip"` may leave out."""
-        limit = self._max_skips if report["kind"] in _SKIPPABLE else 0
+        limit = 0
+        # A buffer is put back with the rest of the step, unlike a weight that an update spoilt.
+        if report["kind"] in _SKIPPABLE or _spoils_a_buffer(report):
+            limit = self._max_skips
         if self._dropped < limit:
             self._dropped += 1
             report["fatal"] = False
@@ -85,6 +88,10 @@ class Recovery:
         self._log.file(report, attempt.batch.microbatches, attempt.context())
         if report["fatal"]:
             raise TrainingFault(report) from own_error(attempt.failure)
+
+
+def _spoils_a_buffer(report: Report) -> bool:
+    return report["kind"] == "nonfinite-update" and report["evidence"].get("role") == "buffer"
 
 
 def _failure_report(attempt: Attempt) -> Report:

@@ -27,8 +27,8 @@ from hvtrain.training.whole_batch import as_loaded, as_one_group
 log = logging.getLogger("hvtrain")
 
 _EVALUATION_MODE = (
-    "The whole model is in evaluation mode, as transformers' loader leaves it, so it trains "
-    "without dropout or gradient checkpointing. Call pipe.train()."
+    "The program has put the whole model in evaluation mode, so it trains without dropout or "
+    "gradient checkpointing. If that is not meant, call pipe.train()."
 )
 _NO_LABELS = (
     "{batches} had no target that counts, and so gave no update: all the labels are ignored, as "

@@ -42,6 +42,7 @@ class Backwards:
         self._model, self._passes = model, passes
         self.done: deque[Backward] = deque(maxlen=4 * PASSES_KEPT)
         self.bypassed = False  # whether a loss reached a weight other than through the outputs
+        self.before_unscaling: list[Probe] = []  # the gradients' norms, since the latest pass
 
     def run(
         self, backward: Callable[[], None], losses: list[Any], seeds: list[Any], scale: float | None
@@ -71,10 +72,18 @@ class Backwards:
                 norms = gradient_norms(p for p in parameters if p.grad not in early)
                 norms += [early[p.grad] for p in parameters if p.grad in early]
             self.done.append(Backward(microbatch, reached, values, norms))
+            self.before_unscaling = []
             self._passes.trim()
+
+    def note_unscaling(self) -> None:
+        """Call this just before the loss scale is taken out of any of the gradients."""
+        if self.done and not self.before_unscaling:
+            with unobserved():
+                self.before_unscaling = gradient_norms(self._model.parameters())
 
     def clear(self) -> None:
         self.done.clear()
+        self.before_unscaling = []
         self.bypassed = False
 
     def _explore(self, losses: list[Any]) -> tuple[list[_Entrance], list[Tensor], bool]:

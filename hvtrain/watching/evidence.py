@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hvtrain.comm.mesh import Mesh
 from hvtrain.devices.choose import device_of
-from hvtrain.faults.evidence import Evidence, Learner, Mark, Replayed, Share
+from hvtrain.faults.evidence import Evidence, Learner, Mark, Repeated, Replayed, ScaledNorms, Share
 from hvtrain.faults.origins import oversized_report
 from hvtrain.faults.races import race_report, vanished_report
 from hvtrain.faults.report import Report
@@ -70,6 +70,7 @@ class WatchedStep(Evidence):
             (done, self._read(done.losses), self._read(done.norms))
             for done in (() if self.closing else watched.backwards.done)
         ]
+        self._before_unscaling = self._read(watched.backwards.before_unscaling)
         self._scales = [scale]
         if isinstance(scale, Tensor):
             self._scales = self.readout.add(device_of(scale), [scale.reshape(())])
@@ -170,10 +171,11 @@ class WatchedStep(Evidence):
     def marks(self) -> list[Mark]:
         return self._marks_of(self._own)
 
-    def repeat(self) -> tuple[Share, list[Mark]] | None:
+    def repeat(self) -> Repeated | None:
         watched = self._watched
         if watched.replay.sharded:
             return None
+        watched.own_gradients.take()  # those of an earlier replay
         watched.replay.trace(backward=True)
         with unobserved():
             own = self._read_own(readout := Readout())
@@ -181,11 +183,20 @@ class WatchedStep(Evidence):
         is_whole = not (watched.passes.lost or watched.backwards.bypassed or watched.replay.error)
         is_whole &= not any(record.unscaled or record.computed for record in watched.passes.kept)
         is_whole &= [name for name, _ in own] == [name for name, _ in self._own]
-        return (self._share_of(own), self._marks_of(own)) if is_whole else None
+        if not is_whole:
+            return None
+        return Repeated(self._share_of(own), self._marks_of(own), watched.replay.has_drawn)
 
     def twice(self) -> tuple[float, float]:
-        again = self.repeat()
-        return (self.share().gradient, again[0].gradient) if again else super().twice()
+        if again := self.repeat():
+            return self.share().gradient, again.share.gradient
+        return super().twice()
+
+    def scaled_norms(self) -> ScaledNorms | None:
+        if not (self._backwards and self._before_unscaling):
+            return None
+        _, _, after_backward = self._backwards[-1]
+        return ScaledNorms(_norm(after_backward), _norm(self._before_unscaling), self.scale)
 
     def gradient_of(self, learner: Learner) -> tuple[Tensor | None, float]:
         gradient = self._watched.weights.held[learner.number].grad
@@ -225,6 +236,10 @@ class WatchedStep(Evidence):
 
     def _read(self, probes: list[Probe]) -> list[Readings]:
         return [probe.read(self.readout) for probe in probes]
+
+
+def _norm(readings: list[Readings]) -> float:
+    return math.hypot(*(value for [value] in readings))
 
 
 def _total(readings: list[Readings]) -> float:

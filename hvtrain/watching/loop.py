@@ -160,7 +160,11 @@ class _Loop:
             attach(optimizer.register_step_post_hook(self._after_step))
             attach(intercepted(torch.autograd, "backward", self._backward))
             attach(intercepted(torch.amp.GradScaler, "step", self._scaler_step))
+            attach(intercepted(torch.amp.GradScaler, "unscale_", self._scaler_unscale))
             if scaling := scaling_of(optimizer):
+                note_unscaling = self._watched.backwards.note_unscaling
+                scaling.on_unscale.append(note_unscaling)
+                stack.callback(scaling.on_unscale.remove, note_unscaling)
                 scaling.on_skip.append(self._amp_skip)
                 stack.callback(scaling.on_skip.remove, self._amp_skip)
             attach(self._watched.copies.attached())
@@ -293,11 +297,17 @@ class _Loop:
         """After an overflow, a GradScaler never calls the optimizer."""
         if optimizer is self._optimizer and scaler.is_enabled():
             self._grad_scaler = scaler
+            self._watched.backwards.note_unscaling()
             self.judge(self._scale())
         result = step(scaler, optimizer, *args, **kwargs)
         if optimizer is self._optimizer:
             self._end_step()
         return result
+
+    def _scaler_unscale(self, unscale: Callable[..., None], scaler: Any, optimizer: Any) -> None:
+        if scaler.is_enabled():
+            self._watched.backwards.note_unscaling()
+        unscale(scaler, optimizer)
 
     def _amp_skip(self) -> None:
         self.judge(self._scale()._replace(overflowed=True))

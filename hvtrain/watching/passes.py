@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from hvtrain.devices.choose import HOST
 from hvtrain.internals import version_of
+from hvtrain.pipeline.randomness import drawing_from, python_randomness
 from hvtrain.trace.boundaries import has_range
 from hvtrain.tree import flatten, snapshot, tensor_names, unflatten
 from hvtrain.watching.probes import Stages, unobserved
@@ -44,6 +45,7 @@ class Pass:
             (t.detach(), version_of(t), t.requires_grad, t.detach().clone()) for t in tensors
         ]
         self._random = [(generator, generator.get_state()) for generator in generators]
+        self._python_randomness = python_randomness()
         self._autocast = {
             kind: torch.get_autocast_dtype(kind)
             for kind in ("cpu", "cuda")
@@ -68,6 +70,7 @@ class Pass:
     def surroundings(self) -> Iterator[None]:
         """The randomness and the autocasting of the original."""
         with ExitStack() as stack:
+            stack.enter_context(drawing_from(self._python_randomness))
             for generator, state in self._random:
                 stack.callback(generator.set_state, generator.get_state())
                 generator.set_state(state)
@@ -102,6 +105,7 @@ class Pass:
         self.kept = False
         self._inputs, self._random, self.gradients, self.targets = [], [], [], []
         self._structure, self.highest = flatten(None)[1], {}
+        self._python_randomness = None
 
 
 class Passes:

@@ -12,6 +12,7 @@ from hvtrain.devices.cuda_checker import CudaRaceChecker
 from hvtrain.devices.memory import UnorderedAccessError
 from hvtrain.faults.exceptions import describe_failure
 from hvtrain.internals import gradient_hooks, tensor_tables
+from hvtrain.pipeline.proof.saved import Saved
 from hvtrain.trace.observer import Observer
 from hvtrain.trace.origins import Origin, OriginTracker
 from hvtrain.tree import flatten
@@ -33,6 +34,7 @@ class Replay:
         self._mesh, self._stages, self._passes, self._copies = mesh, stages, passes, copies
         self._born: list[Origin | None] = []  # of the gradients of the pass in hand
         self.error: str | None = None  # that cut the latest replay short
+        self.has_drawn = False  # whether it used a generator that could not be set back
 
     @contextmanager
     def offered(self) -> Iterator[None]:
@@ -131,6 +133,18 @@ class Replay:
         return Outcome(record, output, target, vanished, got_bad, born, _ranges(used))
 
     @contextmanager
+    def _leaving_no_mark(self) -> Iterator[None]:
+        """On what the model and its hooks keep in Python, such as counters and generators."""
+        with unobserved():
+            saved = Saved([self.model], None, self._stages.devices)
+        try:
+            yield
+        finally:
+            with unobserved():
+                self.has_drawn = saved.has_drawn()
+                saved.restore()
+
+    @contextmanager
     def _stand_ins(self, on_gradient: Callable[[Any], None]) -> Iterator[None]:
         """New leaves for the weights, on which Horovod and DDP have no hooks, and old buffers."""
         model, saved = self.model, self._passes.buffers
@@ -141,6 +155,7 @@ class Replay:
             if self.sharded:  # FSDP puts its own tensors in the weights' places
                 stack.enter_context(gradients_set_aside(model, on_gradient))
             else:
+                stack.enter_context(self._leaving_no_mark())
                 twins |= {id(p): _stand_in(p, on_gradient) for p in model.parameters()}
             for table in (table for module in model.modules() for table in tensor_tables(module)):
                 for key, tensor in list(table.items()):

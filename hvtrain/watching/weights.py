@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 from hvtrain.amp.optimizers import scaling_of
 from hvtrain.comm.backends.base import Ranks
 from hvtrain.devices.choose import device_of
-from hvtrain.faults.evidence import Learner
+from hvtrain.faults.evidence import Learner, path_to
 from hvtrain.trace.weights import Checked, confirm_nonfinite, is_mask, should_be_shared
 from hvtrain.watching.probes import Stages, unobserved
 from hvtrain.watching.shards import is_sharded, local
@@ -49,9 +49,8 @@ class Weights:
                 updated = self.held[number] = (
                     scaling.masters.of(parameter) if scaling else parameter
                 )
-                module = self._model.get_submodule(name.rpartition(".")[0])
                 item = self._checked(number, name, "", updated, ())
-                place = item.stage, item.device, module
+                place = item.stage, item.device, path_to(self._model, name)
                 if item.tensor.numel():
                     self._learners += [
                         Learner(number, name, *place, item.tensor, group_of.get(updated))

@@ -213,6 +213,15 @@ def test_amp_keeps_masters_for_a_half_model(scales):
     assert_near(updates(model.state_dict(), before), expected)
 
 
+def test_a_trainer_refuses_amp_before_and_after_it_is_made():
+    trainer = make_trainer(mlp(2))
+    amp.initialize(trainer.pipe.model, trainer.optimizer, opt_level="bf16")
+    with pytest.raises(hvtrain.InputError, match="give the Trainer the opt_level"):
+        trainer.step(*vector_batch(0))
+    with pytest.raises(hvtrain.InputError, match="give the Trainer the opt_level"):
+        hvtrain.Trainer(trainer.pipe, trainer.optimizer, mse_loss)
+
+
 class Positional(nn.Module):
     """Its buffers meet half-precision tensors in a sum, a product, a norm and attention."""
 

@@ -9,6 +9,7 @@ from tests.pool import Ranks, on_pool
 from tests.toys import (
     LanguageModel,
     assert_close,
+    assert_identical,
     make_trainer,
     mlp,
     text_batch,
@@ -69,6 +70,53 @@ def test_shares_are_even(job):
     assert_close(*(trainer.pipe.state_dict() for trainer in trainers))
     sizes = job.gather(state_size(trainers[1]))
     assert max(sizes) < 1.01 * min(sizes)
+
+
+class Quantised(torch.optim.Optimizer):
+    """Like bitsandbytes', it keeps a large tensor's momentum in 8 bits, with a scale a block."""
+
+    elementwise = True
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            state = self.state[parameter]
+            momentum = parameter.grad.flatten() + 0.9 * state.get("momentum", 0)
+            if "scales" in state:
+                momentum += 0.9 * (state["codes"].view(-1, 2) * state["scales"]).flatten()
+            parameter -= 0.1 * momentum.view_as(parameter)
+            if parameter.numel() % 2 or parameter.numel() < 22:
+                state["momentum"] = momentum.view_as(parameter)
+            else:
+                state["scales"] = momentum.view(-1, 2).abs().amax(1, keepdim=True) / 127
+                state["codes"] = (momentum.view(-1, 2) / state["scales"]).round().flatten()
+
+
+@on_pool(Ranks("mpi", 3))
+def test_state_that_cannot_be_joined_resumes_in_its_shares_or_not_at_all(job, tmp_path):
+    def make(sharded):
+        return make_trainer(mlp(2), optimizer=Quantised, shard_optimizer=sharded)
+
+    unbroken, resumed, batch = make(True), make(True), vector_batch(job.replica)
+    unbroken.step(*batch)
+    kinds = job.gather(sorted(next(iter(unbroken.optimizer.state.values()))))
+    assert kinds == [["codes", "scales"], ["codes", "scales"], ["momentum"]]
+    unbroken.save(tmp_path / "shares")
+    resumed.load(tmp_path / "shares")
+    for trainer in (unbroken, resumed):
+        trainer.step(*batch)
+    assert_identical(resumed.pipe.state_dict(), unbroken.pipe.state_dict())
+
+    whole = make(False)
+    with pytest.raises(hvtrain.InputError, match="shard_optimizer=True and 3 replicas"):
+        whole.load(tmp_path / "shares")
+    whole.step(*batch)
+    whole.save(tmp_path / "whole")
+    with pytest.raises(hvtrain.InputError, match="cannot divide"):
+        make(True).load(tmp_path / "whole")
 
 
 def test_an_optimizer_that_uses_whole_tensors_is_refused_by_name():

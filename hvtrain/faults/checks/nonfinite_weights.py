@@ -6,6 +6,7 @@ from typing import Any
 
 from hvtrain.faults.check import Check, Numbers
 from hvtrain.faults.evidence import Evidence
+from hvtrain.faults.origins import SKIP_ADVICE
 from hvtrain.faults.report import Report, make_report
 from hvtrain.trace.weights import Checked, confirm_nonfinite, measure_norms
 
@@ -44,9 +45,11 @@ def nonfinite_report(step: int, found: Sequence[list[dict[str, Any]]]) -> Report
         return None  # the suspects were only huge
     first = min(everything, key=lambda item: item["number"])
     if first["role"] == "buffer":
-        when, advice = "after this step's forward pass", "Check the range of its module's input."
+        when = "after this step's forward pass"
+        advice = "Check the range of its module's input." + SKIP_ADVICE
     elif step == 0:
-        when, advice = "before the first step", "Check the initialisation or the loaded weights."
+        when = "before the first step"
+        advice = "Check the initialisation or the loaded weights."
     else:
         when = "after this step's update, although its gradient was finite"
         advice = (
@@ -63,7 +66,10 @@ def nonfinite_report(step: int, found: Sequence[list[dict[str, Any]]]) -> Report
         stage=first["stage"],
         module=first["name"],
         phase="update",
-        evidence={"tensors": sorted({item["name"] for item in everything})[:20]},
+        evidence={
+            "tensors": sorted({item["name"] for item in everything})[:20],
+            "role": first["role"],
+        },
     )
 
 

@@ -1,6 +1,7 @@
 """A loss or a gradient far outside its recent range, on the rank that made it.
 
-The step is run again. A spike that recurs is due to the data or the model; any other to the device.
+The step is run again. A spike that recurs is due to the data or the model. If it has gone, a third
+run tells a model that is random from a device that has erred.
 """
 
 import math
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 from hvtrain.faults.check import Finding, Numbers
 from hvtrain.faults.evidence import Evidence, Mark, Share
-from hvtrain.faults.races import unrepeatable_report
+from hvtrain.faults.races import is_random, unrepeatable_report
 from hvtrain.faults.report import Report, make_report, place_of
 
 WINDOW, WARM_UP = 100, 20  # steps
@@ -45,6 +46,20 @@ class _Outlier(NamedTuple):
     limit: float
     is_extreme: bool = True  # so that it is worth a report even if it recurs
 
+    def describe(self) -> str:
+        return (
+            f"the {self.what} was {self.value:.3g}, where over {self.limit:.3g} is far outside its "
+            "recent range"
+        )
+
+    def figures(self, repeated: float | None) -> dict[str, Any]:
+        return {
+            "measure": self.what,
+            "value": self.value,
+            "limit": self.limit,
+            "repeated": repeated,
+        }
+
 
 class Spike(Finding):
     kinds, fields = ("spike", "unrepeatable-result"), "ddd"
@@ -52,68 +67,56 @@ class Spike(Finding):
     def __init__(self) -> None:
         self._ranges: dict[Any, _Range] = defaultdict(_Range)  # by loss_id, column and kind
         self._fullest = 0.0
-        self._first: tuple[int, _Outlier, list[Mark]] | None = None  # of a step that ran twice
+        self._examined: int | None = None  # the step, until its report has been handed over
+        self._report: Report | None = None
 
     def summarise(self, evidence: Evidence) -> Numbers:
-        return Share() if evidence.closing else evidence.share()
+        if evidence.closing:
+            return Share()
+        return evidence.share()
 
     def doubts(self, evidence: Evidence, summaries: list[Numbers]) -> bool:
-        is_second = self._first is not None and self._first[0] == evidence.step
-        if is_second or (outlier := self._outlier(evidence, summaries)) is None:
+        if self._examined == evidence.step:
             return False
-        self._first = evidence.step, outlier, evidence.marks()
-        return True
+        outlier = self._outlier(evidence, summaries)
+        if outlier is None:
+            return False
+        self._examined = evidence.step
+        self._report = self._examine(evidence, outlier)
+        return self._report is not None and self._report["kind"] == "unrepeatable-result"
 
     def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
-        again: tuple[Any, list[Mark]] | None = None
-        if evidence.own_loop and self.doubts(evidence, summaries):
-            replays = evidence.mesh.world.gather((again := evidence.repeat()) and again[0])
-            again = (replays, again[1]) if again and all(replays) else None
-        elif self._first is not None and self._first[0] == evidence.step:
-            again = summaries, evidence.marks()
-        first, self._first = self._first, None
+        self.doubts(evidence, summaries)  # the Trainer has asked already, and `watch` has not
         report = None
-        if first is not None and first[0] == evidence.step:
-            report = self._explain(evidence, *first[1:], again)
+        if self._examined == evidence.step:
+            report = self._report
+        self._examined = self._report = None
+        if report is not None and report["kind"] == "unrepeatable-result":
+            if self._outlier(evidence, summaries) is None:
+                report["message"] += " The sound result was applied."
+            else:
+                report["message"] += " The update holds the spike."
         for _, key, value in self._values(evidence, summaries):
             self._ranges[key].add(value)
         return report
 
-    def _explain(
-        self, evidence: Evidence, outlier: _Outlier, marks: list[Mark], again: Any
-    ) -> Report | None:
-        rank, what, value, limit, is_extreme = outlier
-        seen = f"the {what} was {value:.3g}, where over {limit:.3g} is far outside its recent range"
-        values = self._values(evidence, again[0] if again else [])
-        second = next((found for r, key, found in values if (r, key[2]) == (rank, what)), value)
-        figures = {"measure": what, "value": value, "limit": limit, "repeated": again and second}
-        mesh, largest = evidence.mesh, max(marks, key=_size_of_gradient, default=None)
-        if second < limit and _differ(value, second):
-            sizes = {str(mark.place): mark.size for mark in again[1]}
-            changed = [m for m in marks if _differ(m.size, sizes.get(str(m.place), m.size))]
-            own = min(changed, key=lambda mark: mark.order, default=None)
-            found = [(m[0], r, m[1]) for r, m in enumerate(mesh.world.gather(own)) if m]
-            _, rank, place = min(found, key=lambda f: f[:2], default=(0, rank, {}))
-            outcome = (
-                "The update holds it." if evidence.own_loop else "The sound result was applied."
-            )
-            text = f"{seen}. Computed again, it was {second:.3g}. {outcome}"
-            return unrepeatable_report(evidence, [rank], text, place, figures)
-        if not is_extreme:
-            return None
-        place = mesh.world.gather(largest and largest.place)[rank] or {}
-        holder = f" The largest part is that of '{place['module']}'." if place.get("module") else ""
-        cause = " It recurs, so the data or the model is the cause." * bool(again)
-        return make_report(
-            "spike",
-            f"on replica {rank // mesh.columns}, {seen}.{holder}{cause}",
-            "Look at the batch, which is saved beside the report if there is an output_dir. If it "
-            "is sound, lower the learning rate or clip the gradient.",
-            step=evidence.step,
-            ranks=[rank],
-            evidence=figures | {"replica": rank // mesh.columns},
-            **place_of(place),
-        )
+    def _examine(self, evidence: Evidence, outlier: _Outlier) -> Report | None:
+        marks = evidence.marks()
+        again = evidence.repeat()
+        shares = evidence.mesh.world.gather(again and again.share)
+        if again is None or not all(shares):
+            return _spike_report(evidence, outlier, marks, None, "")
+        second = outlier.value
+        for rank, key, value in self._values(evidence, shares):
+            if (rank, key[2]) == (outlier.rank, outlier.what):
+                second = value
+        if not (second < outlier.limit and _differ(outlier.value, second)):
+            cause = " It recurs, so the data or the model is the cause."
+        elif is_random(evidence, again):
+            cause = " The model draws random numbers of its own, and with others it does not recur."
+        else:
+            return _device_report(evidence, outlier, marks, again.marks, second)
+        return _spike_report(evidence, outlier, marks, second, cause)
 
     def _outlier(self, evidence: Evidence, summaries: list[Numbers]) -> _Outlier | None:
         """The gradient that is furthest out, or else the loss."""
@@ -148,8 +151,50 @@ class Spike(Finding):
         return values
 
 
+def _spike_report(
+    evidence: Evidence, outlier: _Outlier, marks: list[Mark], second: float | None, cause: str
+) -> Report | None:
+    if not outlier.is_extreme:
+        return None
+    largest = max(marks, key=_size_of_gradient, default=None)
+    place = evidence.mesh.world.gather(largest and largest.place)[outlier.rank] or {}
+    replica = outlier.rank // evidence.mesh.columns
+    message = f"on replica {replica}, {outlier.describe()}."
+    if place.get("module"):
+        message += f" The largest part is that of '{place['module']}'."
+    return make_report(
+        "spike",
+        message + cause,
+        "Look at the batch, which is saved beside the report if there is an output_dir. If it "
+        "is sound, lower the learning rate or clip the gradient.",
+        step=evidence.step,
+        ranks=[outlier.rank],
+        evidence=outlier.figures(second) | {"replica": replica},
+        **place_of(place),
+    )
+
+
+def _device_report(
+    evidence: Evidence, outlier: _Outlier, marks: list[Mark], repeated: list[Mark], second: float
+) -> Report:
+    """It names the earliest value, on any rank, in which the two runs differ."""
+    sizes = {str(mark.place): mark.size for mark in repeated}
+    changed = [mark for mark in marks if _differ(mark.size, sizes.get(str(mark.place), mark.size))]
+    own = min(changed, key=lambda mark: mark.order, default=None)
+    found = {rank: Mark(*m) for rank, m in enumerate(evidence.mesh.world.gather(own)) if m}
+    rank = outlier.rank
+    place: dict[str, Any] = {}
+    if found:
+        rank = min(found, key=lambda rank: found[rank].order)
+        place = found[rank].place
+    text = f"{outlier.describe()}. Computed again, it was {second:.3g}."
+    return unrepeatable_report(evidence, [rank], text, place, outlier.figures(second))
+
+
 def _size_of_gradient(mark: Mark) -> float:
-    return mark.size if mark.place.get("module") else -1.0
+    if mark.place.get("module"):
+        return mark.size
+    return -1.0
 
 
 def _differ(first: float, second: float) -> bool:

@@ -5,9 +5,11 @@ in the steps in which its module runs, so that a rare expert or another task's h
 """
 
 import math
+import weakref
 from collections import Counter, defaultdict
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -52,8 +54,8 @@ _CAUSES = {
 }
 
 
-class _Ran:
-    """A forward pre-hook."""
+class _Hook:
+    """A forward pre-hook that looks out for something."""
 
     seen = False
 
@@ -64,9 +66,35 @@ class _Ran:
     def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not torch.compiler.is_compiling():
             with no_function_modes():
-                self.seen |= module.training and all(
-                    a.numel() for a in args if isinstance(a, Tensor)
-                )
+                self.seen |= self.look(module, [a for a in args if isinstance(a, Tensor)])
+
+    def look(self, module: nn.Module, inputs: list[Tensor]) -> bool:
+        raise NotImplementedError
+
+
+class _Ran(_Hook):
+    def look(self, module: nn.Module, inputs: list[Tensor]) -> bool:
+        return module.training and all(tensor.numel() for tensor in inputs)
+
+
+class _SideBySide(_Hook):
+    """Whether two members of a list get the same inputs, as experts do and layers do not."""
+
+    def __init__(self, members: nn.Module) -> None:
+        self._latest: nn.Module | None = None
+        self._inputs: list[weakref.ref[Tensor]] = []
+        self.handles = [
+            member.register_forward_pre_hook(self)
+            for member in members.children()
+            if list(member.parameters()) and not isinstance(member, torch.jit.ScriptModule)
+        ]
+
+    def look(self, module: nn.Module, inputs: list[Tensor]) -> bool:
+        is_same = [id(earlier()) for earlier in self._inputs] == [id(tensor) for tensor in inputs]
+        is_another = module is not self._latest
+        self._latest = module
+        self._inputs = [weakref.ref(tensor) for tensor in inputs]
+        return bool(inputs) and is_same and is_another
 
 
 @dataclass
@@ -86,6 +114,9 @@ class StalledParameter(Finding):
         self._revivals: Counter[str] = Counter()
         self._stalled: dict[str, list[Any]] = {}  # its cause, stage and dtype, until reported
         self._reported: set[str] = set()
+        self._learning: set[nn.Module] = set()  # those that held a live weight at the last sample
+        self._lists: dict[nn.Module, _SideBySide] = {}  # that hold a suspect
+        self._idle: set[str] = set()  # the parameters of experts that no example is sent to
         self._steps = 0
 
     def probe(self, evidence: Evidence) -> None:
@@ -109,24 +140,59 @@ class StalledParameter(Finding):
         report = self._report(evidence) if (True,) in summaries else None
         self._steps += 1
         largest = {item.name: size * self._factor for item, size in self._largest()}
-        alive = {i.module for i in self._chosen if not largest.get(i.name, 0) < _NOTHING}
-        for item in (item for item in self._chosen if item.name not in self._reported):
-            size = largest.get(item.name, 0.0) if evidence.got_gradient(item) else None
-            # A bias before a norm, or on attention's keys, has no effect and so no gradient.
-            is_idle_bias = size is not None and "bias" in item.name and item.module in alive
-            is_unlooked_up = size is not None and isinstance(item.module, nn.Embedding)
-            if size is not None and not size < _NOTHING:
+        dead = {item.name for item in self._chosen if largest.get(item.name, 0) < _NOTHING}
+        dead_layers = {i.module for i in self._chosen if i.name in dead and not _is_bias(i)}
+        if self._is_sample:
+            self._learning = {m for i in self._chosen if i.name not in dead for m in i.path}
+        for item in self._chosen:
+            if item.name in self._reported:
+                continue
+            if not evidence.got_gradient(item):
+                self._follow_gradient(item, None)
+            elif item.name not in dead:
                 self._acquit(item.name)
+                self._idle.discard(item.name)
                 self._follow_weight(item)
-            elif not (is_idle_bias or is_unlooked_up) and self._revivals[item.name] < 2:
-                self._follow_gradient(item, size)
+            elif self._may_be_zero(item, dead_layers):
+                self._acquit(item.name)
+            else:
+                self._follow_gradient(item, largest.get(item.name, 0.0))
+        if not self._suspects:
+            self._leave_lists()
         return report
 
     def close(self) -> None:
         for name in list(self._suspects):
             self._acquit(name)
+        self._leave_lists()
+
+    def _may_be_zero(self, item: Learner, dead_layers: set[nn.Module]) -> bool:
+        # A bias before a norm, or on attention's keys, has no effect and so no gradient.
+        if _is_bias(item) and item.module not in dead_layers:
+            return True
+        if item.name not in self._idle and self._is_in_idle_expert(item):
+            self._idle.add(item.name)
+        return item.name in self._idle or isinstance(item.module, nn.Embedding)
+
+    def _is_in_idle_expert(self, item: Learner) -> bool:
+        """A mixture may run all its experts, and mask their outputs."""
+        for members, member in pairwise(item.path):
+            is_list = isinstance(members, nn.ModuleList | nn.ModuleDict)
+            if is_list and members in self._learning and member not in self._learning:
+                if members not in self._lists:
+                    self._lists[members] = _SideBySide(members)
+                if self._lists[members].seen:
+                    return True
+        return False
+
+    def _leave_lists(self) -> None:
+        while self._lists:
+            for handle in self._lists.popitem()[1].handles:
+                handle.remove()
 
     def _follow_gradient(self, item: Learner, size: float | None) -> None:
+        if self._revivals[item.name] >= 2:
+            return
         if item.name not in self._suspects and not isinstance(item.module, torch.jit.ScriptModule):
             new = self._suspects[item.name] = _Suspect(_rate(item))
             new.hook = item.module.register_forward_pre_hook(new.ran)
@@ -187,6 +253,10 @@ class StalledParameter(Finding):
             phase="update" if cause in ("rounded", "absent") else "backward",
             evidence={"cause": cause, "parameters": list(holders)},
         )
+
+
+def _is_bias(item: Learner) -> bool:
+    return "bias" in item.name.rpartition(".")[2]
 
 
 def _rate(item: Learner) -> float:
