@@ -89,6 +89,8 @@ def fine_tune(arguments: argparse.Namespace) -> None:
         if job.rank == 0 and not result.skipped:
             print(f"step {result.step}: loss {result.loss:.3f}\n", end="", flush=True)
 
+    if arguments.restart_epoch:
+        trainer.resume()  # which accepts a checkpoint of other data
     trainer.fit(loader, on_step=log, epochs=arguments.epochs, restart_epoch=arguments.restart_epoch)
     pipe.save_pretrained(arguments.output_dir / "model")
     if job.rank == 0:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hvtrain.checkpoint.calls import Calls
 from hvtrain.checkpoint.changes import Changes, changes_since, describe, repeat
 from hvtrain.checkpoint.data_position import DataPosition
 from hvtrain.checkpoint.encoding import encode
@@ -46,8 +47,7 @@ class Checkpointer:
     ) -> None:
         self._identity = identity
         self.has_state = bool(state)
-        # The result of the latest step, while the `on_step` that it was given to has not returned.
-        self.unfinished: dict[str, Any] | None = None
+        self.calls = Calls()
         self.model = model
         self.optimizer = optimizer
         self._state = state
@@ -72,6 +72,10 @@ class Checkpointer:
                     "requires_grad is not as in %s for %s, and stays as this program has it.",
                     *(folder, some("parameter(s)", odd)),
                 )
+
+    def require_no_override(self) -> None:
+        """Refuse a load that has overridden settings which the program has changed."""
+        self._optimizers.require_no_override()
 
     def before_save(self) -> None:
         """The start is noted as late as can be, so that the program's own set-up precedes it."""
@@ -142,7 +146,7 @@ class Checkpointer:
         parts = self._settings() | {
             "randomness": capture_randomness(self._generators()),
             "data": self._data.state_dict(),
-            "unfinished": self.unfinished,
+            "calls": self.calls.state_dict(),
             "extras": {n: entry for n, entry in entries.items() if not isinstance(entry, Tensor)},
             # Batch-norm statistics differ by replica; replica 0's are the model's.
             "buffers": buffers if mesh.replica else {},
@@ -228,7 +232,7 @@ class Checkpointer:
 
     def _restore_position(self, saved: Saved) -> None:
         self._data.load(saved)
-        self.unfinished = saved.part(saved.twin, "unfinished")
+        self.calls.load_state_dict(saved.part(saved.twin, "calls") or {})
         if self.model.mesh.replica < saved.replicas:
             restore_randomness(saved.part(saved.twin, "randomness"), self._generators())
 

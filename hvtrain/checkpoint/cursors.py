@@ -82,7 +82,7 @@ class Cursor(ABC):
         """After a run's first batch: what tells this data from other data."""
 
     @abstractmethod
-    def difference_from(self, beginning: State) -> str | None:
+    def difference_from(self, beginning: State, *, may_read: bool = False) -> str | None:
         """None if the data is the same, or if there is no telling."""
 
     @abstractmethod
@@ -122,7 +122,7 @@ class JobCursor(Cursor):
             return
         if difference is not None:
             raise MisfitError(difference)
-        self.loader.set_epoch(saved["epoch"])
+        self.loader.set_epoch(self._place.epoch)
         try:
             self._iterator = self.loader.read(self._place)
         except OtherOrderError as error:
@@ -132,7 +132,7 @@ class JobCursor(Cursor):
     def beginning(self) -> State:
         return {"identity": self.loader.identity}
 
-    def difference_from(self, beginning: State) -> str | None:
+    def difference_from(self, beginning: State, *, may_read: bool = False) -> str | None:
         if "identity" not in beginning:
             return OTHER_KIND
         return self.loader.difference_from(beginning["identity"])
@@ -178,7 +178,7 @@ class StatefulCursor(Cursor):
     def beginning(self) -> State:
         return {"traits": self._traits, "replicas": self._mesh.replicas}
 
-    def difference_from(self, beginning: State) -> str | None:
+    def difference_from(self, beginning: State, *, may_read: bool = False) -> str | None:
         if "traits" not in beginning:
             return OTHER_KIND
         if beginning["replicas"] != self._mesh.replicas:
@@ -210,6 +210,8 @@ def knows_its_position(loader: Any, mesh: Mesh) -> bool:
         return False
     if not isinstance(loader, DataLoader) or not type(loader).__module__.startswith("torchdata."):
         return True
+    if type(loader.dataset).__module__.startswith("datasets.") and has_state(loader.dataset):
+        return False  # the state of such a stream leaves out its shuffle buffer
     own_batcher = loader.batch_sampler if loader.batch_size is None else None
     parts = loader.dataset, loader.sampler, own_batcher
     return known_order(loader, mesh) is not None or any(map(has_state, parts))

@@ -1,6 +1,7 @@
 """Where this replica is in its data, so that a resumed run goes on from there."""
 
 import logging
+from contextlib import suppress
 from typing import Any
 
 from hvtrain.checkpoint.cursors import (
@@ -36,6 +37,7 @@ class DataPosition:
         self._cursor: Cursor | None = None
         self._beginning: State | None = None  # of the run's data, if that is known
         self._is_new_run = True
+        self._parked: list[State] = []  # where each `job.loader` was left for another loader
         self._resumed: State | None = None  # until a loader has gone on from it
         self._is_claimed = False  # whether that position is the cursor's, and no other loader's
 
@@ -50,8 +52,15 @@ class DataPosition:
     def turn_to(self, loader: Any, *, restart_epoch: bool) -> None:
         """Make ready to read it, from the resumed position if there is one. All ranks call this."""
         if self._is_claimed and not self.is_in(loader):
+            self._park(self._resumed)
             self._resumed = None
+        elif (
+            self._resumed is None and isinstance(self._cursor, JobCursor) and not self.is_in(loader)
+        ):
+            self._park(self._cursor.state_dict())
         cursor = self._cursor_for(loader, self._resumed)
+        if isinstance(cursor, JobCursor) and self._resumed is None:
+            self._unpark(cursor)
         if cause := self._resume(cursor):
             cursor.rewind()
             if not restart_epoch:
@@ -59,6 +68,7 @@ class DataPosition:
             if self._mesh.rank == 0:
                 log.warning("Beginning epoch %d again, since %s.", self.epoch, cause)
         self._resumed = None
+        self._is_claimed = False
 
     def take(self, count: int) -> list[Pair]:
         """Fewer than `count` at the end of this replica's share of the epoch."""
@@ -85,10 +95,12 @@ class DataPosition:
 
     def difference_from(self, saved: State, loader: Any, *, goes_on: bool) -> str | None:
         """Between this loader and the one with which the saved run began."""
-        will_be_verified = goes_on and saved["batches"] and not saved.get("complete")
-        if saved.get("beginning") is None or will_be_verified:
+        if saved.get("beginning") is None:
             return None
-        return self._cursor_for(loader, saved).difference_from(saved["beginning"])
+        cursor = self._cursor_for(loader, saved)
+        # Reading ahead could move a generator that the resume needs, and the resume verifies too.
+        will_be_verified = goes_on and saved["batches"] and not saved.get("complete")
+        return cursor.difference_from(saved["beginning"], may_read=not will_be_verified)
 
     def forget_beginning(self) -> None:
         """The program has chosen to go on from a checkpoint, perhaps with other data."""
@@ -101,6 +113,7 @@ class DataPosition:
             "epoch": self.epoch,
             "replicas": self._mesh.replicas,
             "beginning": self._beginning,
+            "parked": self._parked,
             "batches": 0,
             "exhausted": False,
         }
@@ -114,9 +127,22 @@ class DataPosition:
         self.epoch = state["epoch"]
         self._resumed = state
         self._beginning = state.get("beginning")
+        self._parked = list(state.get("parked", []))
         self._is_new_run = self._is_claimed = False
         if self._cursor is not None:
             self._cursor.rewind()
+
+    def _park(self, state: State | None) -> None:
+        if state is not None and state["batches"] and "place" in state:
+            self._parked.append({key: state[key] for key in ("batches", "place", "identity")})
+
+    def _unpark(self, cursor: JobCursor) -> None:
+        for state in self._parked:
+            if state["identity"] == cursor.loader.identity:
+                self._parked.remove(state)
+                with suppress(MisfitError):  # its order has changed, so the epoch begins anew
+                    cursor.resume(state)
+                return
 
     def _cursor_for(self, loader: Any, saved: State | None) -> Cursor:
         if self._cursor is not None and self._cursor.adopt(loader):

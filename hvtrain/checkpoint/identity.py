@@ -7,13 +7,13 @@ import torch
 from hvtrain.checkpoint.saved import Saved
 from hvtrain.errors import InputError, shared
 from hvtrain.pipeline.split_model import SplitModel
+from hvtrain.pipeline.starting_weights import is_chosen
 from hvtrain.pipeline.weights import some
-
-_LARGEST_CHOSEN_SEED = 2**32  # unless it is given one, PyTorch draws a far larger seed
 
 _ANOTHER_RUN = (
     "{folder} is of another run: {difference}. To start afresh, choose another output_dir, or move "
-    "the `checkpoints` folder away. To go on all the same, call trainer.resume() before fit."
+    "the `checkpoints` folder away. To go on all the same, call trainer.resume() before fit. If "
+    "this is the same program, seed whatever it draws at random, before it does."
 )
 
 
@@ -23,8 +23,10 @@ class Identity:
     def __init__(self, model: SplitModel, seed: int | None) -> None:
         self._model = model
         self.torch_seed: int = model.mesh.world.gather(torch.initial_seed())[0]
-        is_chosen = self.torch_seed < _LARGEST_CHOSEN_SEED
-        self._seeds = {"seed": seed, "torch.manual_seed": self.torch_seed if is_chosen else None}
+        self._seeds = {
+            "seed": seed,
+            "torch.manual_seed": self.torch_seed if is_chosen(self.torch_seed) else None,
+        }
         self.state: dict[str, Any] = {}
 
     def fix(self) -> None:
@@ -34,10 +36,14 @@ class Identity:
         start = self._model.starting_weights
         pretrained: dict[str, int] = {}
         loaded: dict[str, int] = {}
-        for of_rank in self._model.mesh.world.gather([start.pretrained, start.loaded]):
+        own = [start.pretrained, start.loaded, start.seeded, start.random_state]
+        answers = self._model.mesh.world.gather(own)
+        for of_rank in answers:
             pretrained = of_rank[0] | pretrained
             loaded = of_rank[1] | loaded
         self.state = {"seeds": self._seeds, "pretrained": pretrained, "loaded": loaded}
+        # Rank 0's, because other ranks may have seeds of their own.
+        self.state |= {"seeded": answers[0][2], "random_state": answers[0][3]}
 
     def require_same(self, saved: Saved, of_data: str | None) -> None:
         """`of_data` is how this rank's data differs from the saved run's, if it does."""
@@ -62,8 +68,17 @@ def _other_seed(then: dict[str, Any], now: dict[str, Any]) -> str | None:
 
 
 def _other_weights(then: dict[str, Any], now: dict[str, Any]) -> str | None:
-    # A program may draw some of a pretrained model's weights anew, and differently each time.
-    for kind, tolerated in (("loaded", 0.0), ("pretrained", 0.5)):
+    # For each kind, the share that may differ. A program may draw some of a pretrained model's
+    # weights anew, and without a seed they differ in each launch.
+    tolerances = {"loaded": 0.0, "pretrained": 0.0}
+    if now["seeds"]["torch.manual_seed"] is None:
+        tolerances["pretrained"] = 0.2
+    if (
+        then["random_state"] == now["random_state"]
+        and then["seeded"].keys() == now["seeded"].keys()
+    ):
+        tolerances["seeded"] = 0.5
+    for kind, tolerated in tolerances.items():
         names = then[kind].keys() | now[kind].keys()
         differing = sorted(name for name in names if then[kind].get(name) != now[kind].get(name))
         if len(differing) > tolerated * len(names):

@@ -297,7 +297,7 @@ class OptimizerState:
         return [
             f"the scheduler's {difference}"
             for own, asked, now in zip(
-                mine, self._asked_of_schedulers, self._schedulers, strict=True
+                mine, self._asked_of_schedulers, self._schedulers, strict=False
             )
             for difference in _differences(own, asked, _plain(now.state_dict()))
         ]

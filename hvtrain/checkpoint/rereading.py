@@ -1,8 +1,7 @@
 """Resuming a loader that keeps no position: its epoch is begun as it was, and read again."""
 
 import copy
-import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import Any
@@ -22,10 +21,9 @@ from hvtrain.data.plain import (
     set_epoch,
 )
 from hvtrain.data.randomness import capture_randomness, randomness_kept, restore_randomness
+from hvtrain.data.samples import first_change
 from hvtrain.pipeline.batches import Microbatches, as_pair
 from hvtrain.trace.checksum import batch_checksum
-
-log = logging.getLogger("hvtrain")
 
 
 @dataclass
@@ -60,6 +58,7 @@ class RereadingCursor(Cursor):
         self._was_open = False  # whether it has been read in an earlier epoch
         self._start: State = {}  # how this epoch began
         self._trail = Trail()
+        self._traits = self._find_traits()
 
     def state_dict(self) -> State:
         state = super().state_dict()
@@ -81,32 +80,48 @@ class RereadingCursor(Cursor):
             return None
         then = self._order_of(saved)
         now = known_order(self.loader, self._mesh)
-        if then and now and then.description == now.description and then.step != now.step:
-            self._reread(saved, _whole_batches(saved["batches"] * then.step, now.step))
-            return None
-        if saved["replicas"] != self._mesh.replicas and not (then and then == now):
+        if then and now and then.description == now.description:
+            self._reread_in_known_order(
+                saved, _whole_batches(saved["batches"] * then.step, now.step)
+            )
+        elif saved["replicas"] != self._mesh.replicas:
             return self._reread_as_dealt_anew(saved)
-        self._reread(saved, saved["batches"])
-        if saved.get("trail") and saved["replicas"] == self._mesh.replicas:
-            self._require_same_examples(saved, has_same_order=now is not None and then == now)
+        else:
+            self._reread(saved, saved["batches"])
+            self._require_same_examples(saved)
         return None
 
     def beginning(self) -> State:
         return self._start | {"first": self._trail.first, "replicas": self._mesh.replicas}
 
-    def difference_from(self, beginning: State) -> str | None:
+    def difference_from(self, beginning: State, *, may_read: bool = False) -> str | None:
         if "first" not in beginning:
             return OTHER_KIND
-        if isinstance(self.loader, Iterator) or beginning["replicas"] != self._mesh.replicas:
+        order = known_order(self.loader, self._mesh)
+        if beginning["replicas"] != self._mesh.replicas and not (order and order.is_divided):
+            return None  # each replica's share is another now
+        if difference := first_change(beginning["traits"], self._traits):
+            return difference
+        if order or isinstance(self.loader, Iterator):
             return None
-        then = self._order_of(beginning)
-        now = known_order(self.loader, self._mesh)
-        if then and now and then.description == now.description and then.step != now.step:
-            return None  # only the batch size has changed
+        if not (may_read or isinstance(self.loader, Sequence)):
+            return None
         first = self._first_batch(beginning)
         if first == beginning["first"] or first != self._first_batch(beginning):
             return None
         return "its first batch was another"
+
+    def _find_traits(self) -> State:
+        """What tells this data from other data, with no batch read."""
+        if isinstance(self.loader, Sequence):
+            return {"the number of batches": len(self.loader)}
+        if known_order(self.loader, self._mesh) is None:
+            return {}
+        memory = self._memory.capture()
+        checksum = checksum_of_data(self.loader)
+        self._memory.restore(memory)  # the data set may have drawn on a generator of its own
+        examples = len(self.loader.dataset)
+        return {"the number of examples": examples, "the checksum of some examples": checksum}
 
     def _begin(self, epoch: int) -> Iterator[Any]:
         set_epoch(self.loader, epoch)
@@ -116,6 +131,7 @@ class RereadingCursor(Cursor):
             "epoch_memory": self._memory.capture(),
             "was_open": self._was_open,
             "order": order and list(order),
+            "traits": self._traits,
         }
         self._was_open = True
         self._trail = Trail()
@@ -167,24 +183,22 @@ class RereadingCursor(Cursor):
         self._reread(saved, _whole_batches(taken, self._mesh.replicas))
         return self._trail.total
 
-    def _require_same_examples(self, saved: State, *, has_same_order: bool) -> None:
-        then = Trail(**saved["trail"])
-        now = self._trail
-        if then.total == now.total:
-            return
-        # The batches may differ only by noise whose generator could not be restored.
-        is_noise = then.targets == now.targets and then.targets_vary
-        if has_same_order and not is_noise:
-            is_noise = then.first == now.first or self._is_noisy()
-        if not is_noise or isinstance(self.loader, list | tuple):
-            raise MisfitError("it does not give the batches that it gave then")
-        log.info("The examples resume in their order, but with other random augmentation.")
+    def _reread_in_known_order(self, saved: State, batches: int) -> None:
+        """The examples are then the same ones, whatever noise is added to them."""
+        if difference := first_change(saved.get("traits", {}), self._traits):
+            raise MisfitError(difference)
+        self._reread(saved, batches)
 
-    def _is_noisy(self) -> bool:
-        """Whether a `DataLoader`'s examples draw on a generator that no checkpoint holds."""
-        if self.loader.persistent_workers and self._start["was_open"]:
-            return True
-        return checksum_of_data(self.loader) is None
+    def _require_same_examples(self, saved: State) -> None:
+        if not saved.get("trail"):  # versions 1 and 2 have none
+            return
+        then = Trail(**saved["trail"])
+        if then.total == self._trail.total:
+            return
+        # The inputs may differ only by noise, whose generator could not be restored.
+        has_same_targets = then.targets == self._trail.targets and then.targets_vary
+        if not has_same_targets or isinstance(self.loader, Sequence):
+            raise MisfitError("it does not give the batches that it gave then")
 
     def _first_batch(self, beginning: State) -> int | None:
         loader = self.loader

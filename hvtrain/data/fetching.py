@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, default_collate, get_worker_info
 
+from hvtrain.data.order import tell_epoch
 from hvtrain.data.randomness import Seeds, randomness_kept
 
 
 class Share(NamedTuple):
     keys: list[Any]  # indices, or the examples themselves if the data set is a stream
+    epoch: int
     seeds: Seeds  # the epoch's
     position: int  # of its first example, in the epoch
     note: Any  # it comes back with the batch
@@ -59,9 +61,14 @@ class _Collator(Dataset[tuple[Any, Any]]):
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None) -> None:
         self._dataset = dataset
         self._collate = collate or default_collate
+        self._epoch: int | None = None
 
     def __getitem__(self, share: Share) -> tuple[Any, Any]:
         with randomness_kept():
+            # A worker has a copy of the data set, which `Order` cannot tell.
+            if get_worker_info() and share.epoch != self._epoch:
+                self._epoch = share.epoch
+                tell_epoch(self._dataset, share.epoch)
             return self._collate(self._examples(share)), share.note
 
     def _examples(self, share: Share) -> list[Any]:

@@ -6,6 +6,7 @@ from itertools import chain, repeat
 from os import PathLike
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
@@ -18,7 +19,7 @@ from hvtrain.data.randomness import Seeds
 from hvtrain.data.samples import first_change, sample_checksum, spread_indices
 from hvtrain.errors import InputError, require_count, shared
 from hvtrain.trace.checksum import batch_checksum
-from hvtrain.tree import map_tensors
+from hvtrain.tree import ATOMS, KEEP, replace_nodes
 
 _PROBED_KEYS = 16
 _SKIPPED_AT_ONCE = 256  # examples, when a resume passes over those that were used
@@ -76,7 +77,6 @@ class Loader:
         answers = mesh.world.gather([settings, generator.initial_seed()])
         _require_agreement([settings for settings, _ in answers])
         self.place = Place(seed=answers[0][1], epoch=0)
-        self._is_begun = False
 
     @property
     def epoch(self) -> int:
@@ -96,23 +96,19 @@ class Loader:
         return math.ceil(length / self.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
-        """One epoch, or the rest of one after `load_state_dict`."""
-        if self._is_begun:  # and was left in its middle
-            self.set_epoch(self.epoch + 1)
-        self._is_begun = True
+        """The rest of the current epoch."""
         for portion in self.read(self.place):
             self.place = portion.after
             if portion.is_empty:
-                yield map_tensors(_without_rows, portion.batch)
+                yield replace_nodes(_without_rows, portion.batch, "")
             else:
                 yield portion.batch
         self.set_epoch(self.epoch + 1)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch that comes next. A position that was loaded for it is kept."""
-        if epoch != self.epoch or self._is_begun:
+        """Go to the start of an epoch. If it is the current one, the position stays."""
+        if epoch != self.epoch:
             self.place = Place(self.place.seed, epoch)
-        self._is_begun = False
 
     def state_dict(self) -> dict[str, Any]:
         """For a loop of your own. `fit` keeps the position itself."""
@@ -124,7 +120,6 @@ class Loader:
         if place.examples and difference:
             raise InputError(f"The saved position is in other data: {difference}.")
         self.place = place
-        self._is_begun = False
 
     def difference_from(self, identity: Mapping[str, Any]) -> str | None:
         """From the loader that had this `identity`."""
@@ -164,7 +159,7 @@ class Loader:
             start = math.ceil(len(group) * replica / replicas)
             end = math.ceil(len(group) * (replica + 1) / replicas)
             own = group[start:end]
-            yield Share(own or group[:1], seeds, first + start, note=(not own, place))
+            yield Share(own or group[:1], place.epoch, seeds, first + start, note=(not own, place))
 
 
 def one_pass(loader: Iterable[Any]) -> Iterator[Any]:
@@ -175,8 +170,13 @@ def one_pass(loader: Iterable[Any]) -> Iterator[Any]:
     return (portion.batch for portion in portions if not portion.is_empty)
 
 
-def _without_rows(tensor: Tensor) -> Tensor:
-    return tensor[:0] if tensor.dim() else tensor
+def _without_rows(_: str, node: Any) -> Any:
+    """For the parts of a batch of one example."""
+    if isinstance(node, Tensor | np.ndarray) and node.ndim:
+        return node[:0]
+    if isinstance(node, list | tuple) and len(node) == 1 and type(node[0]) in ATOMS:
+        return node[:0]
+    return KEEP
 
 
 def _check_dataset(dataset: Any) -> None:

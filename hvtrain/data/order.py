@@ -18,6 +18,11 @@ def is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset) or not can_index
 
 
+def tell_epoch(source: Any, epoch: int) -> None:
+    if hasattr(source, "set_epoch"):
+        source.set_epoch(epoch)
+
+
 class Order:
     """Its keys are indices, or the examples themselves if the data set is a stream."""
 
@@ -35,10 +40,8 @@ class Order:
         return with_own_randomness(self._groups(seed, epoch, sizes), Seeds.derived(seed, epoch, 0))
 
     def _groups(self, seed: int, epoch: int, sizes: Iterable[int]) -> Iterator[list[Any]]:
-        sources: list[Any] = [self._dataset, self._sampler]
-        for source in sources:
-            if hasattr(source, "set_epoch"):
-                source.set_epoch(epoch)
+        tell_epoch(self._dataset, epoch)
+        tell_epoch(self._sampler, epoch)
         keys = self._keys(seed, epoch)
         for size in sizes:
             group = list(islice(keys, size))

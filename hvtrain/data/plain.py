@@ -6,14 +6,23 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+import numpy as np
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+)
 
 from hvtrain.comm.mesh import Mesh
-from hvtrain.data.order import is_stream
+from hvtrain.data.order import is_stream, tell_epoch
 from hvtrain.data.samples import sample_checksum, spread_indices
 from hvtrain.errors import InputError, shared
+from hvtrain.trace.checksum import batch_checksum
 
 _LIBRARIES = ("torch.utils.data.", "torchdata.")
+_SAMPLER_SETTINGS = ("indices", "weights", "replacement", "num_samples", "rank", "seed", "shuffle")
 _samples: WeakKeyDictionary[DataLoader[Any], int | None] = WeakKeyDictionary()
 
 
@@ -35,7 +44,7 @@ def known_order(loader: Any, mesh: Mesh) -> KnownOrder | None:
         how = f"seed={sampler.seed}, shuffle={sampler.shuffle}"
         description = f"{examples}, DistributedSampler({how})"
         return KnownOrder(description, step * mesh.replicas, is_divided=True)
-    how = f"{type(sampler).__name__}, persistent_workers={loader.persistent_workers}"
+    how = f"{_describe(sampler)}, persistent_workers={loader.persistent_workers}"
     description = f"{examples} on each of {mesh.replicas} replica(s), {how}"
     return KnownOrder(description, step, is_divided=False)
 
@@ -50,8 +59,7 @@ def parts_of(loader: Any) -> list[Any]:
 
 def set_epoch(loader: Any, epoch: int) -> None:
     for part in parts_of(loader):
-        if hasattr(part, "set_epoch"):
-            part.set_epoch(epoch)
+        tell_epoch(part, epoch)
 
 
 def checksum_of_data(loader: DataLoader[Any]) -> int | None:
@@ -90,24 +98,36 @@ def require_divided(loader: Any, mesh: Mesh) -> None:
     if mesh.replicas == 1:
         return
     sampler = _standard_sampler(loader)
-    length = None
-    if type(sampler).__name__ in ("SequentialSampler", "RandomSampler"):
-        is_whole = len(sampler) == len(loader.dataset) and not getattr(sampler, "replacement", 0)
-        length = len(sampler) if is_whole else None
-    lengths = mesh.world.gather(length)
-    if not length or len(set(lengths)) > 1:
+    coverage = _coverage(sampler)
+    coverages = mesh.world.gather(coverage)
+    if coverage is None or len(set(coverages)) > 1:
         return
     checksums = mesh.world.gather(checksum_of_data(loader))
     if None not in checksums and len(set(checksums)) == 1:
-        shuffle = ", shuffle=True" if type(sampler).__name__ == "RandomSampler" else ""
+        shuffle = "" if isinstance(sampler, SequentialSampler) else ", shuffle=True"
         size = (loader.batch_size or 1) * mesh.replicas
         raise shared(
             InputError(
-                f"This DataLoader gives all {length} examples to each of the {mesh.replicas} "
+                f"This DataLoader gives all {len(sampler)} examples to each of the {mesh.replicas} "
                 f"replicas, so each would count {mesh.replicas} times. Write "
                 f"job.loader(dataset, {size}{shuffle}), with the DataLoader's other options."
             )
         )
+
+
+def _coverage(sampler: Any) -> int | None:
+    """A checksum of the indices, if the sampler gives each of them once in any order."""
+    if sampler is None or len(sampler) == 0 or getattr(sampler, "replacement", False):
+        return None
+    if isinstance(sampler, SubsetRandomSampler):
+        return batch_checksum(np.sort(sampler.indices))
+    is_whole = hasattr(sampler, "data_source") and len(sampler) == len(sampler.data_source)
+    return len(sampler) if is_whole else None
+
+
+def _describe(sampler: Any) -> str:
+    settings = [getattr(sampler, name, None) for name in _SAMPLER_SETTINGS]
+    return f"{type(sampler).__name__} {batch_checksum(settings):x}"
 
 
 def _standard_sampler(loader: Any) -> Any:

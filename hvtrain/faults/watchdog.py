@@ -333,8 +333,7 @@ class Watchdog:
         """A data loader's worker must not keep a dead rank's lines open."""
         global _watchdog
         is_loading = self.training and self.mesh.progress.position.phase != "on_step"
-        is_worker = is_loading or is_forked_by_a_data_loader()
-        if self.termination.can_resume and self.termination.is_listening and is_worker:
+        if is_forked_by_a_data_loader() or (is_loading and self.termination.can_resume):
             obey_only_the_parent()
         self.termination.stop_listening(self._ringer.fileno())
         for line in self._lines.values():

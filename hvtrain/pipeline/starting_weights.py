@@ -17,11 +17,18 @@ class StartingWeights:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         # Vectors are left out, because many are all ones or zeros in any model.
+        matrices = {name: p for name, p in self._parameters().items() if p.dim() > 1}
         self.pretrained = {
-            name: _checksum(parameter)
-            for name, parameter in self._parameters().items()
-            if parameter.dim() > 1 and getattr(parameter, "_is_hf_initialized", False)
+            name: _checksum(matrix)
+            for name, matrix in matrices.items()
+            if getattr(matrix, "_is_hf_initialized", False)
         }
+        # What was loaded into a plain model cannot be told from what was drawn. But both are the
+        # same in every launch that has drawn the same numbers.
+        self.random_state = batch_checksum(torch.get_rng_state())
+        self.seeded: dict[str, int] = {}
+        if not self.pretrained and _was_seeded_before():
+            self.seeded = {name: _checksum(matrix) for name, matrix in matrices.items()}
         self.loaded: dict[str, int] = {}
 
     def note_load(self, missing: Collection[str]) -> None:
@@ -40,6 +47,18 @@ class StartingWeights:
             and parameter.is_floating_point()
             and parameter.numel()
         }
+
+
+def is_chosen(seed: int) -> bool:
+    """Unless it is given one, PyTorch draws a far larger seed."""
+    return seed < 2**32
+
+
+def _was_seeded_before() -> bool:
+    """Whether the program has set a seed and then drawn numbers, as building a model does."""
+    seed = torch.initial_seed()
+    unused = torch.Generator().manual_seed(seed).get_state()
+    return is_chosen(seed) and not torch.equal(torch.get_rng_state(), unused)
 
 
 def sample_of(weight: Tensor) -> Tensor:

@@ -78,6 +78,8 @@ def _describe(value: Any, describe_tensor: Callable[[Tensor], str]) -> str:
         return _describe(fields, describe_tensor)
     if hasattr(type(value), "to_numpy"):  # a column or a table of pandas, Polars or Arrow
         return _describe(np.asarray(value), describe_tensor)
+    if hasattr(type(value), "__array_interface__"):  # as an image of Pillow's has
+        return _describe(np.asarray(value), describe_tensor)
     return type(value).__name__
 
 

@@ -23,6 +23,9 @@ class Limits:
     def __str__(self) -> str:
         return ", ".join(f"{name}={limit}" for name, limit in self._given().items())
 
+    def as_list(self) -> list[int | None]:
+        return [self.steps, self.epochs]
+
     def are_reached(self, steps: int, epochs: int) -> bool:
         if self.steps is not None and steps >= self.steps:
             return True

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 
+from hvtrain.checkpoint.calls import Calls
 from hvtrain.checkpoint.data_position import DataPosition
 from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.progress import Position
@@ -37,12 +38,15 @@ class Loop:
         data: DataPosition,
         stepper: Stepper,
         saving: Saving,
+        calls: Calls,
         accumulate: int,
     ) -> None:
         self._mesh = mesh
         self._data = data
         self._stepper = stepper
         self._saving = saving
+        self._calls = calls
+        self._stopped: Limits | None = None  # the latest call's, if `stop` has ended it
         self._accumulate = accumulate
         self._has_trained = False
         self._stopping: bool | None = None  # None outside `on_step`
@@ -59,7 +63,9 @@ class Loop:
     ) -> None:
         """`update` makes a step of some batches, or gives None if no rank has an example."""
         if self._has_reached(limits):
-            self._pass_over(loader, limits)
+            self.pass_over(loader, limits)
+        else:
+            self._note_call(limits)
         total = limits.total_steps(loader, self._accumulate)
         wanted = progress and self._mesh.rank == 0
         bar = ProgressBar(self._stepper.steps_done, total, wanted=wanted)
@@ -77,6 +83,7 @@ class Loop:
                 self._saving.after_step(preempted=preempted)
                 bar.show(result)
                 if stopped:
+                    self._stopped = limits
                     break
             self._saving.finish()
 
@@ -88,7 +95,13 @@ class Loop:
     def _has_reached(self, limits: Limits) -> bool:
         return limits.are_reached(self._stepper.steps_done, self._data.epoch)
 
-    def _pass_over(self, loader: Iterable[object], limits: Limits) -> None:
+    def _note_call(self, limits: Limits) -> None:
+        if self._stopped is not None:
+            self._calls.stopped.append(self._stopped.as_list())
+            self._stopped = None
+        self._calls.current = limits.as_list()
+
+    def pass_over(self, loader: Iterable[object], limits: Limits) -> None:
         """For a call that has no step to take, as an earlier one has after a restart."""
         steps = self._stepper.steps_done
         message = _NOTHING_TO_DO.format(limits=limits, steps=steps, epochs=self._data.epoch)

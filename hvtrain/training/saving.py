@@ -77,13 +77,13 @@ class Saving:
         load = partial(self._checkpointer.load, check=check)
         if self._folder is None or not self._folder.resume(load):
             return False
-        is_whole = self._checkpointer.unfinished is None
+        is_whole = self._checkpointer.calls.unfinished is None
         self._saved_step = self._stepper.steps_done if is_whole else None
         return True
 
     def unfinished_result(self) -> StepResult | None:
         """That of the checkpoint's last step, if a pre-emption has cut its `on_step` short."""
-        fields = self._checkpointer.unfinished
+        fields = self._checkpointer.calls.unfinished
         return None if fields is None else StepResult(**fields)
 
     @contextmanager
@@ -94,7 +94,7 @@ class Saving:
         try:
             yield
         finally:
-            self._result = self._checkpointer.unfinished = None
+            self._result = self._checkpointer.calls.unfinished = None
 
     def note_weights(self) -> None:
         if self._can_resume:
@@ -113,7 +113,7 @@ class Saving:
     def interrupt(self) -> NoReturn:
         """Save in the midst of `on_step`, or between steps, and exit."""
         if self._result is not None:
-            self._checkpointer.unfinished = asdict(self._result)
+            self._checkpointer.calls.unfinished = asdict(self._result)
         self._save_and_exit()
 
     @contextmanager
@@ -136,7 +136,7 @@ class Saving:
 
     def before_step(self) -> None:
         self._checkpointer.before_step()
-        self._checkpointer.unfinished = None
+        self._checkpointer.calls.unfinished = None
         if self._can_resume and not self._watchdog.termination.deferred:
             self._watchdog.defer_sigterm(True)
 

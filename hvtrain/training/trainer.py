@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from hvtrain.checkpoint.identity import Identity
 from hvtrain.checkpoint.run_folder import RunFolder
 from hvtrain.checkpoint.saved import Saved
 from hvtrain.data.plain import require_divided
+from hvtrain.data.randomness import randomness_kept
 from hvtrain.errors import InputError, require_choice, require_count, shared
 from hvtrain.faults.liveness import DEFAULT_TIMEOUT
 from hvtrain.faults.log import FaultLog
@@ -46,6 +46,7 @@ from hvtrain.training.loop import Loop
 from hvtrain.training.losses import LossFunction
 from hvtrain.training.model_state import ModelState
 from hvtrain.training.recovery import Recovery
+from hvtrain.training.resuming import Resuming
 from hvtrain.training.saving import Saving
 from hvtrain.training.step import StepOptions, Stepper, StepResult
 from hvtrain.tree import map_tensors
@@ -179,7 +180,8 @@ class Trainer:
             model, optimizers, self._schedulers, state, self._data, stepper, self._identity
         )
         self._saving = Saving(checkpointer, stepper, folder, save_every)
-        self._loop = Loop(mesh, self._data, stepper, self._saving, accumulate)
+        self._loop = Loop(mesh, self._data, stepper, self._saving, checkpointer.calls, accumulate)
+        self._resuming = Resuming(checkpointer, self._identity, self._data, stepper)
         if level.uses_float16 and pipe.devices[0].type == "cpu" and mesh.rank == 0:
             log.warning("float16 is slow on a CPU; opt_level 'bf16' or 'O0' is faster there")
 
@@ -217,6 +219,7 @@ class Trainer:
             return StepResult(self.steps_done, None, None, scale, False)
         batches = [*self._pending, (inputs, target)]
         self._pending = []
+        self._resuming.cancel()
         with self._guarded("input"):
             result = self._update(batches)
             if result is None:
@@ -251,9 +254,9 @@ class Trainer:
         self._state.require_optimizer()
         with self._guarded("loading"):
             require_divided(loader, self._mesh)
-        if self.steps_done == 0:
-            self._resume(partial(self._require_same_run, loader, limits))
-        with self._guarded("loading"):
+            if not self._resuming.reaches(loader, limits, self._resume):
+                self._loop.pass_over(loader, limits)
+                return
             self._loop.run(
                 loader,
                 limits,
@@ -311,6 +314,7 @@ class Trainer:
             self._saving.load(Path(path).absolute())
         self._state.forget_placement()
         self._data.forget_beginning()
+        self._resuming.cancel()
         self._pending = []
 
     def resume(self) -> bool:
@@ -318,6 +322,7 @@ class Trainer:
         resumed = self._resume(check=None)
         if resumed:
             self._data.forget_beginning()
+            self._resuming.cancel()
         return resumed
 
     def _resume(self, check: Callable[[Saved], None] | None) -> bool:
@@ -326,16 +331,11 @@ class Trainer:
         self._state.forget_placement()
         return resumed
 
-    def _require_same_run(self, loader: Iterable[Any], limits: Limits, saved: Saved) -> None:
-        data = saved.part(saved.twin, "data")
-        goes_on = not limits.are_reached(saved.summary["steps_done"], data["epoch"])
-        self._identity.require_same(
-            saved, self._data.difference_from(data, loader, goes_on=goes_on)
-        )
-
     def _evaluation_setting(self) -> Setting:
         self._evaluations += 1
-        must_stop = self._saving.is_short_of_time if self._saving.may_interrupt() else None
+        must_stop = None
+        if not self._pending and self._saving.may_interrupt():  # no checkpoint holds those batches
+            must_stop = self._saving.is_short_of_time
         prover = self._evaluation_prover
         seed = self._stepper.seed
         return Setting(self._model, prover, self._evaluations, self.steps_done, seed, must_stop)
@@ -344,7 +344,8 @@ class Trainer:
         if evaluation.counts_examples:
             require_divided(loader, self._mesh)
         try:
-            return evaluation.run(loader, self._faults)
+            with randomness_kept():  # or the training data would depend on when this is called
+                return evaluation.run(loader, self._faults)
         except InterruptedEvaluationError:
             self._saving.interrupt()
 

@@ -167,7 +167,7 @@ def test_each_epoch_has_its_own_order_and_the_programs_generators_are_left_alone
     assert random.getstate() == before[0] and torch.equal(torch.get_rng_state(), before[1])
     loader.set_epoch(0)
     assert torch.equal(next(iter(loader))[1], first)
-    assert torch.equal(next(iter(loader))[1], second)  # a loop that was left begins a new epoch
+    assert (list(loader), loader.epoch) == ([], 1)  # a pass that was broken off is continued
 
 
 def test_an_evaluation_or_a_new_loader_does_not_move_the_position():
@@ -182,6 +182,46 @@ def test_an_evaluation_or_a_new_loader_does_not_move_the_position():
         return trainer.pipe.state_dict()
 
     assert_identical(weights(True), weights(False))
+
+
+class Told(Indexed):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitem__(self, index):
+        return self.epoch
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_data_set_knows_the_epoch(workers):
+    loader = hvtrain.init().loader(Told(1), 1, num_workers=workers, persistent_workers=workers > 0)
+    assert [int(batch) for _ in range(3) for batch in loader] == [0, 1, 2]
+
+
+def test_an_empty_share_holds_no_example_in_any_form():
+    def collate(numbers):
+        return {"a": torch.tensor(numbers), "b": np.array(numbers), "c": list(map(str, numbers))}
+
+    [share] = loaders_of(2, [7], 1, False, collate_fn=collate)[1]
+    assert [len(value) for value in share.values()] == [0, 0, 0]
+
+
+def test_loaders_that_take_turns_each_go_on_even_after_a_restart(tmp_path):
+    def launch(turns):
+        pipeline = {"devices": ["cpu"], "prove": False}
+        trainer = make_trainer(mlp(), loss_fn, pipeline, output_dir=tmp_path, trace="off")
+        loaders = [hvtrain.init().loader(Subset(Indexed(32), range(n, 32, 2)), 4) for n in (0, 1)]
+        for turn in range(turns):
+            trainer.fit(loaders[turn % 2], steps=turn + 1)
+
+    def loss_fn(output, target):
+        seen.extend(numbers_in(target))
+        return output.square().mean()
+
+    seen = []
+    for turns in (3, 4, 8):
+        launch(turns)
+    assert sorted(seen) == list(range(32))
 
 
 def note_the_worker(_):

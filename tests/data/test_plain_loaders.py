@@ -1,18 +1,26 @@
 """With any other loader, each example still counts once, or the loader is refused."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    SubsetRandomSampler,
+    default_collate,
+)
 
 import hvtrain
 from hvtrain import InputError
 from tests.faults import assert_fault, fault_of
 from tests.pool import Ranks, on_pool
-from tests.toys import make_trainer
+from tests.toys import assert_identical, make_trainer
 
 DATA = [(torch.tensor([number / 48]), torch.tensor([float(number)])) for number in range(48)]
 EACH_ONCE = list(range(48))
@@ -30,7 +38,7 @@ def trainer_of(folder=None, loss_fn=nn.functional.mse_loss):
     return make_trainer(model, loss_fn, pipeline, output_dir=folder, trace="off")
 
 
-def trained_on(folder, make_loader, stages=1, **limits):
+def trained_on(folder, make_loader, stages=1, is_resumed_by_hand=False, **limits):
     """The examples that one launch has trained on, over all ranks."""
 
     def loss_fn(output, target):
@@ -39,7 +47,10 @@ def trained_on(folder, make_loader, stages=1, **limits):
 
     seen = []
     job = hvtrain.init(stages)
-    trainer_of(folder, loss_fn).fit(make_loader(job), **limits)
+    trainer = trainer_of(folder, loss_fn)
+    if is_resumed_by_hand:
+        trainer.resume()
+    trainer.fit(make_loader(job), **limits)
     return [number for own in job.gather(seen) for number in own]
 
 
@@ -79,7 +90,21 @@ def global_noise():
     return random.random(), random.random()
 
 
+def noisy_collate(examples):
+    return [part + np.random.default_rng().random() / 2 for part in default_collate(examples)]
+
+
+def shuffled_stream():
+    datasets = pytest.importorskip("datasets")
+    stream = datasets.Dataset.from_dict({"n": EACH_ONCE}).to_iterable_dataset(2)
+    return stream.shuffle(seed=0, buffer_size=9)
+
+
 EXACT = {
+    "noise in collate_fn": lambda _: DataLoader(DATA, 4, True, collate_fn=noisy_collate),
+    "torchdata, a shuffle buffer": lambda _: stateful(
+        shuffled_stream(), 4, collate_fn=lambda rows: default_collate([DATA[r["n"]] for r in rows])
+    ),
     "smaller batches": lambda launch: DataLoader(DATA, [8, 4, 2][launch], shuffle=True),
     "larger batches": lambda launch: DataLoader(DATA, [4, 8, 4][launch], shuffle=True),
     "torchdata, other batches": lambda launch: stateful(DATA, [8, 3, 5][launch], shuffle=True),
@@ -107,6 +132,17 @@ def test_noise_in_persistent_workers_is_not_taken_for_another_order(tmp_path):
     assert sorted(seen) == sorted(EACH_ONCE * 2)
 
 
+def test_an_evaluation_does_not_change_what_a_generator_draws(tmp_path):
+    def weights(folder, steps):
+        trainer = trainer_of(folder)
+        batches = (torch.randn(2, 4, 1).unbind() for _ in range(99))
+        trainer.fit(batches, steps, lambda _: trainer.evaluate(DataLoader(DATA, 48)))
+        return trainer.pipe.state_dict()
+
+    weights(tmp_path, 2)
+    assert_identical(weights(tmp_path, 4), weights(None, 4))
+
+
 def batches_of(data):
     return list(DataLoader(data, 8))
 
@@ -116,6 +152,9 @@ MISFITS = {
     "torchdata, an unseeded order": lambda _, job: stateful(DATA, 8, sampler=Unseeded()),
     "torchdata, other data": lambda later, job: stateful(DATA[:: -1 if later else 1], 8),
     "a place within a batch": lambda later, job: DataLoader(DATA, 5 if later else 8),
+    "another subset": lambda later, job: DataLoader(
+        DATA, 8, sampler=SubsetRandomSampler(EACH_ONCE[:: -1 if later else 1])
+    ),
     "now shuffled": lambda later, job: DataLoader(DATA, 8, shuffle=later),
     "other data": lambda later, job: DataLoader(DATA[:: -1 if later else 1], 8),
     "other inputs": lambda later, job: batches_of([(x + later, y) for x, y in DATA]),
@@ -130,9 +169,12 @@ MISFITS = {
 def test_a_position_that_does_not_fit_is_refused_and_the_remedy_works(name, tmp_path):
     trained_on(tmp_path, lambda job: MISFITS[name](False, job), steps=3)
     later = lambda job: MISFITS[name](True, job)  # noqa: E731
+    go_on = partial(trained_on, tmp_path, later, epochs=1)
+    with pytest.raises(InputError, match=r"restart_epoch=True|is of another run"):
+        go_on()
     with pytest.raises(InputError, match="restart_epoch=True"):
-        trained_on(tmp_path, later, epochs=1)
-    assert sorted(trained_on(tmp_path, later, epochs=1, restart_epoch=True)) == EACH_ONCE
+        go_on(is_resumed_by_hand=True)
+    assert sorted(go_on(is_resumed_by_hand=True, restart_epoch=True)) == EACH_ONCE
 
 
 def sampled(job, kind=DataLoader, batch_size=4):
@@ -189,7 +231,7 @@ def test_data_that_every_replica_would_read_is_refused(job, shuffle):
     loader = DataLoader(DATA, 4, shuffle)
     with pytest.raises(InputError, match=r"Write job\.loader\(dataset, 8"):
         trainer.fit(loader, epochs=1)
-    for whole in (loader, batches_of(DATA)):
+    for whole in (loader, batches_of(DATA), DataLoader(DATA, sampler=SubsetRandomSampler([3, 1]))):
         with pytest.raises(InputError, match="would count 2 times"):
             trainer.evaluate(whole, count)
         with pytest.raises(InputError, match="would count 2 times"):

@@ -1,6 +1,8 @@
 """An output folder holds one run: it is saved there, and no other run takes it over."""
 
+import random
 import shutil
+from contextlib import suppress
 
 import pytest
 import torch
@@ -34,6 +36,13 @@ def loaded(folder, seed):
     return trainer
 
 
+def loaded_before(folder, seed):
+    weights = mlp(seed=seed).state_dict()
+    model = mlp()
+    model.load_state_dict(weights)
+    return make_trainer(model, output_dir=folder)
+
+
 def plain(folder):
     return make_trainer(mlp(), output_dir=folder)
 
@@ -43,7 +52,8 @@ EXPERIMENTS = {
     "its torch.manual_seed": lambda f, n: (make_trainer(mlp(seed=n), output_dir=f), batches()),
     "other weights": lambda f, n: (loaded(f, n), batches()),
     "first batch was another": lambda f, n: (plain(f), batches(n)),
-    "its data, its first": lambda f, n: (plain(f), DataLoader(dataset(n), 8, shuffle=True)),
+    "its data, the checksum": lambda f, n: (plain(f), DataLoader(dataset(n), 8, shuffle=True)),
+    "started from other": lambda f, n: (loaded_before(f, n), batches()),
     "some examples": lambda f, n: (plain(f), hvtrain.init().loader(dataset(n), 8, shuffle=True)),
 }
 
@@ -92,6 +102,16 @@ def test_another_pretrained_model_is_refused_and_a_new_head_is_not(tmp_path):
         fit("other", 3)
 
 
+def test_a_model_that_is_drawn_anew_is_not_taken_for_another(tmp_path):
+    torch.manual_seed(0)
+    for steps in (1, 2):
+        trainer = make_trainer(
+            nn.Linear(WIDTH, WIDTH), pipeline={"devices": ["cpu"]}, output_dir=tmp_path
+        )
+        trainer.fit(batches(), steps)
+        assert trainer.steps_done == steps
+
+
 def test_a_fit_with_nothing_to_do_says_so(tmp_path, caplog):
     trainer = plain(tmp_path)
     trainer.fit(batches(), epochs=2)
@@ -100,6 +120,38 @@ def test_a_fit_with_nothing_to_do_says_so(tmp_path, caplog):
     assert not caplog.messages
     plain(tmp_path).fit(batches(), epochs=2)
     assert "nothing to do, since 6 step(s) and 2 epoch(s) are done" in caplog.text
+
+
+class Crash(Exception):
+    pass
+
+
+def three_phases(folder, crash_at=None):
+    """The first stops early, and the code between them changes the rate, the data and more."""
+
+    def on_step(result):
+        if result.step == crash_at:
+            raise Crash
+        if result.step == 2:
+            trainer.stop()
+
+    random.seed(0)
+    trainer = make_trainer(mlp(), output_dir=folder, save_every=folder and 1)
+    trainer.fit(batches(), 99, on_step)
+    data = batches(5)
+    for steps in (6, 10):
+        trainer.optimizer.param_groups[0]["lr"] /= 2
+        trainer.scheduler = torch.optim.lr_scheduler.ExponentialLR(trainer.optimizer, 0.9)
+        data = random.sample(data, 3)
+        trainer.fit(data, steps, on_step)
+    return trainer.pipe.state_dict()
+
+
+@pytest.mark.parametrize("crash_at", [4, 7, 9, None])
+def test_a_program_with_several_fits_resumes_as_it_would_have_gone_on(crash_at, tmp_path):
+    with suppress(Crash):
+        three_phases(tmp_path, crash_at)
+    assert_identical(three_phases(tmp_path), three_phases(None))
 
 
 def with_dropout(folder, seed):
