@@ -98,6 +98,7 @@ def _is_castable(tensor: Tensor) -> bool:
 @contextmanager
 def _autocast_all(dtype: torch.dtype | None) -> Iterator[None]:
     with ExitStack() as stack:
-        for kind in ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",):
-            stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
+        stack.enter_context(torch.autocast("cpu", dtype, enabled=dtype is not None))
+        if torch.cuda.is_available():
+            stack.enter_context(torch.autocast("cuda", dtype, enabled=dtype is not None))
         yield

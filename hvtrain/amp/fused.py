@@ -24,7 +24,9 @@ def which_apex() -> Literal["nvidia", "unrelated", "absent"]:
         return "absent"
     folders = list(spec.submodule_search_locations or ())
     parts = ("optimizers", "normalization")
-    return "nvidia" if all(PathFinder.find_spec(part, folders) for part in parts) else "unrelated"
+    if all(PathFinder.find_spec(part, folders) for part in parts):
+        return "nvidia"
+    return "unrelated"
 
 
 def fused_class(name: str) -> Any:

@@ -55,9 +55,13 @@ def initialize(
     Call it once the models are on their devices, after `hvd.DistributedOptimizer` and before DDP.
     """
     global _state
-    given = models if optimizers is None else (models, optimizers)
+    if optimizers is None:
+        given = models
+    else:
+        given = (models, optimizers)
     if not enabled:
-        _state, Casting.dtype = _State([], False, verbosity), None
+        _state = _State([], False, verbosity)
+        Casting.dtype = None
         return given
     level = choose_level(
         opt_level,
@@ -74,12 +78,15 @@ def initialize(
     ]
     output_dtype = require_dtype("cast_model_outputs", cast_model_outputs)
     modules = _listed("models", models, nn.Module)
-    updaters = [] if optimizers is None else _listed("optimizers", optimizers, Optimizer)
+    updaters = []
+    if optimizers is not None:
+        updaters = _listed("optimizers", optimizers, Optimizer)
     _require_fresh(modules, updaters)
     cast = CastModels(level, modules, updaters, output_dtype)
     for optimizer in updaters:
         Scaling(optimizer, cast)
-    _state, Casting.dtype = _State(scalers, True, verbosity), level.autocast_dtype
+    _state = _State(scalers, True, verbosity)
+    Casting.dtype = level.autocast_dtype
     if verbosity and level.uses_float16 and any(p.is_cpu for m in modules for p in m.parameters()):
         log.warning(
             "%s computes in float16, which is slow on a CPU; try opt_level='bf16'.", opt_level
@@ -135,7 +142,8 @@ def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
 
 
 def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
-    destination = {} if destination is None else destination
+    if destination is None:
+        destination = {}
     for index, scaler in enumerate(_initialized("state_dict").scalers):
         destination[f"loss_scaler{index}"] = scaler.state_dict()
     return destination
@@ -174,7 +182,10 @@ def _scaling(optimizer: Optimizer) -> Scaling:
 
 
 def _listed(name: str, given: Any, kind: type[_Item]) -> list[_Item]:
-    items = list(given) if isinstance(given, list | tuple) else [given]
+    if isinstance(given, list | tuple):
+        items = list(given)
+    else:
+        items = [given]
     if not all(isinstance(item, kind) for item in items):
         raise InputError(f"{name} must be one {kind.__name__} or a list of them.")
     return items
@@ -188,7 +199,10 @@ def _require_fresh(models: list[nn.Module], optimizers: list[Optimizer]) -> None
 
 
 def _require_range(smallest: Any, largest: Any) -> None:
-    limits = [largest] if smallest is None else [smallest, largest]
+    if smallest is None:
+        limits = [largest]
+    else:
+        limits = [smallest, largest]
     if not all(isinstance(x, int | float) and x > 0 for x in limits) or limits != sorted(limits):
         raise InputError(
             f"min_loss_scale={smallest!r} and max_loss_scale={largest!r} must be positive numbers, "

@@ -52,7 +52,8 @@ class CastModels:
         """
         if self._settled:
             return
-        self._settled, pairs = True, self.masters.pairs()
+        self._settled = True
+        pairs = self.masters.pairs()
         self._follow_masters()
         own = [index for index, pair in enumerate(pairs) if not _agree(*pair)]
         for index in {index for edited in world.gather(own) for index in edited}:
@@ -82,7 +83,8 @@ class CastModels:
                 weight.data.copy_(self.masters.of(weight).detach())
 
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        level, dtype = self._level, self._output_dtype
+        level = self._level
+        dtype = self._output_dtype
         self._follow_masters()
         if torch.is_grad_enabled() and (ddp := running_ddp()):
             self.reduction_deferred = not ddp.require_backward_grad_sync
@@ -105,7 +107,8 @@ class CastModels:
     @torch.no_grad()
     def _load(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
         for name, tensor in _own_tensors(module):
-            saved, master = state.get(prefix + name), self.masters.of(tensor)
+            saved = state.get(prefix + name)
+            master = self.masters.of(tensor)
             if master is not tensor and isinstance(saved, Tensor) and saved.shape == master.shape:
                 master.copy_(saved)
 

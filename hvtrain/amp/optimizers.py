@@ -31,8 +31,10 @@ class Scaling:
 
     def __init__(self, optimizer: Optimizer, models: CastModels) -> None:
         self._optimizer: Any = optimizer
-        self.models, self.masters = models, models.masters
-        self.latest_scale, self.dynamic = 1.0, False
+        self.models = models
+        self.masters = models.masters
+        self.latest_scale = 1.0
+        self.dynamic = False
         self.must_skip = False
         self.on_skip: list[Callable[[], None]] = []
         self.on_unscale: list[Callable[[], None]] = []  # called just before it
@@ -67,14 +69,18 @@ class Scaling:
             self._reduced_here = True
         for listener in self.on_unscale:
             listener()
-        factor, self._held_scale = 1 / (self._held_scale or 1.0), None
+        factor = 1 / (self._held_scale or 1.0)
+        self._held_scale = None
         pairs = self.pairs()
         if factor != 1:
             multiply_all([w.grad for w, own in pairs if w is own and w.grad is not None], factor)
         for weight, master in pairs:
             if master is not weight and weight.grad is not None:
                 gradient = weight.grad.to(master.dtype, copy=True).mul_(factor)
-                master.grad = gradient if master.grad is None else master.grad.add_(gradient)
+                if master.grad is None:
+                    master.grad = gradient
+                else:
+                    master.grad = master.grad.add_(gradient)
                 weight.grad = None
         return [updated.grad for _, updated in pairs if updated.grad is not None]
 
@@ -100,7 +106,8 @@ class Scaling:
             )
         if any(weight is not own and weight.grad is not None for weight, own in pairs):
             self.unscale()  # a backward pass outside `scale_loss` has left them with the model
-        reduced, self._reduced_here = self._reduced_here, False
+        reduced = self._reduced_here
+        self._reduced_here = False
         if self.must_skip:
             return self._skip()
         self.models.follow_edits()

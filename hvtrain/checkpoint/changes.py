@@ -26,7 +26,9 @@ def changes_since(first: Changes, model: nn.Module, inherited: list[Changes]) ->
         for kind, now in describe(model).items()
     }
     # A save in the midst of an evaluation says nothing of how the model trains.
-    return changes if model.training else changes | {"training": {}}
+    if model.training:
+        return changes
+    return changes | {"training": {}}
 
 
 def repeat(changes: Changes, model: nn.Module) -> None:

@@ -39,7 +39,9 @@ class _Overridden(NamedTuple):
 
 class OptimizerState:
     def __init__(self, model: SplitModel, optimizers: Optimizers, schedulers: Schedulers) -> None:
-        self._model, self.optimizers, self._schedulers = model, optimizers, schedulers
+        self._model = model
+        self.optimizers = optimizers
+        self._schedulers = schedulers
         self._waiting: list[tuple[Optimizer, int, Settings, dict[Tensor, Any]]] = []
         self._overridden: _Overridden | None = None
         self._unjoinable: set[str] = set()  # parameters whose state each replica saves as it is
@@ -71,7 +73,8 @@ class OptimizerState:
         An 8-bit optimizer keeps tables for blocks of elements, so its shares cannot be joined. It
         does so only for large tensors, and the replicas' shares are not all equally large.
         """
-        masters, mesh = self._model.masters, self._model.mesh
+        masters = self._model.masters
+        mesh = self._model.mesh
         if not isinstance(masters, ShardedWeights):
             return
         shares = {w.name: masters.of(w.tensor) for w in self._model.placement.weights()}
@@ -147,11 +150,16 @@ class OptimizerState:
         while self._waiting:
             optimizer, place, group, state = self._waiting.pop(0)
             self._model.masters.adopt(optimizer)
-            held, groups = set(group["params"]), optimizer.param_groups
-            alike = [g for g in groups if held & set(g["params"])] if held else groups[place:][:1]
+            held = set(group["params"])
+            groups = optimizer.param_groups
+            if held:
+                alike = [g for g in groups if held & set(g["params"])]
+            else:
+                alike = groups[place:][:1]
             for own in alike:
                 own |= _settings(group)
-            groups += [] if alike else [group]
+            if not alike:
+                groups.append(group)
             members = {parameter for own in groups for parameter in own["params"]}
             optimizer.state.update({p: own for p, own in state.items() if p in members})
 
@@ -230,17 +238,25 @@ class OptimizerState:
         states: Any = ChainMap(*(saved.entries(r, "optimizer") for r in range(saved.stages)))  # type: ignore[arg-type]
         shares = _saved_shares(saved)
         packed: dict[str, Any] = self.optimizers.state_dict()
-        before, packed["state"], overridden = packed["state"], {}, []
+        before = packed["state"]
+        packed["state"] = {}
+        overridden = []
         for (n, index, _), group, names in zip(
             self._groups(), packed["param_groups"], self._names(), strict=True
         ):
             found = (sources[name] for name in names if name in sources)
-            if source := next(found, None if names else by_place.get((n, index))):
-                settings, asked = _settings(source[0]), source[1][2]
+            source = next(found, None)
+            if not names:
+                source = by_place.get((n, index))
+            if source:
+                settings = _settings(source[0])
+                asked = source[1][2]
                 group |= settings
                 if (mine := self._asked.get((n, index))) is not None:
                     # The first version does not say what was asked, and a scheduler moves the rate.
-                    known = asked or ({"lr": mine.get("lr")} if "initial_lr" in mine else {})
+                    known = asked or {}
+                    if not known and "initial_lr" in mine:
+                        known = {"lr": mine.get("lr")}
                     overridden += _differences(mine, known, _plain(settings))
                     self._asked[n, index] = asked or mine
             for name, number in zip(names, group["params"], strict=True):
@@ -264,7 +280,8 @@ class OptimizerState:
     def _placed(self, parameter: Tensor, saved: Settings, before: Settings) -> Settings:
         """On its device at once, and in the memory of the state `before`, if there was any."""
         masters = self._model.masters
-        state, updated = masters.part_of_state(parameter, saved), masters.of(parameter)
+        state = masters.part_of_state(parameter, saved)
+        updated = masters.of(parameter)
         for key, value in state.items():
             if isinstance(value, Tensor) and value.dim() and value.shape == updated.shape:
                 room = before.get(key)
@@ -279,7 +296,10 @@ class OptimizerState:
         groups = len(self.optimizers.param_groups)
         for rank in (saved.twin, *range(saved.stages)):
             state = saved.part(rank, "scheduler")
-            count = len(state) if isinstance(state, list) else int(state is not None)
+            if isinstance(state, list):
+                count = len(state)
+            else:
+                count = int(state is not None)
             fits = count == len(self._schedulers) and len(saved.part(rank, "groups")) == groups
             if fits or not self._schedulers:
                 return rank
@@ -340,12 +360,18 @@ def _plain(settings: Any) -> Settings:
 
     def simple(value: Any) -> Any:
         if isinstance(value, list | tuple):
-            return None if None in (items := [*map(simple, value)]) else items
+            if None in (items := [*map(simple, value)]):
+                return None
+            return items
         if isinstance(value, Tensor) and value.numel() == 1 and not value.is_meta:
             return value.item()
-        return value if isinstance(value, int | float | str) else None
+        if isinstance(value, int | float | str):
+            return value
+        return None
 
-    pairs = _settings(settings).items() if isinstance(settings, dict) else ()
+    if not isinstance(settings, dict):
+        return {}
+    pairs = _settings(settings).items()
     return {k: v for k, value in pairs if (v := simple(value)) is not None and str(k)[:1] != "_"}
 
 

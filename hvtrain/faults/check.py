@@ -50,7 +50,9 @@ class Finding(Check):
 
 
 def check_on_finding(on_finding: Any) -> dict[str, str]:
-    if not isinstance(on_finding := {} if on_finding is None else on_finding, Mapping):
+    if on_finding is None:
+        return {}
+    if not isinstance(on_finding, Mapping):
         raise InputError("on_finding must be a dict, such as {'straggler': 'ignore'}.")
     kinds = [kind for own in collect(_FINDINGS, "CHECK") for kind in own.kinds]
     for kind, action in on_finding.items():
@@ -90,8 +92,14 @@ class Checks:
         row = ROW.pack(*evidence.row())
         row += self._fields.pack(*(n for check in self._checks for n in check.summarise(evidence)))
         used = sum(1 << number for number in evidence.used).to_bytes(self._bitmap_bytes)
-        last = "the end of watch" if evidence.own_loop else "the last check of the weights"
-        call = last if evidence.closing else "the step's status"
+        if evidence.own_loop:
+            last = "the end of watch"
+        else:
+            last = "the last check of the weights"
+        if evidence.closing:
+            call = last
+        else:
+            call = "the step's status"
         rows = evidence.mesh.world.gather_bytes(row + used, call, agreed=not evidence.own_loop)
         self._summaries = [self._fields.unpack_from(data, ROW.size) for data in rows]
         used_anywhere = reduce(or_, (int.from_bytes(data[len(row) :]) for data in rows))
@@ -125,5 +133,6 @@ class Checks:
     def _each(self) -> Iterator[tuple[Check, list[Numbers]]]:
         end = 0
         for check in self._checks:
-            start, end = end, end + len(check.fields)
+            start = end
+            end = end + len(check.fields)
             yield check, [numbers[start:end] for numbers in self._summaries]

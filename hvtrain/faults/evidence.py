@@ -91,7 +91,9 @@ class Evidence:
         weights: Sequence[Checked],
         without_masks: Callable[[list[Checked]], list[Checked]],
     ) -> None:
-        self.mesh, self.step, self.readout = mesh, step, Readout()
+        self.mesh = mesh
+        self.step = step
+        self.readout = Readout()
         self.weights = weights  # before this step's update
         self.buffers: Sequence[Checked] = ()  # after its forward passes
         self.gradients: Sequence[Checked] = ()  # only where hvtrain did not reduce them itself
@@ -115,7 +117,9 @@ class Evidence:
     def rate(self) -> float | None:
         """That of the first parameter. A tensor is not read, for it may be on a device."""
         rate = next((item.group.get("lr") for item in self.learners if item.group), None)
-        return float(rate) if isinstance(rate, int | float) else None
+        if isinstance(rate, int | float):
+            return float(rate)
+        return None
 
     def row(self) -> Row:
         """Called once the readout has been fetched."""

@@ -59,7 +59,9 @@ class Failure(NamedTuple):
 
 def own_error(failure: Failure | None) -> Exception | None:
     """None too if this rank only stopped because another did."""
-    return None if failure is None or isinstance(failure.error, PeerAbortedError) else failure.error
+    if failure is None or isinstance(failure.error, PeerAbortedError):
+        return None
+    return failure.error
 
 
 def headline(error: BaseException) -> str:
@@ -93,7 +95,8 @@ def ends_the_job(error: BaseException, position: Position) -> bool:
 
 def local_report(mesh: Mesh, error: BaseException) -> Report:
     """For an error that this rank cannot share by a collective."""
-    step, position = mesh.progress.step, mesh.progress.position
+    step = mesh.progress.step
+    position = mesh.progress.position
     if position.stage is None and mesh.columns > 1:
         position = position._replace(stage=mesh.column)
     failure = describe_failure(error, position)
@@ -126,10 +129,15 @@ def shared_report(world: Group, step: int, failure: Failure | None) -> Report | 
     failures = world.gather(describe_failure(*failure) if failure and error else None)
     found = {rank: failure for rank, failure in enumerate(failures) if failure}
     bad_inputs = {rank: f["bad_input"] for rank, f in found.items() if f["bad_input"]}
-    for rank, message in bad_inputs.items():
-        whose = "" if len(bad_inputs) == world.size else f"On rank {rank}: "
-        raise shared(InputError(whose + message)) from error
-    return _error_report(step, found) if found else None
+    if bad_inputs:
+        first = min(bad_inputs)
+        message = bad_inputs[first]
+        if len(bad_inputs) < world.size:
+            message = f"On rank {first}: {message}"
+        raise shared(InputError(message)) from error
+    if found:
+        return _error_report(step, found)
+    return None
 
 
 def _device_report(mesh: Mesh, evidence: dict[str, Any]) -> Report:
@@ -159,8 +167,11 @@ def _device_report(mesh: Mesh, evidence: dict[str, Any]) -> Report:
 
 def describe_failure(error: BaseException, position: Position) -> dict[str, Any]:
     """As JSON, so that ranks can share it."""
+    summary = type(error).__name__
+    if headline(error):
+        summary += f": {headline(error)}"
     failure: dict[str, Any] = position._asdict() | {
-        "error": type(error).__name__ + f": {headline(error)}" * bool(headline(error)),
+        "error": summary,
         "traceback": "".join(traceback.format_exception(error))[-_TRACEBACK_CHARACTERS:],
         "out_of_memory": is_out_of_memory(error),
         "leak": _leak if is_out_of_memory(error) else 0.0,
@@ -181,7 +192,8 @@ def _error_report(step: int, found: dict[int, dict[str, Any]]) -> Report:
     message = f"during {first['phase']}: {first['error'].rstrip('.')}."
     evidence = {"error": first["error"], "traceback": first["traceback"]}
     if first["leak"]:
-        message, advice = f"{message} Before that, {describe_leak(first['leak'])}", LEAK_ADVICE
+        message = f"{message} Before that, {describe_leak(first['leak'])}"
+        advice = LEAK_ADVICE
         evidence["leak"] = first["leak"]
     elif first["out_of_memory"] and first["phase"] == "loading":
         advice = "The loader cannot be tried again. Give it smaller batches, and resume."

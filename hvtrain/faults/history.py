@@ -8,7 +8,8 @@ from hvtrain.faults.evidence import Evidence
 from hvtrain.trace.boundaries import BoundaryProbes
 
 STEPS_KEPT = 200
-_RUNAWAY_STEPS, _RUNAWAY_GROWTH = 20, 3
+_RUNAWAY_STEPS = 20
+_RUNAWAY_GROWTH = 3
 
 
 class History:
@@ -26,7 +27,10 @@ class History:
     ) -> None:
         """A stage's `forward` and `backward` are the ranges of what it sent in those passes."""
         stages: dict[int, dict[str, Any]] = {s: {"norm": n} for s, n in gradient_norms.items()}
-        for crossing, _, low, high in probes.ranges() if probes else ():
+        crossings = []
+        if probes is not None:
+            crossings = list(probes.ranges())
+        for crossing, _, low, high in crossings:
             if crossing.microbatch is not None and low != -math.inf:  # not a weight, nor a mask
                 ranges = stages.setdefault(crossing.source, {})
                 known = ranges.get(crossing.phase, (low, high))
@@ -60,4 +64,6 @@ class History:
 
 
 def _worst(pick: Any, first: float, second: float) -> float:
-    return math.nan if math.isnan(first) or math.isnan(second) else pick(first, second)
+    if math.isnan(first) or math.isnan(second):
+        return math.nan
+    return pick(first, second)

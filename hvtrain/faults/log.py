@@ -17,7 +17,8 @@ from hvtrain.faults.report import Report, strict_json, write_report
 from hvtrain.tree import flatten, tensor_names
 
 BATCH_VERSION = 1
-_RANKS_CHARTED, _FINDINGS_KEPT = 16, 100
+_RANKS_CHARTED = 16
+_FINDINGS_KEPT = 100
 log = logging.getLogger("hvtrain")
 
 
@@ -27,7 +28,8 @@ class FaultLog:
     def __init__(
         self, mesh: Mesh, output_dir: Path | None, on_finding: Mapping[str, str] | None = None
     ) -> None:
-        self._mesh, self.output_dir = mesh, output_dir
+        self._mesh = mesh
+        self.output_dir = output_dir
         self.on_finding = check_on_finding(on_finding)
         self.findings: list[Report] = []
         self.in_use: list[str] = []  # settings that are on, as advice would spell them
@@ -41,7 +43,8 @@ class FaultLog:
 
     def note(self, finding: Report, batches: Callable[[], list[Any]]) -> None:
         """All ranks call this. It is filed once, and raised if the user has made it fatal."""
-        action, same = self.on_finding.get(finding["kind"]), ("kind", "ranks", "module", "phase")
+        action = self.on_finding.get(finding["kind"])
+        same = ("kind", "ranks", "module", "phase")
         alike = [old for old in self.findings if all(old[key] == finding[key] for key in same)]
         # A spike in the same place is news only if it is much larger.
         is_known = any(2 * _size_of(old) >= _size_of(finding) for old in alike)
@@ -56,22 +59,30 @@ class FaultLog:
         """All ranks call this with one report. `context` is this rank's view of the step."""
         mesh = self._mesh
         at_fault = mesh.rank in report["ranks"]
-        shown = mesh.replica == report["ranks"][0] // mesh.columns if report["ranks"] else False
-        own = {
-            "batch": self._save_batches(report, batches) if at_fault and batches else None,
-            "history": self.history.steps() if shown else None,
-            "context": context if shown else None,
-            "load": self.history.load() if at_fault or mesh.rank < _RANKS_CHARTED else None,
-            "runaway": self.history.runaway() if report["kind"].startswith("nonfinite") else None,
-        }
+        shown = False
+        if report["ranks"]:
+            shown = mesh.replica == report["ranks"][0] // mesh.columns
+        own: dict[str, Any] = dict.fromkeys(["batch", "history", "context", "load", "runaway"])
+        if at_fault and batches:
+            own["batch"] = self._save_batches(report, batches)
+        if shown:
+            own["history"] = self.history.steps()
+            own["context"] = context
+        if at_fault or mesh.rank < _RANKS_CHARTED:
+            own["load"] = self.history.load()
+        if report["kind"].startswith("nonfinite"):
+            own["runaway"] = self.history.runaway()
         gathered = mesh.world.gather(strict_json(own))
         for part in ("batch", "history", "context", "load"):
             found = {str(rank): own[part] for rank, own in enumerate(gathered) if own[part]}
-            report["evidence"] |= {part: found} if found else {}
+            if found:
+                report["evidence"][part] = found
         self._fit_advice(report, next(filter(None, (own["runaway"] for own in gathered)), None))
         if not report["fatal"]:
             self.findings = [*self.findings[-_FINDINGS_KEPT + 1 :], report]
-        path = write_report(report, self.output_dir) if mesh.rank == 0 else None
+        path = None
+        if mesh.rank == 0:
+            path = write_report(report, self.output_dir)
         if mesh.rank == 0 and not report["fatal"]:
             log.warning("%s: %s %s", report["kind"], report["message"], report["advice"])
         elif path is not None:

@@ -36,25 +36,32 @@ def trace_back(
 def origin_report(
     step: int, ranks: list[int], origin: Origin, symptom: str, *, scaled: bool = False
 ) -> Report:
-    cause, value = origin["cause"], origin["value"]
-    module, phase = origin["module"] or None, origin["phase"]
+    cause = origin["cause"]
+    value = origin["value"]
+    module = origin["module"] or None
+    phase = origin["phase"]
     if cause == "input":
-        kind, module, phase = "bad-input", None, "input"
+        kind = "bad-input"
+        module = None
+        phase = "input"
         message = f"{origin['name']} holds {value} before the model has touched it."
         if examples := origin.get("examples"):
             message += f" Such values are in {'; '.join(examples)}."
         advice = "Fix the data or its preprocessing; the model is not at fault." + SKIP_ADVICE
     elif cause == "weight":
-        kind, module = "nonfinite-update", origin["name"]
+        kind = "nonfinite-update"
+        module = origin["name"]
         message = f"'{module}' held {value} before this step began."
         advice = "Check the initial weights and the optimizer's settings."
     elif symptom == "losses":
         kind = "nonfinite-forward"
-        message, advice = _describe(origin), _forward_advice(origin) + SKIP_ADVICE
+        message = _describe(origin)
+        advice = _forward_advice(origin) + SKIP_ADVICE
     else:
         kind = "nonfinite-backward"
         message = f"The loss was finite. {_describe(origin)}"
-        message += " It does so at loss scale 1 too, so this is no overflow." * scaled
+        if scaled:
+            message += " It does so at loss scale 1 too, so this is no overflow."
         advice = _backward_advice(origin) + SKIP_ADVICE
     return make_report(
         kind,
@@ -84,9 +91,12 @@ def oversized_report(step: int, ranks: list[int], stage: int | None) -> Report:
 
 def blame_runaway(report: Report, runaway: dict[str, Any]) -> tuple[str, str]:
     """A message and advice for a non-finite value that huge updates have led to."""
-    origin, (before, after) = report["evidence"].get("origin") or {}, runaway["norms"]
+    origin = report["evidence"].get("origin") or {}
+    before, after = runaway["norms"]
     is_half = (origin.get("output") or {}).get("dtype") == "float16"
-    rate = f", at a learning rate of {runaway['rate']:g}" if runaway["rate"] else ""
+    rate = ""
+    if runaway["rate"]:
+        rate = f", at a learning rate of {runaway['rate']:g}"
     return (
         f"{report['message']} This is {'a float16' if is_half else 'an'} overflow after huge "
         f"updates: since step {runaway['since']} the weights' norm has grown from {before:.3g} to "
@@ -104,14 +114,17 @@ def _birthplace(
         senders = [peer for peer in replica if origin["key"] in replays[peer]["sent"]]
         if not senders:
             return rank, origin | {"cause": "operation", "operation": "a transfer", "inputs": []}
-        rank, origin = senders[0], replays[senders[0]]["sent"][origin["key"]]
+        rank = senders[0]
+        origin = replays[senders[0]]["sent"][origin["key"]]
     return rank, origin
 
 
 def _causal_order(origin: Origin) -> tuple[Any, ...]:
     backward = origin["phase"] == "backward"
     stage = origin["stage"] or 0
-    return backward, origin["microbatch"] or 0, -stage if backward else stage, origin["order"]
+    if backward:
+        stage = -stage
+    return backward, origin["microbatch"] or 0, stage, origin["order"]
 
 
 def _describe(origin: Origin) -> str:
@@ -119,11 +132,10 @@ def _describe(origin: Origin) -> str:
     who = named.get(origin["module"]) or f"'{origin['module']}'"
     operation = origin["node"] or origin["operation"]
     ranges = " and ".join(f"[{i['min']:.4g}, {i['max']:.4g}]" for i in origin["inputs"])
-    return (
-        f"{who} made {origin['value']} in its {origin['phase']} pass, in {operation}"
-        + f", from inputs in {ranges}" * bool(ranges)
-        + "."
-    )
+    text = f"{who} made {origin['value']} in its {origin['phase']} pass, in {operation}"
+    if ranges:
+        text += f", from inputs in {ranges}"
+    return f"{text}."
 
 
 def _overflows_float16(origin: Origin) -> bool:
@@ -151,6 +163,6 @@ def _backward_advice(origin: Origin) -> str:
     advice = (
         "Some derivatives are infinite where the value is not, as sqrt's is at 0: add an epsilon."
     )
-    return advice + " If the gradient is just too large for float16, use opt_level='bf16'." * (
-        _overflows_float16(origin)
-    )
+    if _overflows_float16(origin):
+        advice += " If the gradient is just too large for float16, use opt_level='bf16'."
+    return advice

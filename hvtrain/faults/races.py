@@ -72,7 +72,10 @@ def unrepeatable_report(
     """All ranks call this."""
     own = {item.stage: item.device for item in evidence.learners}.get(place.get("stage"))
     device = f"{(own or evidence.devices[0]).name} on {socket.gethostname()}"
-    device = evidence.mesh.world.gather(device)[ranks[0]] if len(ranks) == 1 else "the hardware"
+    if len(ranks) == 1:
+        device = evidence.mesh.world.gather(device)[ranks[0]]
+    else:
+        device = "the hardware"
     return make_report(
         "unrepeatable-result",
         f"{text} The result does not repeat, so suspect {device}, or a race between streams.",

@@ -59,8 +59,10 @@ def locate(
 ) -> str:
     """Such as "step 3, rank 1, stage 0, micro-batch 2"."""
     parts = [f"step {step}", name_ranks(ranks)]
-    parts += [f"stage {stage}"] * (stage is not None)
-    parts += [f"micro-batch {microbatch}"] * (microbatch is not None)
+    if stage is not None:
+        parts.append(f"stage {stage}")
+    if microbatch is not None:
+        parts.append(f"micro-batch {microbatch}")
     return ", ".join(part for part in parts if part)
 
 
@@ -68,7 +70,9 @@ def name_ranks(ranks: Iterable[int]) -> str:
     names = [str(rank) for rank in sorted(set(ranks))]
     if len(names) > 1:
         return f"ranks {', '.join(names[:-1])} and {names[-1]}"
-    return f"rank {names[0]}" if names else ""
+    if names:
+        return f"rank {names[0]}"
+    return ""
 
 
 def strict_json(value: Any) -> Any:

@@ -44,13 +44,15 @@ class StepStatus:
     """`used` has a bit for each parameter that got a gradient on some rank."""
 
     def __init__(self, rows: list[Row], used: int) -> None:
-        self.rows, self._used = rows, used
+        self.rows = rows
+        self._used = used
         self.flags = Flag(reduce(or_, (row.flags for row in rows)))
         self.failed = bool(self.flags & (Flag.ERROR | Flag.OUT_OF_MEMORY))
         # A rank without data learns from the others which loss this was.
         first = next((row for row in rows if row.microbatches), rows[0])
         self.has_data = first.microbatches > 0
-        self.loss_id, self.weighted = first.loss_id, first.weighted
+        self.loss_id = first.loss_id
+        self.weighted = first.weighted
         self.loss = sum(row.loss for row in rows)
         self.count = sum(row.divisor for row in rows)
         self.squared_norm = sum(row.squared_norm for row in rows)

@@ -25,7 +25,8 @@ class Watching:
         check_streams: bool | None = None,
         on_finding: Mapping[str, str] | None = None,
     ) -> None:
-        self._output_dir, self._watches = output_dir, list[Watch]()
+        self._output_dir = output_dir
+        self._watches = list[Watch]()
         self._options: dict[str, Any] = {"timeout": timeout, "compare_replicas": compare_replicas}
         self._options |= {"check_streams": check_streams, "on_finding": on_finding}
 

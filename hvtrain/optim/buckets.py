@@ -52,7 +52,9 @@ class Bucket:
     def __init__(self, weights: list[Weight]) -> None:
         first = weights[0]
         self.weights = weights
-        self.stage, self.worker, self.group = first.stage, first.worker, first.group
+        self.stage = first.stage
+        self.worker = first.worker
+        self.group = first.group
         self.name = f"hvtrain.gradients.{first.number}.{len(weights)}"
         tensors = [weight.tensor for weight in weights]
         self.flat, self.views = flat_views(tensors, first.tensor.dtype, first.tensor.device)
@@ -65,13 +67,18 @@ class Bucket:
 
     @property
     def summable(self) -> Tensor:
-        return torch.view_as_real(self.flat) if self.flat.is_complex() else self.flat
+        if self.flat.is_complex():
+            return torch.view_as_real(self.flat)
+        return self.flat
 
     def start_sum(self) -> None:
         if self.group.size > 1:
             # The library waits for the current stream only, which must be the gradients' own.
             with self.worker.active():
-                self._own = norms_of(self.views) if self.keeps_own else None
+                if self.keeps_own:
+                    self._own = norms_of(self.views)
+                else:
+                    self._own = None
                 self.worker.device.hand_over(self.flat)
                 self.wait = self.group.allreduce(self.summable, self.name)
 
@@ -85,7 +92,9 @@ class Bucket:
 
     def own_norms(self) -> Tensor:
         """Of each weight's gradient on this rank alone, unless that was not kept."""
-        return norms_of(self.views) if self._own is None else self._own
+        if self._own is None:
+            return norms_of(self.views)
+        return self._own
 
     def is_oversized(self) -> bool:
         """Whether finite gradients could overflow when summed over the ranks, or squared."""
@@ -124,12 +133,17 @@ class GradientBuckets:
 
     def begin(self, *, reduce: bool = True, keep_own: bool = False) -> None:
         """With `keep_own`, the norms from before the allreduce are kept."""
-        self.used, self._counted = set(), set()
-        self._started, self._closing_stage, self._open = 0, None, reduce
+        self.used = set()
+        self._counted = set()
+        self._started = 0
+        self._closing_stage = None
+        self._open = reduce
         for bucket in self.buckets:
             bucket.flat.zero_()
             bucket.keeps_own = keep_own
-            bucket.unfinished, bucket.held, bucket.wait = len(bucket.weights), False, None
+            bucket.unfinished = len(bucket.weights)
+            bucket.held = False
+            bucket.wait = None
             for weight, view in zip(bucket.weights, bucket.views, strict=True):
                 if weight.tensor.grad is not view:
                     weight.tensor.grad = view
@@ -207,7 +221,9 @@ def _fill_buckets(weights: Iterable[Weight]) -> list[list[Weight]]:
     all their stages agree on."""
 
     def kind(weight: Weight) -> tuple[bool, Ranks, int, str]:
-        stage = 0 if weight.tied else -weight.stage
+        stage = 0
+        if not weight.tied:
+            stage = -weight.stage
         return weight.tied, weight.group.ranks, stage, str(weight.tensor.dtype)
 
     groups: list[list[Weight]] = []

@@ -18,7 +18,10 @@ class LossScaler:
         max_loss_scale: float = 2.0**24,
     ) -> None:
         self.dynamic = loss_scale == "dynamic"
-        self.scale = min(INITIAL_SCALE, max_loss_scale) if self.dynamic else _parse(loss_scale)
+        if self.dynamic:
+            self.scale = min(INITIAL_SCALE, max_loss_scale)
+        else:
+            self.scale = _parse(loss_scale)
         self.unskipped = 0
         self._smallest = min_loss_scale or 0.0
         self._largest = max_loss_scale
@@ -39,7 +42,8 @@ class LossScaler:
         return {"loss_scale": self.scale, "unskipped": self.unskipped}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.scale, self.unskipped = float(state["loss_scale"]), int(state["unskipped"])
+        self.scale = float(state["loss_scale"])
+        self.unskipped = int(state["unskipped"])
 
 
 def _parse(loss_scale: float | str) -> float:

@@ -10,7 +10,9 @@ from torch.optim import Optimizer
 def as_list(one_or_several: Any) -> list[Any]:
     if isinstance(one_or_several, list | tuple):
         return list(one_or_several)
-    return [] if one_or_several is None else [one_or_several]
+    if one_or_several is None:
+        return []
+    return [one_or_several]
 
 
 class Optimizers(list[Optimizer]):
@@ -52,8 +54,12 @@ class Schedulers(list[Any]):
     def state_dict(self) -> Any:
         """That of a lone scheduler is as it gives it."""
         states = [scheduler.state_dict() for scheduler in self]
-        return states[0] if len(states) == 1 else states or None
+        if len(states) == 1:
+            return states[0]
+        return states or None
 
     def load_state_dict(self, saved: Any) -> None:
-        for scheduler, state in zip(self, [saved] if len(self) == 1 else saved, strict=True):
+        if len(self) == 1:
+            saved = [saved]
+        for scheduler, state in zip(self, saved, strict=True):
             scheduler.load_state_dict(state)

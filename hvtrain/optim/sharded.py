@@ -45,7 +45,9 @@ class ShardedWeights(MasterWeights):
 
     def __init__(self, parameters: Iterable[Tensor], replicas: Group, place: int) -> None:
         super().__init__()
-        self._parameters, self._replicas, self._place = set(parameters), replicas, place
+        self._parameters = set(parameters)
+        self._replicas = replicas
+        self._place = place
 
     def before_update(self) -> None:
         """A share that needs no wider copy is a view, and its parameter may have moved."""
@@ -98,10 +100,17 @@ class ShardedWeights(MasterWeights):
 
     def _gather(self, wholes: list[Tensor], parts: list[Tensor]) -> None:
         """One operation packs the runs, and one unpacks them. Uneven tensors need a second copy."""
-        replicas, sizes = self._replicas.size, [self._run_length(whole) for whole in wholes]
-        runs, rooms, uneven, padded = [], [], [], []
+        replicas = self._replicas.size
+        sizes = [self._run_length(whole) for whole in wholes]
+        runs = []
+        rooms = []
+        uneven = []
+        padded = []
         for whole, part, size in zip(wholes, parts, sizes, strict=True):
-            runs.append(part if part.numel() == size else pad(part, (0, size - part.numel())))
+            if part.numel() == size:
+                runs.append(part)
+            else:
+                runs.append(pad(part, (0, size - part.numel())))
             if whole.numel() == replicas * size:
                 rooms.append(whole.as_strided((replicas, size), (size, 1)))
             else:

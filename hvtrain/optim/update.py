@@ -19,7 +19,9 @@ class Update:
     def __init__(
         self, optimizers: Optimizers, masters: MasterWeights, weights: list[Weight]
     ) -> None:
-        self._optimizers, self._masters, self._weights = optimizers, masters, weights
+        self._optimizers = optimizers
+        self._masters = masters
+        self._weights = weights
         self.gradients = GradientBuckets(w for w in weights if w.tensor.requires_grad)
         self.edits = Edits(weight for weight in weights if masters.is_wider(weight.tensor))
         self.factor = 1.0  # the latest update's
@@ -52,7 +54,8 @@ class Update:
         self.clear_gradients()
         self._masters.before_update()
         for weight in self._weights:
-            place, updated = weight.worker.device.place, self._masters.of(weight.tensor)
+            place = weight.worker.device.place
+            updated = self._masters.of(weight.tensor)
             for tensor in (weight.tensor, updated):
                 tensor.data = place(tensor.data)
             for state in (optimizer.state.get(updated, {}) for optimizer in self._optimizers):

@@ -68,7 +68,8 @@ def _copied_for_use_here(model: nn.Module, loaded: set[Tensor], others: set[Tens
     """A new weight may be a copy of its nearest loaded one, as in peft's `modules_to_save`."""
     sources = set()
     for name, new in model.named_parameters():
-        owner, near = name, set[Tensor]()
+        owner = name
+        near = set[Tensor]()
         while new not in loaded and new not in others and "." in owner and not near:
             owner = owner.rpartition(".")[0]
             near = loaded.intersection(model.get_submodule(owner).parameters())
@@ -78,8 +79,10 @@ def _copied_for_use_here(model: nn.Module, loaded: set[Tensor], others: set[Tens
 
 def save_model(split_model: SplitModel, folder: Path) -> None:
     """Each stage writes its own files, and the first rank makes one model of them."""
-    mesh, partial = split_model.mesh, folder / ".partial"
-    world, owned = mesh.world, split_model.whole.owned(mesh.column)
+    mesh = split_model.mesh
+    partial = folder / ".partial"
+    world = mesh.world
+    owned = split_model.whole.owned(mesh.column)
     with world.together():
         if mesh.rank == 0:
             shutil.rmtree(partial, ignore_errors=True)
@@ -94,7 +97,8 @@ def save_model(split_model: SplitModel, folder: Path) -> None:
         }
         values = {names[owned[name]]: value for name, value in values.items()}
     elif hasattr(model, "peft_config"):  # it looks some weights up by name
-        by_tensor, absent = {owned[name]: value for name, value in values.items()}, torch.empty(0)
+        by_tensor = {owned[name]: value for name, value in values.items()}
+        absent = torch.empty(0)
         entries = split_model.whole.entries().items()
         values = {n: by_tensor.get(t, absent) for n, t in entries if isinstance(t, Tensor)}
     with world.together():

@@ -27,7 +27,9 @@ class Fingerprinter:
         self._weights = self._latest = torch.empty(0, dtype=torch.int64)
 
     def __call__(self, flat: Tensor) -> Tensor:
-        words = as_words(_folded(flat) if flat.nbytes > _LARGEST_UNFOLDED else flat, 4)
+        if flat.nbytes > _LARGEST_UNFOLDED:
+            flat = _folded(flat)
+        words = as_words(flat, 4)
         if not (count := words.numel()):
             return words.sum()
         if self._latest.numel() != count:
@@ -35,7 +37,9 @@ class Fingerprinter:
                 self._weights = _position_weights(2 * count, words.device)
             self._latest = self._weights[:count]
         # CUDA has no dot product of integers, and widens the words as it multiplies them.
-        return words.long().dot(self._latest) if words.is_cpu else (words * self._latest).sum()
+        if words.is_cpu:
+            return words.long().dot(self._latest)
+        return (words * self._latest).sum()
 
 
 def as_hex(fingerprint: int) -> str:

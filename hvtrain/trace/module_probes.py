@@ -20,7 +20,9 @@ from hvtrain.tree import flatten
 
 class ModuleProbes:
     def __init__(self, progress: Progress, workers: dict[int, Worker], readout: Readout) -> None:
-        self._progress, self._workers, self._readout = progress, workers, readout
+        self._progress = progress
+        self._workers = workers
+        self._readout = readout
         self._probes: list[tuple[str, Position, Readings]] = []
         self._latest: tuple[Callable[[], Tensor | None], int] = lambda: None, 0
 
@@ -44,9 +46,14 @@ class ModuleProbes:
     def _probe(self, name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
         if current_node() is not None:
             return  # a recomputation
-        position, highest = self._progress.position, []
+        position = self._progress.position
+        highest = []
         with no_function_modes() if self._unseen else nullcontext():
-            for tensor in [output] if isinstance(output, Tensor) else flatten(output)[0]:
+            if isinstance(output, Tensor):  # which is quicker
+                tensors = [output]
+            else:
+                tensors, _ = flatten(output)
+            for tensor in tensors:
                 latest, version = self._latest
                 handed_up = latest() is tensor and version == version_of(tensor)
                 has_values = tensor.layout is torch.strided and not tensor.is_meta

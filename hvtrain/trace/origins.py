@@ -50,7 +50,8 @@ class OriginTracker(TorchDispatchMode, Observer):
         super().__init__()
         self._boundaries = boundaries
         self.sent: dict[str, Origin] = {}
-        self._model, self._progress = model, progress
+        self._model = model
+        self._progress = progress
         self._taints: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
         self._names = {
             id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())
@@ -88,7 +89,9 @@ class OriginTracker(TorchDispatchMode, Observer):
         """None if the tensor is finite."""
         with no_dispatch(), no_function_modes():
             operand = _inspect(tensor)
-            return self._source(tensor, operand) if operand.severity else None
+            if operand.severity:
+                return self._source(tensor, operand)
+            return None
 
     def entered(self, microbatch: int, tensors: Sequence[Tensor], names: Names) -> None:
         for index, tensor in enumerate(tensors):
@@ -165,29 +168,33 @@ class OriginTracker(TorchDispatchMode, Observer):
 
     def _born(self, cause: str, made: _Operand, **details: Any) -> Origin:
         position = self._progress.position
-        node = None if self._modules else current_node()
+        where = {"phase": "forward", "module": self._current_module(), "node": None}
+        if not self._modules and (node := current_node()) is not None:
+            where = {"phase": "backward", "module": self._owner(node), "node": node.name()}
         return {
             "cause": cause,
             "value": _VALUES[made.severity],
             "order": next(self._order),
             "stage": position.stage,
             "microbatch": position.microbatch,
-            "phase": "forward" if node is None else "backward",
-            "module": self._current_module() if node is None else self._owner(node),
-            "node": None if node is None else node.name(),
+            **where,
             "output": made.description,
             **details,
         }
 
     def _current_module(self) -> str | None:
-        return self._modules[-1] if self._modules else None
+        if self._modules:
+            return self._modules[-1]
+        return None
 
     def _owner(self, node: Any) -> str | None:
         if hasattr(node, "variable"):
             name = self._names.get(id(node.variable))
             return name and name.rpartition(".")[0]
         index = bisect_right(self._first_nodes, internals.node_number(node))
-        return self._node_owners[index - 1] if index else None
+        if index:
+            return self._node_owners[index - 1]
+        return None
 
     def _enter(self, name: str, *_: Any) -> None:
         self._modules.append(name)
@@ -225,7 +232,11 @@ def _inspect(tensor: Tensor) -> _Operand:
     }
     if math.isnan(low) or math.isnan(high):
         return _Operand(_NAN, description)
-    return _Operand(_PLUS_INF if high == math.inf else int(low == -math.inf), description)
+    if high == math.inf:
+        return _Operand(_PLUS_INF, description)
+    if low == -math.inf:
+        return _Operand(_MINUS_INF, description)
+    return _Operand(_FINITE, description)
 
 
 def _key(crossing: Crossing, index: int) -> str:

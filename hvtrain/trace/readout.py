@@ -36,7 +36,10 @@ class Readout:
             words = device.read(torch.cat([_as_int64(places) for places in alike.values()])).numpy()
             for (dtype, shape), places in alike.items():
                 part, words = np.split(words, [len(places) * shape.numel()])
-                values = part.view(np.float64) if dtype.is_floating_point else part
+                if dtype.is_floating_point:
+                    values = part.view(np.float64)
+                else:
+                    values = part
                 rows = values.reshape(len(places), *shape).tolist()
                 for (readings, index), value in zip(places, rows, strict=True):
                     readings[index] = value
@@ -45,4 +48,6 @@ class Readout:
 
 def _as_int64(places: list[_Place]) -> Tensor:
     stacked = torch.stack([readings[index] for readings, index in places]).flatten()
-    return stacked.double().view(torch.int64) if stacked.is_floating_point() else stacked.long()
+    if stacked.is_floating_point():
+        return stacked.double().view(torch.int64)
+    return stacked.long()

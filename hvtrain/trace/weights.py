@@ -52,7 +52,8 @@ def fingerprint_samples(tensors: Iterable[Tensor], device: Device, readout: Read
     """Of evenly spaced elements of each, wherever it is."""
     flats = (as_flat(t) for t in tensors if t.layout is torch.strided and not t.is_nested)
     samples = (flat[:: len(flat) // _SAMPLE | 1].contiguous() for flat in flats)
-    on_host, on_device = Fingerprinter(), Fingerprinter()
+    on_host = Fingerprinter()
+    on_device = Fingerprinter()
     prints = [on_host(s) if s.is_cpu else on_device(device.upload(s)) for s in samples]
     return readout.add(device, prints)
 
@@ -70,8 +71,11 @@ def measure_drift(
             alike[item.ranks, item.device].append(as_flat(item.tensor))
     found = []
     for (ranks, device), flats in alike.items():
-        sums = map(Fingerprinter(), flats) if thorough else sums_of_bits(flats, device)
-        found.append((ranks, readout.add(device, list(sums))))
+        if thorough:
+            sums = list(map(Fingerprinter(), flats))
+        else:
+            sums = list(sums_of_bits(flats, device))
+        found.append((ranks, readout.add(device, sums)))
 
     def term() -> int:
         totals: dict[Ranks, int] = defaultdict(int)

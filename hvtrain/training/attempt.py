@@ -51,24 +51,32 @@ class Attempt(Evidence):
         flags: Flag,
     ) -> None:
         super().__init__(state.model.mesh, step, (), state.without_masks)
-        self.batch, self.weighting = batch, weighting
-        self._state, self._model, self._gradients = state, state.model, state.update.gradients
-        self._seed, self._flags = (seed, step, self.mesh.replica), flags
+        self.batch = batch
+        self.weighting = weighting
+        self._state = state
+        self._model = state.model
+        self._gradients = state.update.gradients
+        self._seed = (seed, step, self.mesh.replica)
+        self._flags = flags
         self.probes = BoundaryProbes(self.readout)
         self._module_probes = ModuleProbes(
             self.mesh.progress, self._model.layout.workers, self.readout
         )
         self._checksum: Callable[[], int] = lambda: 0
         self._marks_before_replay: list[Mark] = []
-        self.learners, self.devices = state.learners, state.devices
+        self.learners = state.learners
+        self.devices = state.devices
 
     def run(self, trace: str) -> None:
         """The schedule and the allreduce. Every rank runs one, even with no data."""
-        model, readout = self._model, self.readout
-        current, self.losses = self._pass(
-            self.weighting, Observer() if trace == "off" else self.probes
-        )
-        current.gradients, self._stopwatch = self._gradients, current.stopwatch
+        model = self._model
+        readout = self.readout
+        observer = Observer()
+        if trace != "off":
+            observer = self.probes
+        current, self.losses = self._pass(self.weighting, observer)
+        current.gradients = self._gradients
+        self._stopwatch = current.stopwatch
         self._gradients.begin(keep_own=trace != "off")
         attached = self._module_probes.attached(model.model, unseen=model.layout.cuts_forward)
         with attached if trace == "module" else nullcontext():
@@ -85,7 +93,8 @@ class Attempt(Evidence):
         }
         self._state.update.edits.probe(readout)
         if trace != "off" and self.failure is None:
-            self.weights, self.buffers = self._state.checked, self._state.buffers.now()
+            self.weights = self._state.checked
+            self.buffers = self._state.buffers.now()
         if self.mesh.columns > 1 and self.failure is None:
             self._checksum = checksum_across_stages(self.batch.cuttings, self._model, self.readout)
 
@@ -96,13 +105,18 @@ class Attempt(Evidence):
         self.seconds = on_host | self._stopwatch.seconds()
 
     def row(self) -> Row:
-        batch, rank, flags = self.batch, self.mesh.rank, self._flags
+        batch = self.batch
+        rank = self.mesh.rank
+        flags = self._flags
         if self.failure is None and self.losses.has_false_count():
             self.failure = Failure(InputError(NOT_A_COUNT), Position("forward"))
         if error := own_error(self.failure):
             # A loader that has raised cannot be asked again: a generator would just be empty.
             can_retry = is_out_of_memory(error) and batch.failure is None
-            flags |= Flag.OUT_OF_MEMORY if can_retry else Flag.ERROR
+            if can_retry:
+                flags |= Flag.OUT_OF_MEMORY
+            else:
+                flags |= Flag.ERROR
         self.mismatches = [
             found
             | {"order": _order(found), "sender": self._model.layout.rank_of(found["source"], rank)}
@@ -137,11 +151,16 @@ class Attempt(Evidence):
         return {stage: math.sqrt(square) for stage, square in squares.items()}
 
     def replay(self, *, unscaled: bool = False) -> Replayed:
-        probes, buckets = BoundaryProbes(readout := Readout()), self._gradients.buckets
+        probes = BoundaryProbes(readout := Readout())
+        buckets = self._gradients.buckets
         is_own = all(b.group.size == 1 or b in self._own_norms for b in buckets)
-        self._marks_before_replay = self._marks_before_replay or (self.marks() if is_own else [])
+        if is_own and not self._marks_before_replay:
+            self._marks_before_replay = self.marks()
         tracker = OriginTracker(self._model.model, self.mesh.progress, probes)
-        weighting = replace(self.weighting, scale=1.0) if unscaled else self.weighting
+        if unscaled:
+            weighting = replace(self.weighting, scale=1.0)
+        else:
+            weighting = self.weighting
         current, losses = self._pass(weighting, tracker)
         self._gradients.begin(reduce=False)
         with self._from_the_start(), tracker.tracking():
@@ -184,16 +203,20 @@ class Attempt(Evidence):
         ranks, seen = self.first_sighting()
         if symptom == "gradients" and any(found["oversized"] for found in replays):
             return oversized_report(self.step, ranks, seen.get("stage"))
-        phase = "forward" if symptom == "losses" else "backward"
-        for error in filter(None, (found["error"] for found in replays)):
+        if symptom == "losses":
+            phase = "forward"
+        else:
+            phase = "backward"
+        errors = [found["error"] for found in replays if found["error"]]
+        if errors:
             return make_report(  # an error inside diagnosis must not hide the fault
                 f"nonfinite-{phase}",
                 f"the {phase} pass made a value that is not finite. The replay that would have "
-                f"named its cause failed with {error}",
+                f"named its cause failed with {errors[0]}",
                 "Run with trace='module' to see the module without a replay.",
                 step=self.step,
                 ranks=ranks,
-                evidence={"replay_error": error},
+                evidence={"replay_error": errors[0]},
                 **place_of(seen | {"phase": phase}),
             )
         return vanished_report(self, ranks, symptom, seen)
@@ -223,11 +246,14 @@ class Attempt(Evidence):
     def share(self) -> Share:
         if self.failure is not None or not self.batch.rounds:
             return Share()
-        own = self._own_norms
-        norms = [
-            n for b, [whole] in self._norms.items() for n in (own[b][0] if b in own else [whole])
-        ]
-        norm, (loss, count) = math.hypot(*norms) / self.weighting.scale, self.losses.totals()
+        norms = []
+        for bucket, [reduced] in self._norms.items():
+            if bucket in self._own_norms:
+                norms += self._own_norms[bucket][0]
+            else:  # no other rank has added to it
+                norms.append(reduced)
+        norm = math.hypot(*norms) / self.weighting.scale
+        loss, count = self.losses.totals()
         if self.batch.microbatches[0].weight is not None:
             return Share(loss, float(bool(self.losses.tensors)), norm)
         return Share(loss, count, norm * self.weighting.expected_count)
@@ -276,7 +302,8 @@ class Attempt(Evidence):
         parts = self.batch.microbatches
         if weighting.groups is not None:
             parts = [group.whole for group in weighting.groups]
-        losses, precision = Losses(weighting, parts, observer), self._model.precision
+        losses = Losses(weighting, parts, observer)
+        precision = self._model.precision
         rounds = self.batch.rounds
         return Pass(rounds, losses.compute, precision, self._seed, observer, training=True), losses
 
@@ -316,5 +343,7 @@ def _sent_by(seen: dict[str, Any], index: int) -> dict[str, Any]:
 
 
 def _order(seen: dict[str, Any]) -> list[int]:
-    backward = seen["phase"] == "backward"
-    return [int(backward), seen["microbatch"] or 0, -seen["source"] if backward else seen["source"]]
+    microbatch = seen["microbatch"] or 0
+    if seen["phase"] == "backward":
+        return [1, microbatch, -seen["source"]]
+    return [0, microbatch, seen["source"]]

@@ -34,9 +34,13 @@ def cut_batch(loaded: Loaded, prover: Prover, shrink: int) -> Batch:
     if isinstance(loaded, Failure):
         return Batch([], failure=loaded)
     try:
-        rounds, cuttings = [], []
+        rounds = []
+        cuttings = []
         for inputs, target in loaded:
-            finer = inputs.finer(shrink) if isinstance(inputs, Recuttable) else inputs
+            if isinstance(inputs, Recuttable):
+                finer = inputs.finer(shrink)
+            else:
+                finer = inputs
             cuttings.append(prover.cut(finer, target, shrink))
             parts = cuttings[-1].parts
             size = max(1, len(parts) // shrink)

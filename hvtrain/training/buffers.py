@@ -18,7 +18,8 @@ class Buffers:
         self._slots = [slot for slot, _ in homes]
         self._items = []
         for number, (slot, stage) in enumerate(homes, first_number):
-            name, worker = f"{names[slot.module]}.{slot.key}", placement.layout.workers[stage]
+            name = f"{names[slot.module]}.{slot.key}"
+            worker = placement.layout.workers[stage]
             item = Checked(
                 number, name.lstrip("."), "buffer", slot.tensor, stage, worker.device, ()
             )
@@ -29,7 +30,8 @@ class Buffers:
 
     @torch.no_grad()
     def save(self) -> None:
-        self._tensors, reused = [slot.tensor for slot in self._slots], []
+        self._tensors = [slot.tensor for slot in self._slots]
+        reused = []
         for index, tensor in enumerate(self._tensors):
             if index in self._values and _kind(self._values[index]) == _kind(tensor):
                 reused.append(index)

@@ -76,7 +76,9 @@ def _count_of(node: Any) -> Tensor | float | None:
 def _is_sum(node: Any) -> bool:
     while node is not None and node.name().startswith(_SCALINGS):
         children = [child for child, _ in node.next_functions if child is not None]
-        node = children[0] if len(children) == 1 else None
+        node = None
+        if len(children) == 1:
+            node = children[0]
     if node is None:
         return False
     return node.name().startswith("SumBackward") or node_reduction(node) == "sum"

@@ -64,7 +64,9 @@ class Losses:
     def __init__(
         self, weighting: Weighting, microbatches: Sequence[Microbatch], observer: Observer
     ) -> None:
-        self._weighting, self._microbatches, self._observer = weighting, microbatches, observer
+        self._weighting = weighting
+        self._microbatches = microbatches
+        self._observer = observer
         self.tensors: dict[int, Tensor] = {}
         self._terms: dict[int, _Weighted] = {}
         self._readings: dict[int, Readings] = {}
@@ -72,17 +74,24 @@ class Losses:
         self._pairs: list[Readings] = []
 
     def compute(self, index: int, output: Any, target: Any) -> Tensor:
-        weighting, microbatch = self._weighting, self._microbatches[index]
+        weighting = self._weighting
+        microbatch = self._microbatches[index]
         with self._observer.inside("loss_fn"):
             found = _loss_of(
                 weighting.loss_fn, weighting.model, output, microbatch._replace(target=target)
             )
-        loss, count = found.value, found.count
-        factor, divisor = 1.0, weighting.expected_count
+        loss = found.value
+        count = found.count
+        factor = 1.0
+        divisor = weighting.expected_count
         if microbatch.weight is not None:
-            if count is not None:
-                loss = loss / (count.clamp(min=1e-12) if isinstance(count, Tensor) else count or 1)
-            factor, count, divisor = microbatch.weight / weighting.replicas, 0.0, 1.0
+            if isinstance(count, Tensor):
+                loss = loss / count.clamp(min=1e-12)
+            elif count is not None:
+                loss = loss / (count or 1)
+            factor = microbatch.weight / weighting.replicas
+            count = 0.0
+            divisor = 1.0
         elif count is None:
             factor = count = microbatch.examples
         # A clone, because a reduced loss may still own the memory of the unreduced one.
@@ -92,7 +101,9 @@ class Losses:
 
     def defer(self, readout: Readout, device: Device) -> None:
         for index, (_, count, loss) in self._terms.items():
-            metrics = [loss.share, *loss.metrics.values()] if loss.metrics else []
+            metrics = []
+            if loss.metrics:
+                metrics = [loss.share, *loss.metrics.values()]
             self._readings[index] = readout.add(device, [loss.value, count, *metrics])
             if loss.other_divisors:
                 self._divisors[index] = readout.add(device, loss.other_divisors)
@@ -153,7 +164,10 @@ def term_of(loss_fn: LossFunction | None, model: nn.Module, output: Any, part: M
 def _loss_of(
     loss_fn: LossFunction | None, model: nn.Module, output: Any, part: Microbatch
 ) -> _Loss:
-    result = loss_in(output) if loss_fn is None else loss_fn(output, part.target)
+    if loss_fn is None:
+        result = loss_in(output)
+    else:
+        result = loss_fn(output, part.target)
     if loss_fn is None and result is None:
         raise InputError(_NO_LOSS)
     loss, count, metrics = _parts_of(result)
@@ -164,7 +178,10 @@ def _loss_of(
     count, others = divisors_of(loss)
     if count is None and loss_fn is None:
         count = count_labels(model, part.inputs)
-    value = loss if count is None else sum_of(loss, count)
+    if count is None:
+        value = loss
+    else:
+        value = sum_of(loss, count)
     return _Loss(value, count, part.examples, metrics, other_divisors=others)
 
 
@@ -172,20 +189,27 @@ def average(metrics: Iterable[Sequence[Any]]) -> dict[str, float]:
     sums: dict[str, list[float]] = {}
     for name, value, share in metrics:
         total, shares = sums.setdefault(name, [0.0, 0.0])
-        sums[name] = [total + value * share, shares + share] if share else sums[name]
+        if share:
+            sums[name] = [total + value * share, shares + share]
     return {name: total / shares if shares else math.nan for name, (total, shares) in sums.items()}
 
 
 def _parts_of(result: Any) -> tuple[Tensor, Tensor | float | None, dict[str, Tensor | float]]:
     """The loss, its count if it is a sum, and the metrics."""
-    loss, count, metrics = result, None, {}
+    loss = result
+    count = None
+    metrics = {}
     if isinstance(result, Mapping) and "loss" in result:
         metrics = dict(result)
-        loss, count = metrics.pop("loss"), metrics.pop("count", None)
+        loss = metrics.pop("loss")
+        count = metrics.pop("count", None)
     elif isinstance(result, tuple | list) and len(result) == 2 and result[1] is not None:
         loss, count = result
     if not (_is_scalar(loss) and loss.is_floating_point()):
-        got = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        if isinstance(loss, Tensor):
+            got = f"shape {list(loss.shape)}"
+        else:
+            got = type(loss).__name__
         raise InputError(
             "loss_fn must return one floating-point tensor, the mean, or (sum, count), or a dict "
             f"with a 'loss'; got {got}."
@@ -195,9 +219,12 @@ def _parts_of(result: Any) -> tuple[Tensor, Tensor | float | None, dict[str, Ten
             "loss_fn returned a pair, which means (sum, count), but the count has a gradient, as a "
             "second loss has. Return their sum, or {'loss': first + second, 'second': second}."
         )
-    count = None if count is None else _as_number("count", count)
+    if count is not None:
+        count = _as_number("count", count)
     numbers = {str(name): _as_number(name, value) for name, value in metrics.items()}
-    return widen(loss.reshape(()) if loss.dim() else loss), count, numbers
+    if loss.dim():
+        loss = loss.reshape(())
+    return widen(loss), count, numbers
 
 
 def _as_number(name: str, value: Any) -> Tensor | float:

@@ -28,7 +28,8 @@ from hvtrain.training.structure import Structure
 
 class ModelState:
     def __init__(self, model: SplitModel, optimizers: Optimizers) -> None:
-        self.model, self.optimizers = model, optimizers
+        self.model = model
+        self.optimizers = optimizers
         self.parameter_count = len(list(model.model.parameters()))
         self._parameters = [weight.tensor for weight in model.placement.weights()]
         self.devices = [worker.device for worker in model.layout.distinct_workers()]
@@ -39,7 +40,8 @@ class ModelState:
     def set_up(self, level: OptLevel, *, sharded: bool) -> None:
         """Start all copies from the first rank's values, and cast them. Every rank calls this."""
         self._refuse_amp()
-        model, placement = self.model, self.model.placement
+        model = self.model
+        placement = self.model.placement
         by_group: dict[Group, list[Tensor]] = defaultdict(list)
         # By name, since ranks may have registered their buffers in different orders.
         for tensor in sorted(placement.home, key=placement.names.__getitem__):
@@ -68,7 +70,8 @@ class ModelState:
 
     def refresh(self) -> None:
         """Follow the parameters when they move, are frozen or thawed, or join the optimizer."""
-        optimizers, placement = self.optimizers, self.model.placement
+        optimizers = self.optimizers
+        placement = self.model.placement
         self._structure.require_unchanged()
         self._refuse_amp()
         signature = (
@@ -132,7 +135,8 @@ class ModelState:
 
     def _choose_masters(self, level: OptLevel, *, sharded: bool) -> MasterWeights:
         """An earlier Trainer's are kept where they fit: they have bits that the model has not."""
-        mesh, earlier = self.model.mesh, self.model.masters
+        mesh = self.model.mesh
+        earlier = self.model.masters
         if not self.optimizers:
             return earlier
         if level.master_weights and isinstance(earlier, ShardedWeights) == sharded:
@@ -143,7 +147,8 @@ class ModelState:
 
     def _publish_trained(self, *, changed: bool) -> None:
         """For the watchdog: ranks that reduce different parameters wait for each other for ever."""
-        progress, home = self.model.mesh.progress, self.model.placement.home
+        progress = self.model.mesh.progress
+        home = self.model.placement.home
         if changed:
             named = dict(self.model.model.named_parameters())
             marks = (str(int(p.requires_grad)) if p in home else "-" for p in named.values())
@@ -168,5 +173,7 @@ class ModelState:
         if self.masters.is_wider(weight.tensor):
             master = self.masters.of(weight.tensor)
             item = Checked(2 * weight.number, weight.name, "master weight", master, *place)
-            yield item._replace(ranks=()) if isinstance(self.masters, ShardedWeights) else item
+            if isinstance(self.masters, ShardedWeights):  # no two replicas have the same share
+                item = item._replace(ranks=())
+            yield item
         yield Checked(2 * weight.number + 1, weight.name, "parameter", weight.tensor, *place)

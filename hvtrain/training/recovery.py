@@ -16,7 +16,9 @@ class Recovery:
     """`max_skips` is zero unless on_fault="skip". `layout` decides what size fits."""
 
     def __init__(self, log: FaultLog, max_skips: int, layout: list[Any]) -> None:
-        self._log, self._max_skips, self._layout = log, max_skips, layout
+        self._log = log
+        self._max_skips = max_skips
+        self._layout = layout
         self.shrink = 1  # how many times less is in flight, since running out of memory
         self._fitted = 1
         self._shortage: Report | None = None  # of the step's first try
@@ -30,7 +32,8 @@ class Recovery:
             self._shortage = self._shortage or _failure_report(attempt)
             self.shrink *= 2
             return True
-        shortage, self._shortage = self._shortage, None
+        shortage = self._shortage
+        self._shortage = None
         if status.failed:
             self.shrink = self._fitted
         elif status.has_data:
@@ -69,11 +72,14 @@ class Recovery:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         # The cut decides dropout's masks, so an exact resume needs it. Another layout starts anew.
         shrink, layout = saved.get("shrink", (1, None))
-        self.shrink = self._fitted = shrink if layout == self._layout else 1
+        if layout != self._layout:
+            shrink = 1
+        self.shrink = self._fitted = shrink
         self._dropped = saved["dropped"]
 
     def _note_retry(self, report: Report, pieces: int) -> None:
-        report["fatal"], report["evidence"]["shrink"] = False, self.shrink
+        report["fatal"] = False
+        report["evidence"]["shrink"] = self.shrink
         report["message"] += (
             f" All ranks tried again with 1/{self.shrink} as much in flight, which fit."
         )

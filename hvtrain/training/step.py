@@ -86,14 +86,24 @@ class Stepper:
         prover: Prover,
         default_seed: int,
     ) -> None:
-        self.seed = default_seed if options.seed is None else options.seed
-        self._state, self._options, self._mesh = state, options, state.model.mesh
-        self.scaling, self._recovery, self._faults = scaling, recovery, faults
-        on_finding = None if options.trace == "off" else faults.on_finding
+        if options.seed is None:
+            self.seed = default_seed
+        else:
+            self.seed = options.seed
+        self._state = state
+        self._options = options
+        self._mesh = state.model.mesh
+        self.scaling = scaling
+        self._recovery = recovery
+        self._faults = faults
+        on_finding = None
+        if options.trace != "off":
+            on_finding = faults.on_finding
         self._checks = Checks(state.parameter_count, on_finding)
         weakref.finalize(self, self._checks.close)
         faults.in_use = [*state.model.settings_in_use(), f"trace={options.trace!r}"]
-        self.steps_done, self.stop_requested = 0, False
+        self.steps_done = 0
+        self.stop_requested = False
         self.was_loaded = False  # whether any rank's loader gave a batch for the latest step
         self.measured = Measured(None, {}, {})
         self._prover = prover
@@ -103,7 +113,8 @@ class Stepper:
 
     def step(self, loaded: Loaded, wants_stop: bool) -> StepResult | None:
         """Run, agree, and then retry, stop, skip or apply. None if no rank has data."""
-        state, recovery = self._state, self._recovery
+        state = self._state
+        recovery = self._recovery
         batch = cut_batch(loaded, self._prover, recovery.shrink)
         self._prepare(batch)
         while True:
@@ -156,7 +167,9 @@ class Stepper:
         state.require_optimizer()
         with state.model.race_checked():
             state.refresh()
-            checked = state.checked if weights else []
+            checked = []
+            if weights:
+                checked = state.checked
             ranks = self._mesh.holders([self._mesh.column]).ranks
             evidence = Evidence(self._mesh, self.steps_done + 1, checked, state.without_masks)
             evidence.shared_buffers = should_be_shared(
@@ -182,12 +195,17 @@ class Stepper:
 
     def _prepare(self, batch: Batch) -> None:
         """The first batch gives a guess at the count, and settles an unmodified model's split."""
-        model, scaling, parts = self._state.model, self.scaling, batch.microbatches
+        model = self._state.model
+        scaling = self.scaling
+        parts = batch.microbatches
         if not self._has_seen_data:  # which, unlike `is_settled`, is the same on every rank
-            profile = model.profile(parts[0].inputs) if parts and not model.is_settled else None
+            profile = None
+            if parts and not model.is_settled:
+                profile = model.profile(parts[0].inputs)
             rows = self._mesh.world.gather([sum(part.examples for part in parts), profile])
             if examples := sum(count for count, _ in rows) / self._mesh.columns:
-                scaling.first_count, self._has_seen_data = scaling.first_count or examples, True
+                scaling.first_count = scaling.first_count or examples
+                self._has_seen_data = True
                 model.settle(next((profile for _, profile in rows if profile), None))
         self._state.refresh()
         self._state.remember()
@@ -195,7 +213,8 @@ class Stepper:
             self._faults.warn_once(_EVALUATION_MODE)
 
     def _run(self, batch: Batch, wants_stop: bool) -> Attempt:
-        options, scaler = self._options, self.scaling.scalers[batch.loss_id]
+        options = self._options
+        scaler = self.scaling.scalers[batch.loss_id]
         expected = self.scaling.expected_count(batch.loss_id)
         weighting = Weighting(
             options.loss_fn,
@@ -205,7 +224,8 @@ class Stepper:
             expected,
             self._mesh.replicas,
         )
-        step, flags = self.steps_done + 1, Flag(0)
+        step = self.steps_done + 1
+        flags = Flag(0)
         if wants_stop:
             flags |= Flag.STOP_REQUESTED
         if batch.rounds and scaler.dynamic and scaler.scale > 1:
@@ -277,16 +297,25 @@ class Stepper:
 
     def _unscale(self, attempt: Attempt) -> tuple[StepResult, float]:
         """The result if the step is skipped, and the factor that unscales and clips otherwise."""
-        status, scaling, limit = attempt.status, self.scaling, self._options.grad_norm
+        status = attempt.status
+        scaling = self.scaling
+        limit = self._options.grad_norm
         scale = scaling.scalers[status.loss_id].scale
         expected = scaling.expected_count(status.loss_id)
         scaling.expect(status.loss_id, status.count)
-        divisor = 1.0 if status.weighted else status.count or math.inf
-        factor = (1.0 if status.weighted else expected / divisor) / scale
-        loss, norm = status.loss / divisor, math.sqrt(status.squared_norm) * factor
+        divisor = 1.0
+        if not status.weighted:
+            divisor = status.count or math.inf
+        factor = 1.0 / scale
+        if not status.weighted:
+            factor = expected / divisor / scale
+        loss = status.loss / divisor
+        norm = math.sqrt(status.squared_norm) * factor
         norms = {stage: norm * factor for stage, norm in attempt.stage_norms().items()}
         self._faults.history.record(attempt, loss, scale, norms, attempt.probes)
-        clipping = 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))  # as clip_grad_norm_
+        clipping = 1.0
+        if limit is not None:
+            clipping = min(1.0, limit / (norm + 1e-6))  # as clip_grad_norm_
         self.measured = Measured(attempt.rate(), norms, attempt.seconds)
         result = StepResult(attempt.step, loss, norm, scale, True, self._metrics(attempt))
         return result, factor * clipping

@@ -12,7 +12,8 @@ from hvtrain.pipeline.partition.split_points import layers_of
 
 class Structure:
     def __init__(self, placement: Placement) -> None:
-        self._model, partition = placement.model, placement.partition
+        self._model = placement.model
+        partition = placement.partition
         self.parameters = {*partition.holders}
         own = set(self._model.modules())
         self._fixed = own.intersection(chain.from_iterable(partition.layers or ()))
@@ -41,4 +42,6 @@ class Structure:
             self._entries = [*chain.from_iterable(map(dict.values, self._tables))]
 
     def _count_layers(self) -> int:
-        return 0 if hasattr(self._model, "pipeline_layers") else len(layers_of(self._model) or ())
+        if hasattr(self._model, "pipeline_layers"):
+            return 0
+        return len(layers_of(self._model) or ())

@@ -26,8 +26,12 @@ from hvtrain.tree import flatten, map_tensors
 
 def as_one_group(batch: Batch) -> list[Group]:
     """All of a replica's micro-batches in a step, as `whole_batch_loss=True` asks."""
-    parts, [first, *others] = batch.microbatches, batch.cuttings
-    target = None if others or first.is_given else first.target
+    parts = batch.microbatches
+    [first, *others] = batch.cuttings
+    if others or first.is_given:
+        target = None
+    else:
+        target = first.target
     whole = Microbatch(None, target, sum(part.examples for part in parts))
     return [Group(range(len(parts)), whole)]
 
@@ -40,8 +44,12 @@ def as_loaded(batch: Batch) -> list[Group]:
         if cutting.is_cut:
             wholes = [Microbatch(None, cutting.target, cutting.examples)]
         for whole in wholes:
-            first = groups[-1].indices.stop if groups else 0
-            size = len(cutting.parts) if cutting.is_cut else 1
+            first = 0
+            if groups:
+                first = groups[-1].indices.stop
+            size = 1
+            if cutting.is_cut:
+                size = len(cutting.parts)
             groups.append(Group(range(first, first + size), whole))
     return groups
 
@@ -64,7 +72,9 @@ def run_twice(
     def stand_in(index: int, output: Any, _: Any) -> Tensor | None:
         pairs = zip(flatten(output)[0], flatten(outputs[index])[0], strict=True)
         terms = [(new * old.grad).sum() for new, old in pairs if old.grad is not None]
-        return torch.stack(terms).sum() if terms else None
+        if terms:
+            return torch.stack(terms).sum()
+        return None
 
     first = replace(current, compute_loss=keep, training=False, gradients=None)
     with label_counts.watching():
@@ -89,7 +99,8 @@ def _differentiate(
     try:
         for number, (indices, whole) in enumerate(groups):
             parts = [current.microbatches[index] for index in indices]
-            examples, target = [part.examples for part in parts], whole.target
+            examples = [part.examples for part in parts]
+            target = whole.target
             if len(parts) > 1 and any(part.weight is not None for part in parts):
                 raise InputError(
                     "whole_batch_loss=True gives one loss, so Microbatches has no weights."

@@ -29,7 +29,9 @@ def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:
     """The one that updates: accelerate's and Lightning's only pass some calls on to it."""
     inner = getattr(optimizer, "optimizer", None)
     is_wrapper = isinstance(inner, Optimizer) and "param_groups" not in vars(optimizer)
-    return unwrap_optimizer(inner) if inner and is_wrapper else optimizer
+    if inner and is_wrapper:
+        return unwrap_optimizer(inner)
+    return optimizer
 
 
 def require_watchable(model: Any, optimizer: Any, timeout: Any) -> None:
@@ -40,7 +42,9 @@ def require_watchable(model: Any, optimizer: Any, timeout: Any) -> None:
         )
     if isinstance(unwrap(model)[1], torch.jit.ScriptModule):
         raise InputError("watch cannot hook into TorchScript. Train the module before scripting.")
-    for kind in _HIDE_THE_WEIGHTS & {type(part).__name__ for part in (optimizer, *model.modules())}:
+    hiding = _HIDE_THE_WEIGHTS & {type(part).__name__ for part in (optimizer, *model.modules())}
+    if hiding:
+        kind = min(hiding)
         raise InputError(f"watch cannot see the weights inside {kind}. Use DDP or fully_shard.")
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"watch needs the model's optimizer, not a {type(optimizer).__name__}.")

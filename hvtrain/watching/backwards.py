@@ -39,7 +39,8 @@ class _Entrance(NamedTuple):
 
 class Backwards:
     def __init__(self, model: nn.Module, passes: Passes) -> None:
-        self._model, self._passes = model, passes
+        self._model = model
+        self._passes = passes
         self.done: deque[Backward] = deque(maxlen=4 * PASSES_KEPT)
         self.bypassed = False  # whether a loss reached a weight other than through the outputs
         self.before_unscaling: list[Probe] = []  # the gradients' norms, since the latest pass
@@ -90,7 +91,10 @@ class Backwards:
         """Walk from the losses to the model's outputs."""
         own = {id(parameter) for parameter in self._model.parameters()}
         edges: list[Any] = [(None, slot, *_edge(loss)) for slot, loss in enumerate(losses)]
-        entrances, targets, bypasses, seen = [], [], False, set()
+        entrances = []
+        targets = []
+        bypasses = False
+        seen = set()
         while edges:
             parent, slot, node, number = edges.pop()
             if node is None:
@@ -147,11 +151,15 @@ def _saved_target(node: Any) -> list[Tensor]:
 
 
 def _edge(loss: Any) -> tuple[Any, int]:
-    return loss.grad_fn if isinstance(loss, Tensor) else loss.node, loss.output_nr
+    if isinstance(loss, Tensor):
+        return loss.grad_fn, loss.output_nr
+    return loss.node, loss.output_nr
 
 
 def _seed(loss: Any, seed: Tensor | None) -> Tensor:
-    return torch.ones_like(loss) if seed is None else seed
+    if seed is None:
+        return torch.ones_like(loss)
+    return seed
 
 
 def _tensors(losses: list[Any]) -> list[Tensor]:

@@ -33,7 +33,9 @@ def blame_loss(own: list[Outcome], others: list[Outcome], behind: Collection[Pas
     if first is not None:
         return {"losses": [first.output] if first.output else []}
     rest = [o.target for o in involved if o.target] + [o.output for o in involved if o.output]
-    return {"losses": rest[:1]} if rest else _after(involved, "forward")
+    if rest:
+        return {"losses": rest[:1]}
+    return _after(involved, "forward")
 
 
 def blame_gradient(own: list[Outcome], others: list[Outcome]) -> Replayed:

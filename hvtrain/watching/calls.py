@@ -25,8 +25,12 @@ class Calls:
         begin: Callable[..., None],
         end: Callable[[Any], None],
     ) -> None:
-        self._hooked, self._model, self._begin, self._end = hooked, model, begin, end
-        self._forward, self._thread = hooked.forward, _this_thread()
+        self._hooked = hooked
+        self._model = model
+        self._begin = begin
+        self._end = end
+        self._forward = hooked.forward
+        self._thread = _this_thread()
         self._hooks: dict[str, ExitStack] = {}
         self._open: list[str] = []
         self._inner: set[str] = set()
@@ -35,11 +39,16 @@ class Calls:
     @contextmanager
     def attached(self) -> Iterator[None]:
         with ExitStack() as stack:
-            parts = _parts(self._model) if self._hooked is self._model else {}
+            parts = {}
+            if self._hooked is self._model:
+                parts = _parts(self._model)
             for name, module in (parts | {"": self._hooked}).items():
                 hooks = self._hooks[name] = stack.enter_context(ExitStack())
-                kind = PartHook if name else Hook
-                enter, leave = kind(partial(self._enter, name)), kind(partial(self._leave, name))
+                kind = Hook
+                if name:
+                    kind = PartHook
+                enter = kind(partial(self._enter, name))
+                leave = kind(partial(self._leave, name))
                 hooks.enter_context(
                     module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
                 )
@@ -50,7 +59,9 @@ class Calls:
         """Hooks cost time, so a part that only other modules have called loses them."""
         for name in self._inner - self._outermost:
             self._hooks[name].close()
-        self._inner, self._open, self._forward = set(), [], self._hooked.forward
+        self._inner = set()
+        self._open = []
+        self._forward = self._hooked.forward
 
     @never_compiled
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -58,7 +69,10 @@ class Calls:
         # cannot be replayed, since it logs and may step the optimizer, but what it calls can.
         if self._ignores(name) or (not name and module.forward != self._forward):
             return
-        (self._inner if self._open else self._outermost).add(name)
+        if self._open:
+            self._inner.add(name)
+        else:
+            self._outermost.add(name)
         self._open.append(name)
         if len(self._open) == 1:
             self._begin(name, args, kwargs)

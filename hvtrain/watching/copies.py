@@ -32,7 +32,8 @@ class _Copy(NamedTuple):
 
 class Copies:
     def __init__(self, stages: Stages, progress: Progress) -> None:
-        self._stages, self._progress = stages, progress
+        self._stages = stages
+        self._progress = progress
         self._pending: deque[_Copy] = deque(maxlen=COPIES_KEPT)
         self._read: list[tuple[dict[str, Any], Readings, Readings]] = []
         self._fingerprinter: Callable[..., Fingerprinter] = lru_cache(_STREAMS_KEPT)(
@@ -74,7 +75,10 @@ class Copies:
         return self._observe(tensor, partial(move, tensor, *args, **kwargs))
 
     def _copy_into(self, copy: Callable[..., Tensor], into: Tensor, *args: Any, **kw: Any) -> Any:
-        source = args[0] if args else kw.get("other")
+        if args:
+            source = args[0]
+        else:
+            source = kw.get("other")
         return self._observe(source, partial(copy, into, *args, **kw))
 
     def _observe(self, source: Any, copy: Callable[[], Tensor]) -> Tensor:
@@ -95,7 +99,9 @@ class Copies:
         return result
 
     def _on_backward(self, name: str, microbatch: int | None, made: Any, given: Any) -> None:
-        for gradient in made if self._attached else ():
+        if not self._attached:
+            return
+        for gradient in made:
             if gradient is not None and given[0] is not None and _crosses(given[0], gradient):
                 self._compare(given[0], gradient, name, microbatch, "backward")
 
@@ -104,7 +110,8 @@ class Copies:
     ) -> None:
         if source.shape != result.shape:
             return  # broadcast, or summed on its way back
-        origin, target = device_of(source), device_of(result)
+        origin = device_of(source)
+        target = device_of(result)
         place = {
             "source": self._stage(origin),
             "target": self._stage(target),
@@ -122,7 +129,9 @@ class Copies:
     def _stage(self, device: Device) -> int:
         """A device that holds no weights, such as the loss's, comes after those that do."""
         stage = self._stages.of_device(device)
-        return len(self._stages.devices) if stage is None else stage
+        if stage is None:
+            return len(self._stages.devices)
+        return stage
 
     def _fingerprint(self, device: Device, tensor: Tensor) -> Probe:
         fingerprint = self._fingerprinter(device, device.current_stream())

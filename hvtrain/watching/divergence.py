@@ -25,19 +25,25 @@ _EDITED = (
 
 class LastUpdate:
     def __init__(self, world: Group, model: nn.Module, optimizer: Optimizer) -> None:
-        self._world, self._optimizer = world, optimizer
+        self._world = world
+        self._optimizer = optimizer
         self._in_ddp = any(isinstance(m, DistributedDataParallel) for m in model.modules())
         self._settings: dict[str, Any] = {}
         self._synced: bool | None = None
 
     def record(self, scale: float, synced: bool | None) -> None:
         """`synced` is whether DDP's last forward pass armed a reduction; None if it had none."""
-        self._synced, self._settings = synced, {"the loss scale": scale}
+        self._synced = synced
+        self._settings = {"the loss scale": scale}
         for number, group in enumerate(self._optimizer.param_groups):
             for key, value in group.items():
                 if isinstance(value, _SETTINGS):
-                    name = "the learning rate" if key == "lr" else f"'{key}'"
-                    value = value.clone() if isinstance(value, Tensor) else value
+                    if key == "lr":
+                        name = "the learning rate"
+                    else:
+                        name = f"'{key}'"
+                    if isinstance(value, Tensor):
+                        value = value.clone()
                     self._settings[f"{name} of parameter group {number}"] = value
 
     def explain(self, report: Report) -> Report:
@@ -57,9 +63,14 @@ class LastUpdate:
             values = {rank: found.get(name) for rank, found in enumerate(settings)}
             if len(set(values.values())) > 1:
                 report["evidence"]["settings"] = strict_json({name: values})
-                advice = _UNEQUAL_SCALE if name == "the loss scale" else _UNEQUAL_SETTING
+                if name == "the loss scale":
+                    advice = _UNEQUAL_SCALE
+                else:
+                    advice = _UNEQUAL_SETTING
                 return _because(report, f"{name} was {_by_rank(values)}", advice)
-        return report if unreduced else report | {"advice": _EDITED}
+        if unreduced:
+            return report
+        return report | {"advice": _EDITED}
 
 
 def _because(report: Report, cause: str, advice: str) -> Report:

@@ -55,21 +55,30 @@ class WatchedStep(Evidence):
     def __init__(self, watched: Watched, step: int, scale: Scale | None) -> None:
         weights = watched.weights
         super().__init__(watched.mesh, step, weights.parameters(), weights.without_masks)
-        self._watched, self.closing, self._scale = watched, scale is None, scale or Scale()
-        self.learners, self.devices = weights.learners(), watched.stages.devices
-        self.shared_buffers = weights.shared_buffers() if self.closing else ()
+        self._watched = watched
+        self.closing = scale is None
+        self._scale = scale or Scale()
+        self.learners = weights.learners()
+        self.devices = watched.stages.devices
+        if self.closing:
+            self.shared_buffers = weights.shared_buffers()
+        else:
+            self.shared_buffers = ()
 
     def probe(self) -> None:
-        watched, scale = self._watched, self._scale.value
+        watched = self._watched
+        scale = self._scale.value
         self.buffers = watched.weights.buffers()
         if not self.closing and self.mesh.size > 1:
             self.gradients = watched.weights.gradients()
-        norms = [] if self.closing else gradient_norms(watched.weights.updated())
+        norms = []
+        if not self.closing:
+            norms = gradient_norms(watched.weights.updated())
         self._norms = [(probe.device, probe.read(self.readout)) for probe in norms]
-        self._backwards = [
-            (done, self._read(done.losses), self._read(done.norms))
-            for done in (() if self.closing else watched.backwards.done)
-        ]
+        self._backwards = []
+        if not self.closing:
+            for done in watched.backwards.done:
+                self._backwards.append((done, self._read(done.losses), self._read(done.norms)))
         self._before_unscaling = self._read(watched.backwards.before_unscaling)
         self._scales = [scale]
         if isinstance(scale, Tensor):
@@ -78,7 +87,8 @@ class WatchedStep(Evidence):
         self._own = self._read_own(self.readout)
 
     def row(self) -> Row:
-        watched, backwards = self._watched, self._backwards
+        watched = self._watched
+        backwards = self._backwards
         self.scale = float(self._scales[0])
         self.mismatches = [found | {"order": 0} for found in watched.copies.mismatches()[:1]]
         self.norms: dict[int, float] = defaultdict(float)
@@ -97,15 +107,23 @@ class WatchedStep(Evidence):
             Flag.CLOSING: self.closing,
         }
         flags = sum(flag for flag, holds in facts.items() if holds)
-        return Row(self.step, flags, abandoned=0 if self.closing else watched.passes.abandoned())
+        if self.closing:
+            return Row(self.step, flags)
+        return Row(self.step, flags, abandoned=watched.passes.abandoned())
 
     def replay(self, *, unscaled: bool = False) -> Replayed:
         """With what the step itself showed, and whether the replay repeated all of it."""
-        watched, bad_loss = self._watched, Flag.NONFINITE_LOSS in self.status.flags
-        bad = self._bad_losses if bad_loss else self._bad_backwards
+        watched = self._watched
+        bad_loss = Flag.NONFINITE_LOSS in self.status.flags
+        if bad_loss:
+            bad = self._bad_losses
+        else:
+            bad = self._bad_backwards
         reached = [record for record in watched.passes.kept if record.reached]
         own = watched.replay.trace(backward=not bad_loss, scale=self.scale if unscaled else 1)
-        others = [] if unscaled else watched.replay.trace_others(backward=not bad_loss)
+        others = []
+        if not unscaled:
+            others = watched.replay.trace_others(backward=not bad_loss)
         found: Replayed = {"losses": [], "gradients": [], "outside": None}
         if bad_loss:
             found |= blame_loss(own, others, bad[0].passes if bad else ())
@@ -133,7 +151,11 @@ class WatchedStep(Evidence):
         }
 
     def explain(self, symptom: str, replays: list[Replayed], *, scaled: bool) -> Report | None:
-        step, phase = self.step, "forward" if symptom == "losses" else "backward"
+        step = self.step
+        if symptom == "losses":
+            phase = "forward"
+        else:
+            phase = "backward"
         outside = {rank: own["outside"] for rank, own in enumerate(replays) if own["outside"]}
         if outside and not any(found["gap"] or found["error"] for found in replays):
             # A race may have given the loss finite values that were wrong.
@@ -157,8 +179,12 @@ class WatchedStep(Evidence):
         seen = {"microbatch": first["microbatch"], "phase": phase}
         spoilt = next((name for name, [norm] in self._own if not math.isfinite(norm)), None)
         if makers := {r: n for r, n in enumerate(self.mesh.world.gather(spoilt)) if n}:
-            ranks, name = list(makers), makers[min(makers)]  # the reduction has spread it since
-            seen["module"] = name.rpartition(".")[0] or name if phase == "backward" else None
+            ranks = list(makers)  # the reduction has spread it since
+            name = makers[min(makers)]
+            if phase == "backward":
+                seen["module"] = name.rpartition(".")[0] or name
+            else:
+                seen["module"] = None
         return self.find_race() or vanished_report(self, ranks, symptom, seen)
 
     def find_race(self) -> Report | None:
@@ -200,14 +226,18 @@ class WatchedStep(Evidence):
 
     def gradient_of(self, learner: Learner) -> tuple[Tensor | None, float]:
         gradient = self._watched.weights.held[learner.number].grad
-        return None if gradient is None else local(gradient), 1.0
+        if gradient is None:
+            return None, 1.0
+        return local(gradient), 1.0
 
     def got_gradient(self, learner: Learner) -> bool:
         return self.gradient_of(learner)[0] is not None
 
     def batch_tensors(self) -> list[Tensor]:
         first = next(iter(self._watched.passes.kept), None)
-        return first.given() + first.targets if first else []
+        if first:
+            return first.given() + first.targets
+        return []
 
     def randomness(self) -> bytes:
         return next((record.drawn_from for record in self._watched.passes.kept), b"")

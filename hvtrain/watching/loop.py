@@ -76,12 +76,19 @@ def watch(
             they do for a few steps, once the loop is seen to switch streams.
         on_finding: From a kind of finding to "ignore", "warn" (the default) or "raise".
     """
-    limit = DEFAULT_TIMEOUT if timeout is None else timeout
+    if timeout is None:
+        limit = DEFAULT_TIMEOUT
+    else:
+        limit = timeout
     require_watchable(model, optimizer, limit)
     optimizer = unwrap_optimizer(optimizer)
-    mesh, folder = current_job().mesh, None if output_dir is None else Path(output_dir)
+    mesh = current_job().mesh
+    folder = None
+    if output_dir is not None:
+        folder = Path(output_dir)
     faults = FaultLog(mesh, folder, on_finding)
-    faults.in_use = ["check_streams=True"] * bool(check_streams)
+    if check_streams:
+        faults.in_use = ["check_streams=True"]
     if not compare_replicas:  # an ensemble may well share its batches
         faults.on_finding.setdefault("duplicate-data", "ignore")
     with guard(mesh, limit, folder, given=timeout is not None):
@@ -122,7 +129,9 @@ class _Loop:
         compare_replicas: bool,
         check_streams: bool | None,
     ) -> None:
-        self._mesh, self._optimizer, self._faults = mesh, optimizer, faults
+        self._mesh = mesh
+        self._optimizer = optimizer
+        self._faults = faults
         self._progress = mesh.progress
         self._last_update = LastUpdate(mesh.world, model, optimizer)
         hooked, model = unwrap(model)
@@ -137,20 +146,23 @@ class _Loop:
         self._checks = Checks(on_finding=faults.on_finding)
         if check_streams is None and replay.sharded:
             check_streams = False  # the streams that it switches to are FSDP's, not the user's
-        self._waits, self._streams = Waits(self._progress), StreamChecks(check_streams)
+        self._waits = Waits(self._progress)
+        self._streams = StreamChecks(check_streams)
         self._milestones = Milestones(self._progress, stages, self._streams)
         self._step = 1
         self._judged = False  # whether the gradients in hand have been
         self._reducing = False
         self._grad_scaler: Any = None
-        self.shapes = {
-            name: f"{list(p.shape)}" + " frozen" * (not p.requires_grad)
-            for name, p in model.named_parameters()
-        }
+        self.shapes = {}
+        for name, parameter in model.named_parameters():
+            self.shapes[name] = str(list(parameter.shape))
+            if not parameter.requires_grad:
+                self.shapes[name] += " frozen"
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        model, optimizer = self._watched.model, self._optimizer
+        model = self._watched.model
+        optimizer = self._optimizer
         with ExitStack() as stack:
             attach = stack.enter_context
             attach(self._calls.attached())
@@ -201,7 +213,8 @@ class _Loop:
             if Flag.NONFINITE_GRADIENT in status.flags and self._mesh.rank == 0:
                 log.info("step %d: gradient overflow at loss scale %g", self._step, evidence.scale)
         finally:
-            self._reducing, self._waits.ddp_synced = False, None
+            self._reducing = False
+            self._waits.ddp_synced = None
             watched.passes.clear()
             watched.backwards.clear()
             watched.own_gradients.take()  # those of a replay
@@ -247,7 +260,10 @@ class _Loop:
         run = partial(backward, losses, grad_tensors, *a, **k)
         if Replay.running or current_node() is not None:
             return run()
-        seeds = [None] * len(losses) if grad_tensors is None else _as_list(grad_tensors)
+        if grad_tensors is None:
+            seeds = [None] * len(losses)
+        else:
+            seeds = _as_list(grad_tensors)
 
         def run_marked() -> None:
             with self._waits.in_backward(losses):
@@ -256,7 +272,9 @@ class _Loop:
 
         self._progress.at("backward", None, max(0, self._passes.count - 1))
         doubts = self._checks.find(NonfiniteValues).doubts_overflow()
-        scale = float(self._scale().value) if doubts else None
+        scale = None
+        if doubts:
+            scale = float(self._scale().value)
         self._watched.backwards.run(run_marked, losses, seeds, scale)
         self._progress.at("after backward")
         return None
@@ -275,7 +293,10 @@ class _Loop:
             return None
         if self._judged:
             return None
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if len(args) > 1:
+            closure = args[1]
+        else:
+            closure = kwargs.get("closure")
         if not callable(closure):
             return self.judge(self._scale())
 
@@ -326,4 +347,6 @@ class _Loop:
 
 def _as_list(value: Any) -> list[Any]:
     is_one = isinstance(value, Tensor | torch.autograd.graph.GradientEdge)
-    return [value] if is_one else list(value)
+    if is_one:
+        return [value]
+    return list(value)

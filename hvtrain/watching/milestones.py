@@ -10,7 +10,9 @@ from hvtrain.watching.streams import StreamChecks
 
 class Milestones:
     def __init__(self, progress: Progress, stages: Stages, streams: StreamChecks) -> None:
-        self._progress, self._stages, self._streams = progress, stages, streams
+        self._progress = progress
+        self._stages = stages
+        self._streams = streams
 
     @contextmanager
     def followed(self) -> Iterator[None]:
@@ -25,9 +27,12 @@ class Milestones:
         """After the forward or backward pass that the position names."""
         if self._streams.checking:
             return  # polling an event would supply an order that the user's code lacks
-        progress, devices = self._progress, self._stages.devices
+        progress = self._progress
+        devices = self._stages.devices
         position = progress.position
-        for device in reversed(devices) if position.phase == "backward" else devices:
+        if position.phase == "backward":
+            devices = devices[::-1]
+        for device in devices:
             stage = self._stages.of_device(device)
             progress.position = Position(position.phase, stage, position.microbatch)
             progress.issued(device.current_stream().record_event())

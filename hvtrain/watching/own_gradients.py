@@ -36,7 +36,8 @@ class OwnGradients:
 
     def take(self) -> list[tuple[str, Probe]]:
         """Those since the last call, in the order in which they were computed."""
-        probes, self._probes = self._probes, []
+        probes = self._probes
+        self._probes = []
         return probes
 
     def _measure(self, name: str, gradient: Tensor | None) -> None:

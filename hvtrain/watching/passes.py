@@ -54,13 +54,17 @@ class Pass:
 
     def inputs(self) -> tuple[list[Tensor], list[str]]:
         """Fresh copies, and their names."""
-        tensors = [
-            (alias if version_of(alias) == version else clone).clone().requires_grad_(needs).clone()
-            for alias, version, needs, clone in self._inputs
-        ]
+        tensors = []
+        for alias, version, needs_gradient, clone in self._inputs:
+            source = alias
+            if version_of(alias) != version:
+                source = clone
+            tensors.append(source.clone().requires_grad_(needs_gradient).clone())
         names = tensor_names(self._structure, "")
+        owner = ""
+        if self.part:
+            owner = f" of '{self.part}'"
         # Without the index that tells positional from keyword arguments.
-        owner = f" of '{self.part}'" * bool(self.part)
         return tensors, ["inputs" + name[len("[0]") :] + owner for name in names]
 
     def call(self, tensors: list[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -74,7 +78,10 @@ class Pass:
             for generator, state in self._random:
                 stack.callback(generator.set_state, generator.get_state())
                 generator.set_state(state)
-            for kind in ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",):
+            kinds = ["cpu"]
+            if torch.cuda.is_available():
+                kinds.append("cuda")
+            for kind in kinds:
                 dtype = self._autocast.get(kind)
                 enabled = dtype is not None
                 stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
@@ -103,8 +110,12 @@ class Pass:
     def forget(self) -> None:
         """A graph that the user keeps also keeps this object."""
         self.kept = False
-        self._inputs, self._random, self.gradients, self.targets = [], [], [], []
-        self._structure, self.highest = flatten(None)[1], {}
+        self._inputs = []
+        self._random = []
+        self.gradients = []
+        self.targets = []
+        self._structure = flatten(None)[1]
+        self.highest = {}
         self._python_randomness = None
 
 
@@ -126,7 +137,9 @@ class Passes:
 
     def microbatch(self, part: str = "") -> int:
         """That of the next call. Parts share one, from a backward pass to the next."""
-        return max(self.count - 1, self._backwards) if part else self.count
+        if part:
+            return max(self.count - 1, self._backwards)
+        return self.count
 
     def begin(self, part: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._open = None
@@ -139,12 +152,16 @@ class Passes:
             self._open = Pass(part, (args, kwargs), self._generators)
 
     def end(self, output: Any) -> None:
-        record, self._open = self._open, None
-        outputs = flatten(output)[0] if record else []
+        record = self._open
+        self._open = None
+        outputs = []
+        if record:
+            outputs = flatten(output)[0]
         if record is None or not self._matters(record.part, outputs):
             return
         record.microbatch = self.microbatch(record.part)
-        record.number, record.backwards = self._calls, self._backwards
+        record.number = self._calls
+        record.backwards = self._backwards
         for number, tensor in enumerate(outputs):
             if (node := tensor.grad_fn) is not None:
                 # A mark on the graph, because a reference to it would keep its activations alive.
@@ -193,7 +210,9 @@ class Passes:
         while self.kept:
             self.kept.pop().forget()
         self.count = self._calls = self._backwards = 0
-        self.lost, self.buffers, self._in_training = False, {}, []
+        self.lost = False
+        self.buffers = {}
+        self._in_training = []
 
     def _matters(self, part: str, outputs: list[Tensor]) -> bool:
         """A frozen part does, as it feeds the others. A metric, which has no weights, does not."""

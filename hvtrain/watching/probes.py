@@ -25,7 +25,9 @@ class Stages:
 
     def of_device(self, device: Device) -> int | None:
         spread = len(self.devices) > 1 and device in self.devices
-        return self.devices.index(device) if spread else None
+        if spread:
+            return self.devices.index(device)
+        return None
 
     def of_module(self, name: str | None) -> int | None:
         """A module without parameters is where its nearest parent's all are, if on one device."""
@@ -34,7 +36,9 @@ class Stages:
                 p for key, p in self._model.named_parameters() if f"{key}.".startswith(name + ".")
             )
             if devices := {device_of(local(parameter)) for parameter in own}:
-                return self.of_device(devices.pop()) if len(devices) == 1 else None
+                if len(devices) == 1:
+                    return self.of_device(devices.pop())
+                return None
             name = name.rpartition(".")[0]
         return None
 

@@ -30,8 +30,12 @@ class Replay:
     def __init__(
         self, mesh: Mesh, model: nn.Module, stages: Stages, passes: Passes, copies: Copies
     ) -> None:
-        self.model, self.sharded = model, bool(sharded_modules(model))
-        self._mesh, self._stages, self._passes, self._copies = mesh, stages, passes, copies
+        self.model = model
+        self.sharded = bool(sharded_modules(model))
+        self._mesh = mesh
+        self._stages = stages
+        self._passes = passes
+        self._copies = copies
         self._born: list[Origin | None] = []  # of the gradients of the pass in hand
         self.error: str | None = None  # that cut the latest replay short
         self.has_drawn = False  # whether it used a generator that could not be set back
@@ -47,8 +51,10 @@ class Replay:
 
     def trace(self, *, backward: bool, scale: float = 1) -> list[Outcome]:
         """All ranks call this together. The loss `scale` is taken out of the gradients."""
-        outcomes, records = [], self._chosen()
-        self.error, self._copies.serialise = None, True
+        outcomes = []
+        records = self._chosen()
+        self.error = None
+        self._copies.serialise = True
         try:
             with self._stand_ins(lambda weight: self._born.append(tracker.origin_of(weight.grad))):
                 tracker = OriginTracker(self.model, self._mesh.progress, Observer())
@@ -121,14 +127,17 @@ class Replay:
         vanished = output is None and record.spoilt_output()
         bad = [tracker.origin_of(gradient) is not None for _, gradient in record.gradients]
         self._born = []
-        scale = 1 if record.unscaled else scale
+        if record.unscaled:
+            scale = 1
         if backward:
             # Zeros for what came in spoilt, because FSDP's other ranks need this pass too.
             pairs = zip(record.gradients, bad, strict=True)
             _backward(
                 outputs, [(n, torch.zeros_like(g) if b else g / scale) for (n, g), b in pairs]
             )
-        born = [] if all(bad) else [origin for origin in self._born if origin]
+        born = []
+        if not all(bad):
+            born = [origin for origin in self._born if origin]
         got_bad = any(bad) and scale == 1  # otherwise it may only have overflowed
         return Outcome(record, output, target, vanished, got_bad, born, _ranges(used))
 
@@ -147,7 +156,8 @@ class Replay:
     @contextmanager
     def _stand_ins(self, on_gradient: Callable[[Any], None]) -> Iterator[None]:
         """New leaves for the weights, on which Horovod and DDP have no hooks, and old buffers."""
-        model, saved = self.model, self._passes.buffers
+        model = self.model
+        saved = self._passes.buffers
         twins = {id(b): saved.get(name, b).clone() for name, b in model.named_buffers()}
         with ExitStack() as stack, torch.enable_grad():
             Replay.running = True

@@ -43,7 +43,10 @@ def _computed_input_report(report: Report, origin: dict[str, Any]) -> Report:
 
 def loss_function_report(step: int, ranks: list[int], seen: dict[str, Any]) -> Report:
     ranges = " and ".join(f"[{low:.4g}, {high:.4g}]" for low, high in seen["ranges"])
-    output = f"the output of '{seen['part']}'" if seen["part"] else "the model's output"
+    if seen["part"]:
+        output = f"the output of '{seen['part']}'"
+    else:
+        output = "the model's output"
     what = "a loss that is not finite"
     if seen["phase"] == "backward":
         what = "a finite loss whose gradient is not"
@@ -77,7 +80,10 @@ def after_backward_report(step: int, ranks: list[int], parameter: str | None) ->
 def untraced_report(
     step: int, ranks: list[int], phase: str, seen: dict[str, Any], reason: str
 ) -> Report:
-    what = "the loss" if phase == "forward" else f"the gradient of '{seen['parameter']}'"
+    if phase == "forward":
+        what = "the loss"
+    else:
+        what = f"the gradient of '{seen['parameter']}'"
     return make_report(
         f"nonfinite-{phase}",
         f"{what} is not finite. A replay could not name the operation, because {reason}.",

@@ -69,7 +69,9 @@ class Waits:
         def queue(_: Any) -> None:
             after_this_backward(begin_waiting)
 
-        node = getattr(losses[0], "grad_fn", None) if losses and self._ddp_will_reduce else None
+        node = None
+        if losses and self._ddp_will_reduce:
+            node = getattr(losses[0], "grad_fn", None)
         with waiting:
             if node is not None:
                 waiting.enter_context(node.register_prehook(queue))
@@ -77,7 +79,9 @@ class Waits:
 
     def on_devices(self) -> AbstractContextManager[None]:
         """Under NCCL, DDP's wait for its peers is a wait for this rank's own devices."""
-        return self._progress.waiting(_REDUCTION, None) if self._ddp_will_reduce else nullcontext()
+        if self._ddp_will_reduce:
+            return self._progress.waiting(_REDUCTION, None)
+        return nullcontext()
 
     def _start_ddp(self, start: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._ddp_will_reduce = ddp.require_backward_grad_sync

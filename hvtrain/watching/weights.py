@@ -21,7 +21,10 @@ class Weights:
     def __init__(
         self, model: nn.Module, optimizer: torch.optim.Optimizer, stages: Stages, ranks: Ranks
     ) -> None:
-        self._model, self._optimizer, self._stages, self._ranks = model, optimizer, stages, ranks
+        self._model = model
+        self._optimizer = optimizer
+        self._stages = stages
+        self._ranks = ranks
         self._learners: list[Learner] = []
         self._learners_for: object = None
         self.held: dict[int, Tensor] = {}  # what the optimizer has for each learner, by number
@@ -44,7 +47,9 @@ class Weights:
         signature = [id(item[3]) for item in named], [(id(g), len(g["params"])) for g in groups]
         if signature != self._learners_for:
             group_of = {tensor: group for group in groups for tensor in group["params"]}
-            scaling, self._learners, self.held = scaling_of(self._optimizer), [], {}
+            scaling = scaling_of(self._optimizer)
+            self._learners = []
+            self.held = {}
             for number, name, _, parameter in named:
                 updated = self.held[number] = (
                     scaling.masters.of(parameter) if scaling else parameter
@@ -96,6 +101,7 @@ class Weights:
 
     def _checked(self, number: int, name: str, role: str, tensor: Tensor, ranks: Ranks) -> Checked:
         if is_sharded(tensor):
-            tensor, ranks = local(tensor), ()
+            tensor = local(tensor)
+            ranks = ()
         device = device_of(tensor)
         return Checked(number, name, role, tensor, self._stages.of_device(device), device, ranks)

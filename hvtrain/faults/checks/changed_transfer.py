@@ -34,7 +34,9 @@ class ChangedTransfer(Check):
         if not recurs and "links" in again and _link(first) not in again["links"]:
             recurs = None  # the copy is outside the model, so the replay did not repeat it
         del first["order"]
-        race = evidence.find_race() if recurs is False else None
+        race = None
+        if recurs is False:
+            race = evidence.find_race()
         return race or transfer_report(
             evidence.step, rank, first, recurs, first.pop("sender", None)
         )
@@ -48,15 +50,21 @@ def transfer_report(
     sender: int | None = None,
 ) -> Report:
     """`rank` received the tensor. `recurs` is what a serialised replay found, if one ran."""
-    edge, devices = [mismatch["source"], mismatch["target"]], mismatch.get("devices")
-    ranks = {rank, rank if sender is None else sender}
+    edge = [mismatch["source"], mismatch["target"]]
+    devices = mismatch.get("devices")
+    ranks = {rank}
+    if sender is not None:
+        ranks.add(sender)
     message = (
         f"{mismatch['tensor']} changed on its way from stage {edge[0]} to stage {edge[1]}, in the "
         f"{mismatch['phase']} pass (fingerprint {mismatch['sent']} when sent, "
         f"{mismatch['received']} when received)."
     )
     remedy = f"Pipeline(..., through_host=[{(*sorted(edge),)}]) stages this link through the host"
-    advice = _LINK.format(link="itself", remedy=remedy) if len(ranks) == 1 else _NETWORK
+    if len(ranks) == 1:
+        advice = _LINK.format(link="itself", remedy=remedy)
+    else:
+        advice = _NETWORK
     if devices:  # a copy of the user's own
         remedy = "stage this copy through the host: tensor.cpu().to(device)"
         advice = _LINK.format(link="from {} to {}".format(*devices), remedy=remedy)

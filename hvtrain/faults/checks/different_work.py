@@ -26,10 +26,12 @@ class DifferentWork(Check):
         step = min(row.step for row in rows.values())
         if evidence.own_loop:
             return _own_loops(step, rows)
-        places = {
-            rank: f"a save after step {row.step - 1}" if _closes(row) else f"step {row.step}"
-            for rank, row in rows.items()
-        }
+        places = {}
+        for rank, row in rows.items():
+            if _closes(row):
+                places[rank] = f"a save after step {row.step - 1}"
+            else:
+                places[rank] = f"step {row.step}"
         losses = {
             rank: f"loss_id {row.loss_id} {'with' if row.weighted else 'without'} weights"
             for rank, row in rows.items()
@@ -53,16 +55,17 @@ def _own_loops(step: int, rows: dict[int, Row]) -> Report | None:
     if len({(row.step, _closes(row), row.abandoned) for row in rows.values()}) == 1:
         return None
     fewest = min(row.abandoned for row in rows.values())
-    places = {
-        rank: f"the end of watch, after step {row.step - 1}"
-        if _closes(row)
-        else f"optimizer.step() of step {row.step + row.abandoned - fewest}"
-        for rank, row in rows.items()
-    }
+    places = {}
+    for rank, row in rows.items():
+        if _closes(row):
+            places[rank] = f"the end of watch, after step {row.step - 1}"
+        else:
+            places[rank] = f"optimizer.step() of step {row.step + row.abandoned - fewest}"
     skippers = [rank for rank, row in rows.items() if row.abandoned > fewest]
     ranks = skippers + [rank for rank, row in rows.items() if _closes(row)]
-    cause = f"{name_ranks(ranks)} ran a forward pass and skipped its reduction, so "
-    message = cause * bool(skippers) + "the ranks are at different places: "
+    message = "the ranks are at different places: "
+    if skippers:
+        message = f"{name_ranks(ranks)} ran a forward pass and skipped its reduction, so {message}"
     message += "; ".join(f"rank {rank} is at {place}" for rank, place in places.items())
     return _report(step, ranks or list(places), message, _OWN_LOOP_ADVICE, places)
 

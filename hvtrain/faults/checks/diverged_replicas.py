@@ -34,7 +34,8 @@ _FROZEN = (
 
 
 class DivergedReplicas(Check):
-    order, fields = 30, "qqI"
+    order = 30
+    fields = "qqI"
     _gradients_differed = False  # in the step before
 
     def probe(self, evidence: Evidence) -> None:
@@ -50,15 +51,21 @@ class DivergedReplicas(Check):
     def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
         *sums, frozen = zip(*summaries, strict=True)
         weights, gradients = (sum(terms) % PRIME != 0 for terms in sums)
-        unreduced, self._gradients_differed = self._gradients_differed, gradients
+        unreduced = self._gradients_differed
+        self._gradients_differed = gradients
         if not weights:
-            return _frozen_report(evidence) if len(set(frozen)) > 1 else None
-        step, when, advice = evidence.step - 1, "since this step's update", _DRIFTED
+            if len(set(frozen)) > 1:
+                return _frozen_report(evidence)
+            return None
+        step = evidence.step - 1
+        when = "since this step's update"
+        advice = _DRIFTED
         if not evidence.own_loop:
             step = evidence.step
             when = "at the start of this step, and did not at the start of the one before"
         elif step == 0:
-            when, advice = "before the first step", _NEVER_BROADCAST
+            when = "before the first step"
+            advice = _NEVER_BROADCAST
         elif unreduced:
             advice = _NEVER_REDUCED
         report = _report(
@@ -76,7 +83,8 @@ class DivergedReplicas(Check):
 
 def _changed_during_the_step(evidence: Evidence, report: Report) -> Report | None:
     """With no majority, the copy at fault is the one whose replica no longer repeats the step."""
-    runs, columns = evidence.mesh.world.gather(evidence.twice()), evidence.mesh.columns
+    runs = evidence.mesh.world.gather(evidence.twice())
+    columns = evidence.mesh.columns
     changed = {
         rank // columns: abs(a - b) > _NOISE * abs(a) for rank, (a, b) in enumerate(runs) if a != b
     }
@@ -90,7 +98,10 @@ def _changed_during_the_step(evidence: Evidence, report: Report) -> Report | Non
 
 def _frozen(evidence: Evidence) -> list[str]:
     """Horovod sends zeros for a frozen weight and updates it anyway, so the copies stay equal."""
-    weights = evidence.weights if evidence.own_loop and not evidence.closing else ()
+    if evidence.own_loop and not evidence.closing:
+        weights = evidence.weights
+    else:
+        weights = ()
     return [item.name for item in weights if len(item.ranks) > 1 and not item.tensor.requires_grad]
 
 
@@ -127,8 +138,13 @@ def _report(step: int, found: Sequence[list[dict[str, Any]]], when: str, advice:
     has_majority = most > next_most
     ranks = [rank for rank, item in held.items() if not has_majority or item["checksum"] != usual]
     first = held[ranks[0]]
-    tied = "tied " * (len({item["stage"] for item in held.values()}) > 1)
-    against = f"from that of {name_ranks(held.keys() - ranks)}" if has_majority else "between them"
+    tied = ""
+    if len({item["stage"] for item in held.values()}) > 1:
+        tied = "tied "
+    if has_majority:
+        against = f"from that of {name_ranks(held.keys() - ranks)}"
+    else:
+        against = "between them"
     return make_report(
         "replica-divergence",
         f"{tied}{first['role']} '{first['name']}' differs {against} {when}. It is the first of "

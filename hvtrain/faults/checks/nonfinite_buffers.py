@@ -21,7 +21,9 @@ class NonfiniteBuffers(NonfiniteWeights):
 
     def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
         is_undone = Flag.NONFINITE_GRADIENT in evidence.status.flags and not evidence.own_loop
-        return None if is_undone else super().diagnose(evidence, summaries)
+        if is_undone:
+            return None
+        return super().diagnose(evidence, summaries)
 
 
 CHECK = NonfiniteBuffers

@@ -23,8 +23,12 @@ class NonfiniteValues(Check):
 
     def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
         """None too for an overflow that a lower loss scale may cure."""
-        flags, loss_id = evidence.status.flags, evidence.status.loss_id
-        symptom = "losses" if Flag.NONFINITE_LOSS in flags else "gradients"
+        flags = evidence.status.flags
+        loss_id = evidence.status.loss_id
+        if Flag.NONFINITE_LOSS in flags:
+            symptom = "losses"
+        else:
+            symptom = "gradients"
         scaled = symptom == "gradients" and Flag.SCALE_CAN_FALL in flags
         is_finite = not flags & (Flag.NONFINITE_LOSS | Flag.NONFINITE_GRADIENT)
         if evidence.closing:

@@ -12,7 +12,8 @@ from hvtrain.trace.weights import Checked, confirm_nonfinite, measure_norms
 
 
 class NonfiniteWeights(Check):
-    order, fields = 20, "?"
+    order = 20
+    fields = "?"
 
     def tensors(self, evidence: Evidence) -> Sequence[Checked]:
         return evidence.weights
@@ -26,7 +27,10 @@ class NonfiniteWeights(Check):
     def summarise(self, evidence: Evidence) -> Numbers:
         norms = self._found()
         suspects = [item for item, norm in norms if not math.isfinite(norm)]
-        self._suspects = evidence.without_masks(suspects) if self.tensors(evidence) else []
+        if self.tensors(evidence):
+            self._suspects = evidence.without_masks(suspects)
+        else:
+            self._suspects = []
         if own := [norm for item, norm in norms if item.role == "parameter" and norm < math.inf]:
             evidence.weight_norm = math.hypot(*own)
         return (bool(self._suspects),)

@@ -9,7 +9,8 @@ from hvtrain.trace.weights import checksums
 
 
 class BufferDivergence(Finding):
-    kinds, at_rest = ("buffer-divergence",), True
+    kinds = ("buffer-divergence",)
+    at_rest = True
 
     def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
         if evidence.mesh.replicas == 1:
@@ -22,7 +23,8 @@ class BufferDivergence(Finding):
         differing = [key for key, held in copies.items() if len(set(held.values())) > 1]
         if not differing:
             return None
-        (name, stage), held = differing[0], list(copies[differing[0]].values())
+        name, stage = differing[0]
+        held = list(copies[differing[0]].values())
         odd = [
             rank for rank, own in copies[name, stage].items() if 2 * held.count(own) <= len(held)
         ]

@@ -8,7 +8,8 @@ from hvtrain.faults.evidence import Evidence
 from hvtrain.faults.report import Report, make_report, name_ranks
 from hvtrain.trace.weights import PRIME, fingerprint_samples
 
-PERIOD, SAMPLED = 15, (0, 4, 11)  # unevenly, or a short epoch would show the same batch each time
+PERIOD = 15
+SAMPLED = (0, 4, 11)  # unevenly, or a short epoch would show the same batch each time
 SAMPLES = len(SAMPLED)  # in a row, which must be equal
 _MOST_TENSORS = 8
 _KINDS = (
@@ -25,7 +26,8 @@ _KINDS = (
 
 
 class DuplicateData(Finding):
-    kinds, fields = ("duplicate-data",), "qq"
+    kinds = ("duplicate-data",)
+    fields = "qq"
 
     def __init__(self) -> None:
         self._samples: deque[list[Numbers]] = deque(maxlen=SAMPLES)
@@ -33,7 +35,8 @@ class DuplicateData(Finding):
 
     def probe(self, evidence: Evidence) -> None:
         self._is_sample = evidence.mesh.replicas > 1 and evidence.step % PERIOD in SAMPLED
-        self._prints, self._state = [], b""
+        self._prints = []
+        self._state = b""
         if self._is_sample and not evidence.closing and evidence.mesh.column == 0:
             tensors = evidence.batch_tensors()
             tensors = tensors[: _MOST_TENSORS - 1] + tensors[_MOST_TENSORS - 1 :][-1:]

@@ -8,27 +8,36 @@ from hvtrain.faults.check import Finding, Numbers
 from hvtrain.faults.evidence import Evidence
 from hvtrain.faults.report import Report, make_report
 
-BLOCKS, BLOCK = 7, 5  # the least in use in each block of steps must exceed that in the one before
+BLOCKS = 7  # the least in use in each block must exceed that in the one before
+BLOCK = 5  # steps
 _LEAST_BYTES = 2**25  # over all the blocks
 _LARGEST_CACHE = 2**28  # a library's cache of kernels fills just as steadily, but then stops
 
 
 class MemoryGrowth(Finding):
-    kinds, fields = ("memory-growth",), "d"
+    kinds = ("memory-growth",)
+    fields = "d"
 
     def __init__(self) -> None:
         self._used: deque[int] = deque(maxlen=BLOCKS * BLOCK)
-        self._rate, self._grown, self._reported = 0.0, 0.0, False
+        self._rate = 0.0
+        self._grown = 0.0
+        self._reported = False
         exceptions.note_leak(0)
 
     def summarise(self, evidence: Evidence) -> Numbers:
-        return (self._rate if self._grown > _LARGEST_CACHE else 0.0,)
+        if self._grown > _LARGEST_CACHE:
+            return (self._rate,)
+        return (0.0,)
 
     def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
         self._used.append(evidence.memory)
         used = list(self._used)
         blocks = [min(used[start : start + BLOCK]) for start in range(0, len(used), BLOCK)]
-        self._rate = _steady_growth(blocks) / BLOCK if len(used) == self._used.maxlen else 0.0
+        if len(used) == self._used.maxlen:
+            self._rate = _steady_growth(blocks) / BLOCK
+        else:
+            self._rate = 0.0
         self._grown += self._rate
         exceptions.note_leak(self._rate or _steady_growth(used[-BLOCKS:]))  # a quick one too
         rates = {rank: rate for rank, [rate] in enumerate(summaries) if rate}
@@ -50,9 +59,12 @@ def _steady_growth(used: list[int]) -> float:
     rises = [after - before for before, after in pairwise(used)]
     if len(used) < BLOCKS or sum(rises) < _LEAST_BYTES:
         return 0.0
-    mean, half = sum(rises) / len(rises), len(rises) // 2
+    mean = sum(rises) / len(rises)
+    half = len(rises) // 2
     is_steady = 3 * min(rises) > mean and sum(rises[half:]) > 0.8 * sum(rises[:half])
-    return mean if is_steady else 0.0
+    if is_steady:
+        return mean
+    return 0.0
 
 
 CHECK = MemoryGrowth

@@ -14,7 +14,8 @@ from hvtrain.faults.evidence import Evidence, Mark, Share
 from hvtrain.faults.races import is_random, unrepeatable_report
 from hvtrain.faults.report import Report, make_report, place_of
 
-WINDOW, WARM_UP = 100, 20  # steps
+WINDOW = 100  # steps
+WARM_UP = 20  # steps
 FACTOR = 8  # times the window's largest gradient, or its range of losses
 _RECURRING = 4  # times as much again, since healthy gradients have a long tail
 _DIFFERENT = 1.5  # a ratio between two runs that no order of summing explains
@@ -35,7 +36,10 @@ class _Range:
             return math.inf
         high = max(self._recent)
         margin = max(FACTOR * (high - min(self._recent)), 2 * abs(high))
-        limit = high + margin if is_loss else FACTOR * high
+        if is_loss:
+            limit = high + margin
+        else:
+            limit = FACTOR * high
         return max(limit, self._at_first + abs(self._at_first)) or math.inf
 
 
@@ -62,7 +66,8 @@ class _Outlier(NamedTuple):
 
 
 class Spike(Finding):
-    kinds, fields = ("spike", "unrepeatable-result"), "ddd"
+    kinds = ("spike", "unrepeatable-result")
+    fields = "ddd"
 
     def __init__(self) -> None:
         self._ranges: dict[Any, _Range] = defaultdict(_Range)  # by loss_id, column and kind
@@ -135,7 +140,8 @@ class Spike(Finding):
 
     def _values(self, evidence: Evidence, summaries: list[Numbers]) -> list[tuple[int, Any, float]]:
         """Each is comparable between batches of any size: the noise of a sum grows by the root."""
-        columns, loss_id = evidence.mesh.columns, evidence.status.loss_id
+        columns = evidence.mesh.columns
+        loss_id = evidence.status.loss_id
         values: list[tuple[int, Any, float]] = []
         for first in range(0, len(summaries), columns):
             losses, counts, norms = zip(*summaries[first : first + columns], strict=True)

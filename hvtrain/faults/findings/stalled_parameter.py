@@ -106,7 +106,8 @@ class _Suspect:
 
 
 class StalledParameter(Finding):
-    kinds, fields = ("parameter-stalled",), "?"
+    kinds = ("parameter-stalled",)
+    fields = "?"
 
     def __init__(self) -> None:
         self._suspects: dict[str, _Suspect] = {}
@@ -121,9 +122,14 @@ class StalledParameter(Finding):
 
     def probe(self, evidence: Evidence) -> None:
         self._is_sample = (self._steps + 1) % PERIOD == 0
-        own = evidence.learners if self._is_sample or self._suspects else ()
+        if self._is_sample or self._suspects:
+            own = evidence.learners
+        else:
+            own = ()
         self._chosen = [item for item in own if self._is_sample or item.name in self._suspects]
-        gradients, self._factor, self._bits = [], 1.0, {}
+        gradients = []
+        self._factor = 1.0
+        self._bits = {}
         for item in self._chosen:
             gradient, self._factor = evidence.gradient_of(item)
             if gradient is not None:
@@ -137,7 +143,9 @@ class StalledParameter(Finding):
         return (bool(self._stalled),)
 
     def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
-        report = self._report(evidence) if (True,) in summaries else None
+        report = None
+        if (True,) in summaries:
+            report = self._report(evidence)
         self._steps += 1
         largest = {item.name: size * self._factor for item, size in self._largest()}
         dead = {item.name for item in self._chosen if largest.get(item.name, 0) < _NOTHING}
@@ -203,14 +211,22 @@ class StalledParameter(Finding):
             _rate(item) == 0 or (size and _rate(item) > suspect.rate)
         )
         suspect.steps += suspect.ran.seen and not is_excused
-        suspect.ran.seen, suspect.rate = False, _rate(item)
-        if suspect.steps >= PATIENCE:
-            self._convict(item, "none" if size is None else "tiny" if size else "zero")
+        suspect.ran.seen = False
+        suspect.rate = _rate(item)
+        if suspect.steps < PATIENCE:
+            return
+        if size is None:
+            self._convict(item, "none")
+        elif size == 0:
+            self._convict(item, "zero")
+        else:
+            self._convict(item, "tiny")
 
     def _follow_weight(self, item: Learner) -> None:
         if item.name not in self._bits or not item.updated.numel():
             return
-        [bits], rate = self._bits[item.name], _rate(item)
+        [bits] = self._bits[item.name]
+        rate = _rate(item)
         before, since, rate_before = self._still.get(item.name, (None, 0, 0.0))
         if bits != before or rate > rate_before or rate == 0:
             since = self._steps
@@ -239,7 +255,9 @@ class StalledParameter(Finding):
         self._stalled = {
             name: found for name, found in self._stalled.items() if name not in holders
         }
-        names = ", ".join(f"'{name}'" for name in list(holders)[:4]) + ", ..." * (len(holders) > 4)
+        names = ", ".join(f"'{name}'" for name in list(holders)[:4])
+        if len(holders) > 4:
+            names += ", ..."
         what, advice = _CAUSES[cause]
         return make_report(
             "parameter-stalled",
@@ -262,7 +280,9 @@ def _is_bias(item: Learner) -> bool:
 def _rate(item: Learner) -> float:
     """1 where it is unknown, or is a tensor, which would have to be waited for."""
     rate = (item.group or {}).get("lr")
-    return rate if isinstance(rate, int | float) else 1.0
+    if isinstance(rate, int | float):
+        return rate
+    return 1.0
 
 
 CHECK = StalledParameter

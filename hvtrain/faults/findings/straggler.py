@@ -11,8 +11,10 @@ from hvtrain.faults.evidence import Evidence
 from hvtrain.faults.report import Report, make_report
 
 WINDOW = 25  # steps; a straggler must show in two of these in a row
-_LEAST_SHARE, _LEAST_SECONDS = 0.2, 0.25  # of a window's time
-_BESIDE_A_TWIN, _BESIDE_ANOTHER_STAGE = 1.5, 4.0  # times as slow
+_LEAST_SHARE = 0.2  # of a window's time
+_LEAST_SECONDS = 0.25  # in a window
+_BESIDE_A_TWIN = 1.5  # times as slow
+_BESIDE_ANOTHER_STAGE = 4.0
 _SLOW_DEVICE = (
     "Look for a throttled or shared device (`nvidia-smi -q -d PERFORMANCE`), and for longer "
     "examples on this rank."
@@ -32,7 +34,8 @@ _NUMBERS = {name: n for n, (names, _) in enumerate(PHASES.values()) for name in 
 
 
 class Straggler(Finding):
-    kinds, fields = ("straggler",), "f" * (1 + len(PHASES))
+    kinds = ("straggler",)
+    fields = "f" * (1 + len(PHASES))
 
     def __init__(self) -> None:
         self._window: list[list[Numbers]] = []
@@ -41,7 +44,9 @@ class Straggler(Finding):
         self._suspect: tuple[int, int] | None = None
 
     def summarise(self, evidence: Evidence) -> Numbers:
-        spent, before, self._latest = [0.0] * len(PHASES), self._latest, time.perf_counter()
+        spent = [0.0] * len(PHASES)
+        before = self._latest
+        self._latest = time.perf_counter()
         for (phase, stage), seconds in evidence.seconds.items():
             if phase in _NUMBERS:
                 spent[_NUMBERS[phase]] += seconds
@@ -56,13 +61,16 @@ class Straggler(Finding):
             return None
         times: Any = np.array(self._window)  # by step, rank and phase
         self._window = []
-        by_stage, self._by_stage = self._by_stage, defaultdict(float)
+        by_stage = self._by_stage
+        self._by_stage = defaultdict(float)
         found = _slowest(times[..., 1:], times[..., 0].min(1).sum(), evidence.mesh.columns)
-        before, self._suspect = self._suspect, found and found[:2]
+        before = self._suspect
+        self._suspect = found and found[:2]
         if found is None or found[:2] != before:
             return None
         rank, number, share, own, usual = found
-        phase, is_alone = list(PHASES)[number], evidence.mesh.replicas == 1
+        phase = list(PHASES)[number]
+        is_alone = evidence.mesh.replicas == 1
         return make_report(
             "straggler",
             f"the other ranks wait for this one in phase '{phase}', which costs {share:.0%} of the "
@@ -80,11 +88,16 @@ def _slowest(times: Any, total: float, columns: int) -> tuple[int, int, float, f
     """Its rank and phase, the share of time lost, and its seconds a step beside the usual."""
     steps, size, _ = times.shape
     sums = times.sum(0)
-    groups = columns if size > columns else 1  # compare ranks that hold the same stages, if any do
+    groups = 1
+    if size > columns:  # compare ranks that hold the same stages, if any do
+        groups = columns
     lows = [np.quantile(sums[g::groups], 0.5, axis=0, method="lower") for g in range(groups)]
     usual = np.tile(lows, (size // groups, 1))
     ratios = np.full(len(PHASES), _BESIDE_A_TWIN)
-    ratios[2:] = _BESIDE_A_TWIN if size > columns else _BESIDE_ANOTHER_STAGE
+    if size > columns:
+        ratios[2:] = _BESIDE_A_TWIN
+    else:
+        ratios[2:] = _BESIDE_ANOTHER_STAGE
     lost = sums - usual
     lasting = lost - (times.max(0) - usual / steps)  # one hiccup is no straggler
     is_slow = (sums > ratios * usual) & (lasting > max(_LEAST_SECONDS, _LEAST_SHARE * total) / 2)
@@ -103,7 +116,9 @@ def _slow_stage(by_rank: list[dict[str, float]], rank: int, phase: int) -> int |
 
     keys = (key for key in by_rank[rank] if key.startswith(f"{phase} "))
     stage = max(keys, key=excess).split()[1]
-    return int(stage) if stage.isdigit() else None
+    if stage.isdigit():
+        return int(stage)
+    return None
 
 
 CHECK = Straggler
