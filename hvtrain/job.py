@@ -38,9 +38,9 @@ class Job:
         self.rank = mesh.rank
         self.size = mesh.size
         self.local_rank = mesh.backend.local_rank
-        self.stage = mesh.column
-        self.stages = mesh.columns
-        self.replica = mesh.replica
+        self.stage = mesh.here.stage
+        self.stages = mesh.stages
+        self.replica = mesh.here.replica
         self.replicas = mesh.replicas
 
     def loader(
@@ -71,13 +71,13 @@ class Job:
         is_tensor = isinstance(value, Tensor)
         offer = [[str(value.dtype), list(value.shape)], None] if is_tensor else [None, value]
         offers = self.gather(offer if self.stage == self.stages - 1 else None)
-        for last in range(self.stages - 1, self.size, self.stages):
+        for last in self.mesh.select(stage=self.stages - 1):
             layout, offered = offers[last]
             if layout is not None:
                 dtype = getattr(torch, layout[0].removeprefix("torch."))
                 offered = value if last == self.rank else torch.empty(layout[1], dtype=dtype)
                 self.mesh.world.broadcast([offered], last)
-            if last // self.stages == self.replica:
+            if last in self.mesh.own_replica.ranks:
                 result = offered
         return result
 

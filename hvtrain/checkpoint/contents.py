@@ -20,7 +20,7 @@ from hvtrain.checkpoint.files import Contents
 from hvtrain.checkpoint.identity import Identity
 from hvtrain.checkpoint.optimizers import OptimizerState
 from hvtrain.checkpoint.saved import BY_NAME, Saved, open_checkpoint
-from hvtrain.checkpoint.tensors import Deferred, Share, Tensors, fingerprint
+from hvtrain.checkpoint.tensors import DealtTensors, Deferred, Tensors, fingerprint
 from hvtrain.data.randomness import capture_randomness, restore_randomness
 from hvtrain.errors import DamagedCheckpointError, InputError, shared
 from hvtrain.optim.several import Optimizers, Schedulers
@@ -109,10 +109,10 @@ class Checkpointer:
         """All of a run's checkpoints link one file, so an earlier one would be no better."""
         model = self.model
         mesh = self.model.mesh
-        file = _frozen_file(mesh.column)
+        file = _frozen_file(mesh.here.stage)
         names = []
         if file in saved.damaged:
-            owned = model.whole.owned(mesh.column)
+            owned = model.whole.owned(mesh.here.stage)
             frozen = set(saved.part(saved.twin, "frozen") or ())
             own: Tensors = {n: self._full(tensor) for n, tensor in owned.items() if n in frozen}
             if fingerprint(own) == saved.summary["files"][file]["fingerprint"]:
@@ -138,7 +138,7 @@ class Checkpointer:
     def _own_contents(self) -> Contents:
         model = self.model
         mesh = self.model.mesh
-        owned = model.whole.owned(mesh.column)
+        owned = model.whole.owned(mesh.here.stage)
         entries = model.whole.entries()
         parameters: dict[str, Any] = {n: t for n, t in owned.items() if isinstance(t, nn.Parameter)}
         buffers = {name: tensor for name, tensor in owned.items() if name not in parameters}
@@ -149,7 +149,7 @@ class Checkpointer:
             "calls": self.calls.state_dict(),
             "extras": {n: entry for n, entry in entries.items() if not isinstance(entry, Tensor)},
             # Batch-norm statistics differ by replica; replica 0's are the model's.
-            "buffers": buffers if mesh.replica else {},
+            "buffers": buffers if mesh.here.replica else {},
             "changes": changes_since(self._first, model.model, self._inherited),
             "frozen": [w.name for w in model.placement.weights() if not w.tensor.requires_grad],
         }
@@ -157,26 +157,28 @@ class Checkpointer:
         of_optimizer = Tensors()
         text = {key: _encode_part(parts[key], own, key) for key in parts}
         states = _encode_part(self._optimizers.states(parameters), of_optimizer, "optimizer")
-        text["optimizer"] = {} if mesh.replica else states
+        text["optimizer"] = {} if mesh.here.replica else states
         weights: Tensors = {name: self._full(tensor) for name, tensor in parameters.items()}
         of_frozen = {name: weights.pop(name) for name in frozen}
         is_sharded = isinstance(model.masters, ShardedWeights)
-        weights = Share(weights, mesh.replica, mesh.replicas, is_collective=is_sharded)
-        of_optimizer = Share(of_optimizer, mesh.replica, mesh.replicas, is_collective=is_sharded)
-        if mesh.replica == 0:
+        weights = DealtTensors(weights, mesh.here.replica, mesh.replicas, is_collective=is_sharded)
+        of_optimizer = DealtTensors(
+            of_optimizer, mesh.here.replica, mesh.replicas, is_collective=is_sharded
+        )
+        if mesh.here.replica == 0:
             weights.update({name: self._full(buffer) for name, buffer in buffers.items()})
         elif not is_sharded:
             of_frozen = {}
-        part = f"{mesh.column}.{mesh.replica}" if mesh.replica else mesh.column
+        part = f"{mesh.here.stage}.{mesh.here.replica}" if mesh.here.replica else mesh.here.stage
         files = {
             f"rank-{mesh.rank}.safetensors": own,
             f"model/stage-{part}.safetensors": weights,
             f"optimizer-{part}.safetensors": of_optimizer,
         }
-        summary = {"stages": mesh.columns, "replicas": mesh.replicas}
+        summary = {"stages": mesh.stages, "replicas": mesh.replicas}
         summary |= self._counters.state_dict() | {"identity": self._identity.state}
         texts = {f"rank-{mesh.rank}.json": text}
-        return Contents(summary, texts, files, _frozen_file(mesh.column), of_frozen)
+        return Contents(summary, texts, files, _frozen_file(mesh.here.stage), of_frozen)
 
     def _full(self, tensor: Tensor) -> Tensor | Deferred:
         """At its full precision."""
@@ -226,19 +228,19 @@ class Checkpointer:
         if not self._has_trained:  # else the program may have its reasons
             for found in changes:
                 repeat(found, self.model.model)
-        if changes and self.model.mesh.replica == 0:
+        if changes and self.model.mesh.here.replica == 0:
             frozen = {name for rank in saved.row for name in saved.part(rank, "frozen")}
             self._loaded = saved.folder, frozen
 
     def _restore_position(self, saved: Saved) -> None:
         self._data.load(saved)
         self.calls.load_state_dict(saved.part(saved.twin, "calls") or {})
-        if self.model.mesh.replica < saved.replicas:
+        if self.model.mesh.here.replica < saved.replicas:
             restore_randomness(saved.part(saved.twin, "randomness"), self._generators())
 
 
-def _frozen_file(column: int) -> str:
-    return f"model/frozen-{column}.safetensors"
+def _frozen_file(stage: int) -> str:
+    return f"model/frozen-{stage}.safetensors"
 
 
 def _with_values(state: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from hvtrain.comm.mesh import Mesh
-from hvtrain.data.loader import Loader, OtherOrderError, Place, Portion
+from hvtrain.data.loader import Bookmark, Loader, OtherOrderError, Portion
 from hvtrain.data.plain import (
     begin_epoch,
     checksum_of_data,
@@ -117,7 +117,7 @@ class JobCursor(Cursor):
     def resume(self, saved: State) -> None:
         difference = self.difference_from(saved)
         if difference is None:
-            self._place = Place(*saved["place"])  # with its seed, for all later epochs
+            self._place = Bookmark(*saved["place"])  # with its seed, for all later epochs
         if not saved["batches"]:
             return
         if difference is not None:
@@ -139,7 +139,7 @@ class JobCursor(Cursor):
 
     def _begin(self, epoch: int) -> Iterator[Portion]:
         self.loader.set_epoch(epoch)
-        self._place = Place(self._place.seed, epoch)
+        self._place = Bookmark(self._place.seed, epoch)
         return self.loader.read(self._place)
 
     def _pairs(self, items: list[Portion]) -> list[Pair]:

@@ -122,7 +122,7 @@ class DataPosition:
     def load(self, saved: Saved) -> None:
         state = {"replicas": saved.replicas} | saved.part(saved.twin, "data")
         if state["replicas"] == saved.replicas != self._mesh.replicas:
-            firsts = range(0, saved.replicas * saved.stages, saved.stages)
+            firsts = saved.grid.select(stage=0)
             state |= _of_all_replicas([saved.part(rank, "data") for rank in firsts])
         self.epoch = state["epoch"]
         self._resumed = state
@@ -168,7 +168,7 @@ class DataPosition:
             cause = str(error)
         totals = mesh.world.gather(passed)
         if saved is not None and passed is not None:
-            own_stage = mesh.holders([mesh.column]).ranks
+            own_stage = mesh.copies.ranks
             if sum(totals[rank] or 0 for rank in own_stage) != saved["trail"]["total"]:
                 cause = f"it was divided among {saved['replicas']} replica(s)"
         if cause and saved is not None and saved.get("complete", saved["exhausted"]):

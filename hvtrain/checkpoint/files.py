@@ -76,11 +76,11 @@ class Write:
         world.from_first(self._begin)
         with world.together():
             is_linked = self._link_frozen(earlier)
-        if world.gather(is_linked)[self._mesh.column]:
+        if world.gather(is_linked)[self._mesh.copies.ranks[0]]:
             contents.frozen = {}
         with self._mesh.progress.busy():
             files = contents.files
-            if self._mesh.replica:
+            if self._mesh.here.replica:
                 deque(values_of(contents.frozen), maxlen=0)
             elif contents.frozen:
                 files = {contents.frozen_file: contents.frozen} | files
@@ -149,7 +149,7 @@ class Write:
                 f"{self._partial}, which rank 0 has just made, is not on this host. Checkpoints "
                 "need a file system that all hosts share."
             )
-        if earlier is not None and frozen and self._mesh.replica == 0:
+        if earlier is not None and frozen and self._mesh.here.replica == 0:
             with suppress(OSError, KeyError, DamagedCheckpointError):
                 entry = read_manifest(earlier)["files"][name]
                 if entry == entry | self._marks(earlier / name):

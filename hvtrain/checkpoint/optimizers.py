@@ -120,7 +120,7 @@ class OptimizerState:
         summary = "; ".join(dict.fromkeys(overridden))
         if saved.part(saved.twin, "origins") is not None:
             self._overridden = _Overridden(saved.folder, summary, self._current(), *asked)
-        elif summary and self._model.mesh.replica == 0:
+        elif summary and self._model.mesh.here.replica == 0:
             # The first version cannot tell a change of the program from one that the run made.
             log.warning("%s overrides settings of this program's: %s.", saved.folder, summary)
 
@@ -200,7 +200,7 @@ class OptimizerState:
             for name in group["params"]
         }
         trained = {
-            name for rank in range(saved.stages) for name in saved.entries(rank, "optimizer") or ()
+            name for rank in saved.first_row for name in saved.entries(rank, "optimizer") or ()
         }
         if saved.part(saved.twin, "frozen") is not None:  # the first version does not say
             trained |= held - frozen
@@ -235,7 +235,7 @@ class OptimizerState:
         sources = {name: pair for pair in all_groups for name in pair[0]["params"]}
         by_place = {(o[0], o[1]): (group, o) for group, o in _saved_groups(saved, saved.twin)}
         local = {weight.name: weight.tensor for weight in self._model.placement.weights()}
-        states: Any = ChainMap(*(saved.entries(r, "optimizer") for r in range(saved.stages)))  # type: ignore[arg-type]
+        states: Any = ChainMap(*(saved.entries(r, "optimizer") for r in saved.first_row))  # type: ignore[arg-type]
         shares = _saved_shares(saved)
         packed: dict[str, Any] = self.optimizers.state_dict()
         before = packed["state"]
@@ -269,7 +269,7 @@ class OptimizerState:
         self.optimizers.load_state_dict(packed)
         held = {name for names in self._names() for name in names}
         odd = [name for name in local if (name in held) != (name in sources)]
-        if odd and self._model.mesh.replica == 0:
+        if odd and self._model.mesh.here.replica == 0:
             log.warning(
                 "The optimizer and that of %s differ by %s, so the run will not go on as it was.",
                 *(saved.folder, some("parameter(s)", odd)),
@@ -294,7 +294,7 @@ class OptimizerState:
 
     def _scheduler_rank(self, saved: Saved) -> int:
         groups = len(self.optimizers.param_groups)
-        for rank in (saved.twin, *range(saved.stages)):
+        for rank in (saved.twin, *saved.first_row):
             state = saved.part(rank, "scheduler")
             if isinstance(state, list):
                 count = len(state)

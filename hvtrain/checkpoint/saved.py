@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from hvtrain.checkpoint.encoding import decode
+from hvtrain.comm.grid import Grid, Place
 from hvtrain.comm.mesh import Mesh
 from hvtrain.errors import DamagedCheckpointError
 from hvtrain.faults.manifest import read_manifest, verify_files
@@ -20,12 +21,13 @@ class Saved:
     def __init__(self, folder: Path, summary: dict[str, Any], mesh: Mesh) -> None:
         self.folder = folder
         self.summary = summary
-        self.stages = summary["stages"]
-        self.replicas = summary["replicas"]
+        self.grid = Grid(summary["replicas"], summary["stages"])
+        self.replicas = self.grid.replicas
         # The ranks of the saved job that this replica and this rank take after.
-        first = mesh.replica % self.replicas * self.stages
-        self.row = range(first, first + self.stages)
-        self.twin = self.row[min(mesh.column, self.stages - 1)]
+        replica = mesh.here.replica % self.replicas
+        self.row = self.grid.select(replica=replica)
+        self.twin = self.grid.rank_at(Place(replica, min(mesh.here.stage, self.grid.stages - 1)))
+        self.first_row = self.grid.select(replica=0)  # it alone describes the optimizer's state
         self.damaged: dict[str, str] = {}  # files of frozen weights, each with what is wrong
         self._ranks: dict[int, tuple[Any, Safetensors]] = {}
 

@@ -37,7 +37,7 @@ class Deferred:
 Tensors = dict[str, Tensor | Deferred]
 
 
-class Share(Tensors):
+class DealtTensors(Tensors):
     """What one replica writes of tensors that all replicas have. They are dealt out in rounds.
 
     If making them `is_collective`, each replica makes a whole round before it writes its own one.
@@ -75,7 +75,7 @@ def values_of(tensors: Tensors) -> Iterator[Tensor]:
     """Read it to its end, for other replicas may need this one's help after its last value."""
     for _, item in _in_file_order(tensors):
         yield _made(item)
-    if isinstance(tensors, Share):
+    if isinstance(tensors, DealtTensors):
         for item in tensors.helped:
             _made(item)
 

@@ -1,4 +1,4 @@
-"""The grid of ranks: each row is a replica, and each column holds the same stages."""
+"""The running job's grid of ranks: this rank's place in it, and the groups that can communicate."""
 
 import os
 import socket
@@ -8,37 +8,41 @@ from typing import Any
 import torch
 
 from hvtrain.comm.backends.base import Backend, Ranks
+from hvtrain.comm.grid import ALL, Grid, Selection
 from hvtrain.comm.group import Group
 from hvtrain.comm.progress import Progress
 from hvtrain.errors import InputError
 
 
-class Mesh:
-    def __init__(self, backend: Backend, columns: int, progress: Progress) -> None:
-        if backend.size % columns:
+class Mesh(Grid):
+    """`stages` is how many ranks hold one replica."""
+
+    def __init__(self, backend: Backend, stages: int, progress: Progress) -> None:
+        if backend.size % stages:
             raise InputError(
-                f"stages={columns} needs a multiple of {columns} ranks, but this job has "
-                f"{backend.size}. Launch with `horovodrun -np {columns}`, or keep all stages in "
-                f"each rank with Pipeline(model, stages={columns})."
+                f"stages={stages} needs a multiple of {stages} ranks, but this job has "
+                f"{backend.size}. Launch with `horovodrun -np {stages}`, or keep all stages in "
+                f"each rank with Pipeline(model, stages={stages})."
             )
+        super().__init__(backend.size // stages, stages)
         self.backend = backend
         self.progress = progress
         self.rank = backend.rank
-        self.size = backend.size
-        self.columns = columns
-        self.replicas = backend.size // columns
-        self.replica, self.column = divmod(self.rank, columns)
+        self.here = self.place_of(self.rank)
         self._groups: dict[Ranks, Group] = {}
         self._store: Any = None
-        self.world = self._group(tuple(range(self.size)))
+        self.world = self.group()
+        self.own_replica = self.group(replica=self.here.replica)
+        # This rank and its twins in the other replicas, which hold the same weights.
+        self.copies = self.group(stage=self.here.stage, tensor_rank=self.here.tensor_rank)
 
-    def row(self, replica: int) -> Group:
-        return self._group(tuple(range(replica * self.columns, (replica + 1) * self.columns)))
-
-    def holders(self, columns: Iterable[int]) -> Group:
-        """Every replica's ranks in these columns."""
-        chosen = set(columns)
-        return self._group(tuple(r for r in range(self.size) if r % self.columns in chosen))
+    def group(
+        self, *, replica: Selection = ALL, stage: Selection = ALL, tensor_rank: Selection = ALL
+    ) -> Group:
+        ranks = self.select(replica=replica, stage=stage, tensor_rank=tensor_rank)
+        if ranks not in self._groups:
+            self._groups[ranks] = Group(self.backend, ranks, self.progress)
+        return self._groups[ranks]
 
     def add_groups(self, groups: Iterable[Group]) -> None:
         """Before their first collective. All ranks call this, with the same groups."""
@@ -77,11 +81,6 @@ class Mesh:
             )
             self.world.barrier()  # rank 0 serves the store, and must stay until all have reached it
         return self._store
-
-    def _group(self, ranks: Ranks) -> Group:
-        if ranks not in self._groups:
-            self._groups[ranks] = Group(self.backend, ranks, self.progress)
-        return self._groups[ranks]
 
 
 def _own_host() -> str:

@@ -11,7 +11,7 @@ from hvtrain.data.order import tell_epoch
 from hvtrain.data.randomness import Seeds, randomness_kept
 
 
-class Share(NamedTuple):
+class Request(NamedTuple):
     keys: list[Any]  # indices, or the examples themselves if the data set is a stream
     epoch: int
     seeds: Seeds  # the epoch's
@@ -29,7 +29,7 @@ class Fetcher:
             self._options["worker_init_fn"] = partial(_prepare_worker, prepare, dataset)
         self._idle = [self._new_loader()]  # which checks the options
 
-    def fetch(self, shares: Iterable[Share]) -> Iterator[tuple[Any, Any]]:
+    def fetch(self, shares: Iterable[Request]) -> Iterator[tuple[Any, Any]]:
         """Each share's batch and note."""
         # Persistent workers serve one reader at a time, and an evaluation may interrupt an epoch.
         loader = self._idle.pop() if self._idle else self._new_loader()
@@ -51,9 +51,9 @@ class Fetcher:
 
 
 class _Feed:
-    shares: Iterable[Share] = ()
+    shares: Iterable[Request] = ()
 
-    def __iter__(self) -> Iterator[Share]:
+    def __iter__(self) -> Iterator[Request]:
         return iter(self.shares)
 
 
@@ -63,7 +63,7 @@ class _Collator(Dataset[tuple[Any, Any]]):
         self._collate = collate or default_collate
         self._epoch: int | None = None
 
-    def __getitem__(self, share: Share) -> tuple[Any, Any]:
+    def __getitem__(self, share: Request) -> tuple[Any, Any]:
         with randomness_kept():
             # A worker has a copy of the data set, which `Order` cannot tell.
             if get_worker_info() and share.epoch != self._epoch:
@@ -71,7 +71,7 @@ class _Collator(Dataset[tuple[Any, Any]]):
                 tell_epoch(self._dataset, share.epoch)
             return self._collate(self._examples(share)), share.note
 
-    def _examples(self, share: Share) -> list[Any]:
+    def _examples(self, share: Request) -> list[Any]:
         """Each is seeded by its position, so that no number of replicas or workers changes it."""
         share.seeds.apply(share.position)
         if self._dataset is None:

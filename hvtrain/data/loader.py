@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
 from hvtrain.comm.mesh import Mesh
-from hvtrain.data.fetching import Fetcher, Share
+from hvtrain.data.fetching import Fetcher, Request
 from hvtrain.data.order import Order, is_stream
 from hvtrain.data.plain import begin_epoch
 from hvtrain.data.randomness import Seeds
@@ -25,7 +25,7 @@ _PROBED_KEYS = 16
 _SKIPPED_AT_ONCE = 256  # examples, when a resume passes over those that were used
 
 
-class Place(NamedTuple):
+class Bookmark(NamedTuple):
     """A position in the data. It means the same under any batch size and number of replicas."""
 
     seed: int
@@ -39,7 +39,7 @@ class Portion(NamedTuple):
 
     batch: Any
     is_empty: bool  # if so, `batch` holds another replica's example, to show the shape
-    after: Place
+    after: Bookmark
 
 
 class OtherOrderError(InputError):
@@ -76,7 +76,7 @@ class Loader:
         # Rank 0's seed holds, because ranks often seed themselves differently.
         answers = mesh.world.gather([settings, generator.initial_seed()])
         _require_agreement([settings for settings, _ in answers])
-        self.place = Place(seed=answers[0][1], epoch=0)
+        self.place = Bookmark(seed=answers[0][1], epoch=0)
 
     @property
     def epoch(self) -> int:
@@ -108,14 +108,14 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. If it is the current one, the position stays."""
         if epoch != self.epoch:
-            self.place = Place(self.place.seed, epoch)
+            self.place = Bookmark(self.place.seed, epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """For a loop of your own. `fit` keeps the position itself."""
         return {"place": list(self.place), "identity": self.identity}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        place = Place(*state["place"])
+        place = Bookmark(*state["place"])
         difference = self.difference_from(state["identity"])
         if place.examples and difference:
             raise InputError(f"The saved position is in other data: {difference}.")
@@ -125,13 +125,13 @@ class Loader:
         """From the loader that had this `identity`."""
         return first_change(identity, self.identity)
 
-    def read(self, place: Place) -> Iterator[Portion]:
+    def read(self, place: Bookmark) -> Iterator[Portion]:
         """The rest of an epoch. This changes nothing in the loader."""
         rest = self._groups_after(place)  # not lazily, so that another order is refused at once
         fetched = self._fetcher.fetch(self._shares(rest, place))
         return (Portion(batch, is_empty, after) for batch, (is_empty, after) in fetched)
 
-    def _groups_after(self, place: Place) -> Iterator[list[Any]]:
+    def _groups_after(self, place: Bookmark) -> Iterator[list[Any]]:
         whole, remainder = divmod(place.examples, _SKIPPED_AT_ONCE)
         used = [_SKIPPED_AT_ONCE] * whole
         if remainder:
@@ -147,9 +147,9 @@ class Loader:
             raise OtherOrderError
         return groups
 
-    def _shares(self, groups: Iterable[list[Any]], place: Place) -> Iterator[Share]:
+    def _shares(self, groups: Iterable[list[Any]], place: Bookmark) -> Iterator[Request]:
         seeds = Seeds.derived(place.seed, place.epoch, 1)
-        replica = self._mesh.replica
+        replica = self._mesh.here.replica
         replicas = self._mesh.replicas
         for group in groups:
             if self._drops_last and len(group) < self.batch_size:
@@ -159,14 +159,16 @@ class Loader:
             start = math.ceil(len(group) * replica / replicas)
             end = math.ceil(len(group) * (replica + 1) / replicas)
             own = group[start:end]
-            yield Share(own or group[:1], place.epoch, seeds, first + start, note=(not own, place))
+            yield Request(
+                own or group[:1], place.epoch, seeds, first + start, note=(not own, place)
+            )
 
 
 def one_pass(loader: Iterable[Any]) -> Iterator[Any]:
     """Each of this replica's examples once. A `Loader` that is in mid-epoch stays there."""
     if not isinstance(loader, Loader):
         return begin_epoch(loader)
-    portions = loader.read(Place(loader.place.seed, loader.epoch))
+    portions = loader.read(Bookmark(loader.place.seed, loader.epoch))
     return (portion.batch for portion in portions if not portion.is_empty)
 
 

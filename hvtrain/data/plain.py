@@ -145,7 +145,7 @@ def _standard_sampler(loader: Any) -> Any:
 def _is_divided_by(sampler: Any, mesh: Mesh) -> bool:
     if not isinstance(sampler, DistributedSampler):
         return False
-    return (sampler.rank, sampler.num_replicas) == (mesh.replica, mesh.replicas)
+    return (sampler.rank, sampler.num_replicas) == (mesh.here.replica, mesh.replicas)
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hvtrain.data.fetching import Fetcher, Share
+from hvtrain.data.fetching import Fetcher, Request
 from hvtrain.data.randomness import Seeds
 from hvtrain.trace.checksum import batch_checksum
 
@@ -14,7 +14,7 @@ def sample_checksum(dataset: Any, keys: Sequence[Any], options: dict[str, Any]) 
     probing = {"collate_fn": batch_checksum, "num_workers": min(1, options.get("num_workers", 0))}
     probing["worker_init_fn"] = options.get("worker_init_fn")
     probing["multiprocessing_context"] = options.get("multiprocessing_context")
-    share = Share(list(keys), epoch=0, seeds=Seeds.derived(0), position=0, note=None)
+    share = Request(list(keys), epoch=0, seeds=Seeds.derived(0), position=0, note=None)
     (first, _), (second, _) = Fetcher(dataset, probing).fetch([share, share])
     return first if first == second else None
 

@@ -97,8 +97,8 @@ def local_report(mesh: Mesh, error: BaseException) -> Report:
     """For an error that this rank cannot share by a collective."""
     step = mesh.progress.step
     position = mesh.progress.position
-    if position.stage is None and mesh.columns > 1:
-        position = position._replace(stage=mesh.column)
+    if position.stage is None and mesh.stages > 1:
+        position = position._replace(stage=mesh.here.stage)
     failure = describe_failure(error, position)
     report = _error_report(step, {mesh.rank: failure})
     if is_device_error(error):

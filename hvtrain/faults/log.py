@@ -61,7 +61,7 @@ class FaultLog:
         at_fault = mesh.rank in report["ranks"]
         shown = False
         if report["ranks"]:
-            shown = mesh.replica == report["ranks"][0] // mesh.columns
+            shown = mesh.here.replica == mesh.place_of(report["ranks"][0]).replica
         own: dict[str, Any] = dict.fromkeys(["batch", "history", "context", "load", "runaway"])
         if at_fault and batches:
             own["batch"] = self._save_batches(report, batches)

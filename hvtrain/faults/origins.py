@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from hvtrain.comm.grid import Grid
 from hvtrain.faults.report import Report, make_report
 from hvtrain.trace.origins import Origin
 
@@ -17,11 +18,11 @@ _FORWARD_HINTS = {
 
 
 def trace_back(
-    replays: Sequence[dict[str, Any]], symptom: str, ranks_per_replica: int
+    replays: Sequence[dict[str, Any]], symptom: str, grid: Grid
 ) -> tuple[Origin, list[int]] | None:
     """The earliest birth that led to `symptom` ("losses" or "gradients"), and its ranks."""
     births = [
-        _birthplace(replays, rank, origin, ranks_per_replica)
+        _birthplace(replays, rank, origin, grid)
         for rank, replay in enumerate(replays)
         for origin in replay[symptom]
     ]
@@ -106,11 +107,10 @@ def blame_runaway(report: Report, runaway: dict[str, Any]) -> tuple[str, str]:
 
 
 def _birthplace(
-    replays: Sequence[dict[str, Any]], rank: int, origin: Origin, ranks_per_replica: int
+    replays: Sequence[dict[str, Any]], rank: int, origin: Origin, grid: Grid
 ) -> tuple[int, Origin]:
-    first = rank - rank % ranks_per_replica
+    replica = grid.select(replica=grid.place_of(rank).replica)
     while origin["cause"] == "arrival":
-        replica = range(first, first + ranks_per_replica)
         senders = [peer for peer in replica if origin["key"] in replays[peer]["sent"]]
         if not senders:
             return rank, origin | {"cause": "operation", "operation": "a transfer", "inputs": []}

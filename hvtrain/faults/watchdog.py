@@ -121,7 +121,7 @@ class Watchdog:
         progress = self.mesh.progress
         status = progress.position._asdict() | {
             "rank": mesh.rank,
-            "own_stage": mesh.column if mesh.columns > 1 else None,
+            "own_stage": mesh.here.stage if mesh.stages > 1 else None,
             "state": self._state,
             "preempted": self.termination.is_asked and self.termination.can_resume,
             "report": self._own_report,

@@ -82,7 +82,7 @@ class Pipeline:
         staged = _check_edges(through_host, self.num_stages)
         self.split_model.place(plan.partition)
         self.split_model.connect(staged, self.microbatches)
-        if self.split_model.mesh.columns > 1:
+        if self.split_model.mesh.stages > 1:
             refuse_generate(model)
         self._calls = 0
         # Batch norm, for one, can be cut in evaluation mode only.
@@ -224,7 +224,7 @@ class Pipeline:
         readout = Readout()
         probes = BoundaryProbes(readout)
         outputs = Outputs(model.model, parts)
-        seed = torch.initial_seed(), self._calls, model.mesh.replica
+        seed = torch.initial_seed(), self._calls, model.mesh.here.replica
         with outputs.counting():
             failure = model.run(Pass([parts], outputs.add, model.precision, seed, probes))
         if failure:

@@ -82,7 +82,7 @@ def save_model(split_model: SplitModel, folder: Path) -> None:
     mesh = split_model.mesh
     partial = folder / ".partial"
     world = mesh.world
-    owned = split_model.whole.owned(mesh.column)
+    owned = split_model.whole.owned(mesh.here.stage)
     with world.together():
         if mesh.rank == 0:
             shutil.rmtree(partial, ignore_errors=True)
@@ -104,11 +104,11 @@ def save_model(split_model: SplitModel, folder: Path) -> None:
     with world.together():
         if not partial.is_dir():
             raise InputError(f"{folder} must be on a file system that all hosts share.")
-        if mesh.replica == 0:
-            _write(model, values, partial / str(mesh.column))
+        if mesh.here.replica == 0:
+            _write(model, values, partial / str(mesh.here.stage))
     widened = any(world.gather(any(map(split_model.masters.is_wider, owned.values()))))
     world.from_first(
-        lambda: _merge([partial / str(n) for n in range(mesh.columns)], folder, widened)
+        lambda: _merge([partial / str(n) for n in range(mesh.stages)], folder, widened)
     )
 
 

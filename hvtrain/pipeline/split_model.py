@@ -76,7 +76,7 @@ class SplitModel:
     def connect(self, through_host: set[Edge], microbatches: int) -> None:
         mesh = self.mesh
         self._through_host = through_host
-        if mesh.columns == 1:
+        if mesh.stages == 1:
             self._router = Router(self.layout.workers, {}, through_host, mesh.progress)
         else:
             self._router = self._connect_ranks(microbatches)
@@ -93,8 +93,8 @@ class SplitModel:
             mesh.progress.passes = max(mesh.world.gather(mesh.progress.passes))
             # Every rank takes part in making each group, even one that it is not in.
             groups = [self.placement.group_of(t) for t in self.placement.partition.holders]
-            groups += [mesh.holders([column]) for column in range(mesh.columns)]
-            groups += [mesh.row(replica) for replica in range(mesh.replicas)]
+            groups += [mesh.group(stage=stage) for stage in range(mesh.stages)]
+            groups += [mesh.group(replica=replica) for replica in range(mesh.replicas)]
             mesh.add_groups(groups)
             return Connector(mesh, self.layout, self._through_host).connect(transport)
 
@@ -145,7 +145,7 @@ class SplitModel:
     def description(self, microbatches: int) -> dict[str, Any]:
         """What all ranks must agree on."""
         options = {"split": self.placement.partition.split, "schedule": self.layout.schedule.name}
-        if self.mesh.columns > 1:
+        if self.mesh.stages > 1:
             options["microbatches"] = str(microbatches)
         for name, parameter in self.model.named_parameters():
             text = f"{list(parameter.shape)} {parameter.dtype}"
@@ -171,4 +171,4 @@ class SplitModel:
     def place(self, partition: Partition) -> None:
         self.placement = Placement(self.model, partition, self.layout, self.mesh)
         self._unloaded += self.placement.move_tensors()
-        self.whole = WholeModel(self.placement, self.mesh.row(self.mesh.replica))
+        self.whole = WholeModel(self.placement, self.mesh.own_replica)

@@ -28,7 +28,7 @@ class WholeModel:
         self._model = placement.model
         self._replica = replica
         self._holders = placement.partition.holders
-        self._column_of = placement.layout.column_of
+        self._holder_of = placement.layout.holder_of
         # By name, because a module may replace a buffer with a new tensor.
         self._first_stages: dict[str, int] = {}
         self.entries()  # which fills it
@@ -41,17 +41,17 @@ class WholeModel:
         return entries
 
     def owner(self, name: str) -> int:
-        """The column of the mesh that speaks for this entry."""
-        return self._column_of(self._first_stages.get(name, 0))
+        """Which of a replica's ranks speaks for this entry."""
+        return self._holder_of(self._first_stages.get(name, 0))
 
-    def owned(self, column: int) -> dict[str, Tensor]:
+    def owned(self, holder: int) -> dict[str, Tensor]:
         """The tensors that it speaks for. A tied one comes once, under its first name."""
         # Backwards, so that of a tied tensor's names the first is the one that stays.
         names = {}
         for name, entry in reversed(self.entries().items()):
             if isinstance(entry, Tensor):
                 names[entry] = name
-        return {name: t for t, name in reversed(names.items()) if self.owner(name) == column}
+        return {name: t for t, name in reversed(names.items()) if self.owner(name) == holder}
 
     def collect(self, masters: MasterWeights, widen: Callable[[Tensor], Tensor]) -> dict[str, Any]:
         """Each replica gets its own values, so one without peers needs no communication."""

@@ -30,7 +30,7 @@ def check_parts(pipe: Any, optimizers: Optimizers, loss_fn: Any, schedulers: lis
         )
     for optimizer in optimizers:
         _check_optimizer(optimizer)
-        if pipe.split_model.mesh.columns > 1:
+        if pipe.split_model.mesh.stages > 1:
             require_separable(optimizer, pipe.split_model.layout.distinct_workers()[0].device)
     masters = (master for _, master in pipe.split_model.masters.pairs())  # of an earlier Trainer
     require_own_parameters(optimizers, {*pipe.model.parameters(), *masters})

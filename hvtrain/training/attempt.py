@@ -56,7 +56,7 @@ class Attempt(Evidence):
         self._state = state
         self._model = state.model
         self._gradients = state.update.gradients
-        self._seed = (seed, step, self.mesh.replica)
+        self._seed = (seed, step, self.mesh.here.replica)
         self._flags = flags
         self.probes = BoundaryProbes(self.readout)
         self._module_probes = ModuleProbes(
@@ -95,7 +95,7 @@ class Attempt(Evidence):
         if trace != "off" and self.failure is None:
             self.weights = self._state.checked
             self.buffers = self._state.buffers.now()
-        if self.mesh.columns > 1 and self.failure is None:
+        if self.mesh.stages > 1 and self.failure is None:
             self._checksum = checksum_across_stages(self.batch.cuttings, self._model, self.readout)
 
     def take_stock(self) -> None:

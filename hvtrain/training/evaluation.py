@@ -95,7 +95,7 @@ class Evaluation(ABC):
         return self._result()
 
     def _until_stopped(self, batches: Iterator[Any]) -> Iterator[Any]:
-        replica = self._model.mesh.row(self._model.mesh.replica)
+        replica = self._model.mesh.own_replica
         while True:
             items = list(islice(batches, 1))
             # A replica's ranks must leave at the same batch, or one would wait for the other.
@@ -135,7 +135,7 @@ class Evaluation(ABC):
             self._failure = self._failure or Failure(error, Position("evaluation"))
             self._is_refused = True
             return
-        seed = derive_seed(self._seed, self._microbatches), self._step, model.mesh.replica
+        seed = derive_seed(self._seed, self._microbatches), self._step, model.mesh.here.replica
         self._microbatches += len(cutting.parts)
         current = Pass([cutting.parts], self._add, model.precision, seed, probes)
         # Earlier stages do not know of a failure, and go on sending; this rank goes on declining.
@@ -144,7 +144,7 @@ class Evaluation(ABC):
         self._outputs = Outputs(model.model, cutting.parts)
         with self._outputs.counting():
             failure = model.run(current)
-        if model.mesh.columns > 1 and failure is None:
+        if model.mesh.stages > 1 and failure is None:
             self._checksums.append(checksum_across_stages([cutting], model, self._readout))
         if model.mesh.replicas > 1:
             self._read.append(_checksum_on_host(inputs, target))

@@ -142,7 +142,7 @@ class ModelState:
         if level.master_weights and isinstance(earlier, ShardedWeights) == sharded:
             return earlier
         if sharded:
-            return ShardedWeights(self._parameters, mesh.holders([mesh.column]), mesh.replica)
+            return ShardedWeights(self._parameters, mesh.copies, mesh.here.replica)
         return MasterWeights()
 
     def _publish_trained(self, *, changed: bool) -> None:

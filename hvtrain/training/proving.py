@@ -86,7 +86,7 @@ class Proving:
         mesh = self._model.mesh
         batch = attempt.batch
         status = attempt.status
-        rows = [status.rows[rank] for rank in mesh.row(mesh.replica).ranks]
+        rows = [status.rows[rank] for rank in mesh.own_replica.ranks]
         if len({(row.microbatches, row.targets) for row in rows}) > 1:
             return [], Case(), self._note()  # they have read different batches
         case = Case(
@@ -100,7 +100,7 @@ class Proving:
         due = self.prover.due(batch.cuttings, attempt.step, note)
         if any(row.flags & Flag.UNEVEN_TERMS for row in rows):
             # Only the last stage has seen the losses.
-            found = mesh.row(mesh.replica).gather(attempt.losses.least_alike(batch.cuttings))
+            found = mesh.own_replica.gather(attempt.losses.least_alike(batch.cuttings))
             number, *suspects = next(filter(None, found))
             uneven = batch.cuttings[number : number + 1]
             if due in ([], uneven):

@@ -170,7 +170,7 @@ class Stepper:
             checked = []
             if weights:
                 checked = state.checked
-            ranks = self._mesh.holders([self._mesh.column]).ranks
+            ranks = self._mesh.copies.ranks
             evidence = Evidence(self._mesh, self.steps_done + 1, checked, state.without_masks)
             evidence.shared_buffers = should_be_shared(
                 state.model.model, state.buffers.now(), ranks
@@ -203,7 +203,7 @@ class Stepper:
             if parts and not model.is_settled:
                 profile = model.profile(parts[0].inputs)
             rows = self._mesh.world.gather([sum(part.examples for part in parts), profile])
-            if examples := sum(count for count, _ in rows) / self._mesh.columns:
+            if examples := sum(count for count, _ in rows) / self._mesh.stages:
                 scaling.first_count = scaling.first_count or examples
                 self._has_seen_data = True
                 model.settle(next((profile for _, profile in rows if profile), None))

@@ -20,6 +20,7 @@ from torch.utils.data import (
 
 import hvtrain
 from hvtrain import InputError
+from hvtrain.comm.grid import Place
 from hvtrain.data import order
 from hvtrain.data.loader import Loader
 from tests.pool import Ranks, on_pool
@@ -64,7 +65,9 @@ def loaders_of(replicas, dataset, batch_size, shuffle, **options):
     """Each replica's, in one process. A loader speaks to other ranks only when it is made."""
     mesh = hvtrain.init().mesh
     meshes = (
-        SimpleNamespace(world=mesh.world, progress=mesh.progress, replica=n, replicas=replicas)
+        SimpleNamespace(
+            world=mesh.world, progress=mesh.progress, here=Place(n, 0), replicas=replicas
+        )
         for n in range(replicas)
     )
     return [Loader(own, dataset, batch_size, shuffle, options) for own in meshes]
@@ -124,7 +127,7 @@ def test_fit_resumes_under_other_layouts_and_trains_like_one_device(job, seed, k
 
     assert sorted(itertools.chain(*job.gather(seen))) == sorted([*range(37)] * 2)
     oracle = Oracle(mlp())
-    alone = SimpleNamespace(**vars(job.mesh) | {"replica": 0, "replicas": 1})
+    alone = SimpleNamespace(**vars(job.mesh) | {"here": Place(0, 0), "replicas": 1})
     loader = Loader(alone, kind(37), 6, True, {})
     for batch in itertools.chain(loader, loader):
         oracle.step(batch)

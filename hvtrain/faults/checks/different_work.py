@@ -47,7 +47,7 @@ class DifferentWork(Check):
 
 def unequal_batches(mesh: Mesh, step: int, batches: list[str]) -> Report | None:
     """`batches` describes what each rank read."""
-    replicas = ({r: batches[r] for r in mesh.row(n).ranks} for n in range(mesh.replicas))
+    replicas = ({r: batches[r] for r in mesh.select(replica=n)} for n in range(mesh.replicas))
     return next(filter(None, (_mismatch(step, own, _DATA_ADVICE) for own in replicas)), None)
 
 

@@ -84,11 +84,12 @@ class DivergedReplicas(Check):
 def _changed_during_the_step(evidence: Evidence, report: Report) -> Report | None:
     """With no majority, the copy at fault is the one whose replica no longer repeats the step."""
     runs = evidence.mesh.world.gather(evidence.twice())
-    columns = evidence.mesh.columns
-    changed = {
-        rank // columns: abs(a - b) > _NOISE * abs(a) for rank, (a, b) in enumerate(runs) if a != b
-    }
-    ranks = [rank for rank in report["ranks"] if rank // columns in changed]
+    place_of = evidence.mesh.place_of
+    changed = {}  # by replica: whether by more than noise
+    for rank, (first, second) in enumerate(runs):
+        if first != second:
+            changed[place_of(rank).replica] = abs(first - second) > _NOISE * abs(first)
+    ranks = [rank for rank in report["ranks"] if place_of(rank).replica in changed]
     if len(ranks) != 1 or not all(changed.values()):
         return None
     text = f"'{report['module']}' changed there while the step ran, and differs from its copies."

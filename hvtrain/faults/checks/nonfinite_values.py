@@ -40,7 +40,7 @@ class NonfiniteValues(Check):
         if is_finite:
             return None
         replays = evidence.mesh.world.gather(evidence.replay(unscaled=scaled))
-        if birth := trace_back(replays, symptom, evidence.mesh.columns):
+        if birth := trace_back(replays, symptom, evidence.mesh):
             origin, ranks = birth
             if origin["cause"] == "input":
                 origin["examples"] = replays[ranks[0]].get("examples", [])

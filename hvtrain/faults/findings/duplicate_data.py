@@ -37,7 +37,7 @@ class DuplicateData(Finding):
         self._is_sample = evidence.mesh.replicas > 1 and evidence.step % PERIOD in SAMPLED
         self._prints = []
         self._state = b""
-        if self._is_sample and not evidence.closing and evidence.mesh.column == 0:
+        if self._is_sample and not evidence.closing and evidence.mesh.here.stage == 0:
             tensors = evidence.batch_tensors()
             tensors = tensors[: _MOST_TENSORS - 1] + tensors[_MOST_TENSORS - 1 :][-1:]
             self._prints = fingerprint_samples(tensors, evidence.devices[0], evidence.readout)

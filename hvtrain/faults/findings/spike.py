@@ -70,7 +70,7 @@ class Spike(Finding):
     fields = "ddd"
 
     def __init__(self) -> None:
-        self._ranges: dict[Any, _Range] = defaultdict(_Range)  # by loss_id, column and kind
+        self._ranges: dict[Any, _Range] = defaultdict(_Range)  # by loss_id, stage and kind
         self._fullest = 0.0
         self._examined: int | None = None  # the step, until its report has been handed over
         self._report: Report | None = None
@@ -140,19 +140,20 @@ class Spike(Finding):
 
     def _values(self, evidence: Evidence, summaries: list[Numbers]) -> list[tuple[int, Any, float]]:
         """Each is comparable between batches of any size: the noise of a sum grows by the root."""
-        columns = evidence.mesh.columns
+        mesh = evidence.mesh
         loss_id = evidence.status.loss_id
         values: list[tuple[int, Any, float]] = []
-        for first in range(0, len(summaries), columns):
-            losses, counts, norms = zip(*summaries[first : first + columns], strict=True)
+        for replica in range(mesh.replicas):
+            ranks = mesh.select(replica=replica)
+            losses, counts, norms = zip(*(summaries[rank] for rank in ranks), strict=True)
             if (count := sum(counts)) <= 0:
                 continue
             self._fullest = max(self._fullest, count)
-            for column, norm in enumerate(norms):
+            for rank, norm in zip(ranks, norms, strict=True):
                 value = norm / math.sqrt(count * self._fullest)
-                values.append((first + column, (loss_id, column, "gradient"), value))
+                values.append((rank, (loss_id, mesh.place_of(rank).stage, "gradient"), value))
             if 2 * count >= self._fullest:
-                last = first + counts.index(max(counts))
+                last = ranks[counts.index(max(counts))]
                 values.append((last, (loss_id, None, "loss"), sum(losses) / count))
         return values
 
@@ -164,7 +165,7 @@ def _spike_report(
         return None
     largest = max(marks, key=_size_of_gradient, default=None)
     place = evidence.mesh.world.gather(largest and largest.place)[outlier.rank] or {}
-    replica = outlier.rank // evidence.mesh.columns
+    replica = evidence.mesh.place_of(outlier.rank).replica
     message = f"on replica {replica}, {outlier.describe()}."
     if place.get("module"):
         message += f" The largest part is that of '{place['module']}'."

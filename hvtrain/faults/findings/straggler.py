@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from hvtrain.comm.grid import Grid
 from hvtrain.faults.check import Finding, Numbers
 from hvtrain.faults.evidence import Evidence
 from hvtrain.faults.report import Report, make_report
@@ -63,7 +64,7 @@ class Straggler(Finding):
         self._window = []
         by_stage = self._by_stage
         self._by_stage = defaultdict(float)
-        found = _slowest(times[..., 1:], times[..., 0].min(1).sum(), evidence.mesh.columns)
+        found = _slowest(times[..., 1:], times[..., 0].min(1).sum(), evidence.mesh)
         before = self._suspect
         self._suspect = found and found[:2]
         if found is None or found[:2] != before:
@@ -84,20 +85,19 @@ class Straggler(Finding):
         )
 
 
-def _slowest(times: Any, total: float, columns: int) -> tuple[int, int, float, float, float] | None:
+def _slowest(times: Any, total: float, grid: Grid) -> tuple[int, int, float, float, float] | None:
     """Its rank and phase, the share of time lost, and its seconds a step beside the usual."""
-    steps, size, _ = times.shape
+    steps = len(times)
     sums = times.sum(0)
-    groups = 1
-    if size > columns:  # compare ranks that hold the same stages, if any do
-        groups = columns
-    lows = [np.quantile(sums[g::groups], 0.5, axis=0, method="lower") for g in range(groups)]
-    usual = np.tile(lows, (size // groups, 1))
     ratios = np.full(len(PHASES), _BESIDE_A_TWIN)
-    if size > columns:
-        ratios[2:] = _BESIDE_A_TWIN
-    else:
+    # Ranks that hold the same stages are compared with each other, if any do.
+    peers = [grid.select(stage=stage) for stage in range(grid.stages)]
+    if grid.replicas == 1:
+        peers = [grid.select()]
         ratios[2:] = _BESIDE_ANOTHER_STAGE
+    usual = np.empty_like(sums)
+    for ranks in map(list, peers):
+        usual[ranks] = np.quantile(sums[ranks], 0.5, axis=0, method="lower")
     lost = sums - usual
     lasting = lost - (times.max(0) - usual / steps)  # one hiccup is no straggler
     is_slow = (sums > ratios * usual) & (lasting > max(_LEAST_SECONDS, _LEAST_SHARE * total) / 2)

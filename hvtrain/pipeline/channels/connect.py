@@ -96,7 +96,9 @@ class Connector:
 
     def _open_nccl_lines(self, edges: list[Edge]) -> dict[Edge, Line]:
         mesh = self._mesh
-        store = dist.PrefixStore(f"lines/{next(_connections)}/{mesh.replica}", mesh.open_store())
+        store = dist.PrefixStore(
+            f"lines/{next(_connections)}/{mesh.here.replica}", mesh.open_store()
+        )
         devices = mesh.world.gather(self._worker.device.name)
         routes = {e: (e, self._peer(e), devices[mesh.rank], devices[self._peer(e)]) for e in edges}
         lines: dict[Edge, Line] = {}
@@ -104,7 +106,7 @@ class Connector:
         for edge, route in routes.items():
             outcome = _nccl_lines.get(route) or self._try_nccl(store, edge)
             if isinstance(outcome, RuntimeError):
-                failures.append([mesh.replica, *edge, headline(outcome)])
+                failures.append([mesh.here.replica, *edge, headline(outcome)])
             else:
                 lines[edge] = outcome
         # Both ends must give a line up, though only one may have seen it fail.
@@ -158,7 +160,9 @@ class Connector:
         if self._mesh.rank == 0:
             for (replica, source, target), why in failures.items():
                 log.warning(_BY_THE_HOST, source, target, replica, transport, why)
-        return {e: line for e, line in lines.items() if (self._mesh.replica, *e) not in failures}
+        return {
+            e: line for e, line in lines.items() if (self._mesh.here.replica, *e) not in failures
+        }
 
     def _router(self, lines: dict[Edge, Line]) -> Router:
         mesh = self._mesh
@@ -197,7 +201,7 @@ class Connector:
             readout.fetch()
         # Only a receiver sees a change, and all ranks must then try again together.
         return {
-            (rank // mesh.columns, found["source"], found["target"]): transfer_report(
+            (mesh.place_of(rank).replica, found["source"], found["target"]): transfer_report(
                 0, rank, found, sender=self._layout.rank_of(found["source"], rank)
             )
             for rank, own in enumerate(mesh.world.gather(probes.mismatches()))

@@ -1,11 +1,9 @@
-"""Check a Pipeline's arguments, and settle how many workers and stages they mean.
-
-A column is a rank's place within its replica. The ranks of one column hold the same stages.
-"""
+"""Check a Pipeline's arguments, and settle how many workers and stages they mean."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hvtrain.comm.grid import Grid
 from hvtrain.comm.mesh import Mesh
 from hvtrain.devices.choose import DeviceName, default_devices, make_workers
 from hvtrain.devices.worker import Worker
@@ -20,20 +18,22 @@ class Layout:
     stages: int
     recomputed: set[int]
     worker_count: int  # of the whole replica
-    columns: int  # the ranks of a replica: 1, or one for each worker
+    grid: Grid  # a replica has one rank, or one for each worker
     workers: dict[int, Worker]  # of this rank's stages
 
     @property
     def cuts_forward(self) -> bool:
         """Whether a micro-batch's forward pass may have to wait between two stages."""
-        return self.columns > 1 or self.schedule.name not in ("gpipe", "1f1b")
+        return self.grid.stages > 1 or self.schedule.name not in ("gpipe", "1f1b")
 
-    def column_of(self, stage: int) -> int:
-        return self.schedule.worker_of(stage, self.worker_count) % self.columns
+    def holder_of(self, stage: int) -> int:
+        """Which of a replica's ranks holds it, as a `Place` counts them."""
+        return self.schedule.worker_of(stage, self.worker_count) % self.grid.stages
 
     def rank_of(self, stage: int, beside: int) -> int:
         """The rank that holds the stage, in the replica of the rank `beside`."""
-        return beside - beside % self.columns + self.column_of(stage)
+        place = self.grid.place_of(beside)
+        return self.grid.rank_at(place._replace(stage=self.holder_of(stage)))
 
     def distinct_workers(self) -> list[Worker]:
         """In the order of their devices, so the last stage's comes last."""
@@ -55,28 +55,28 @@ def lay_out(
         require_count("stages", wanted)
     if devices is None:
         count = wanted  # None takes this rank's whole share
-        if mesh.columns > 1:
+        if mesh.stages > 1:
             count = 1
         elif wanted is None and split is not None:
             count = max(1, (len(split) + 1) // schedule.stages_per_worker)
         devices = default_devices(count, mesh.backend.local_rank, mesh.backend.local_size)
     own = make_workers(devices)
-    if mesh.columns > 1 and len(own) > 1:
+    if mesh.stages > 1 and len(own) > 1:
         raise InputError(
-            f"After hvtrain.init(stages={mesh.columns}) each rank drives one device, but "
+            f"After hvtrain.init(stages={mesh.stages}) each rank drives one device, but "
             f"devices={devices!r}. Name this rank's device alone, or leave `devices` out."
         )
-    count = mesh.columns * len(own)
+    count = mesh.stages * len(own)
     if wanted not in (None, count):
         raise InputError(f"stages={wanted}, but a replica has {count} device(s). Drop one.")
     stages = count_stages(count, split, schedule)
     workers = {}
     for stage in range(stages):
         number = schedule.worker_of(stage, count)
-        if number % mesh.columns == mesh.column:
+        if number % mesh.stages == mesh.here.stage:
             workers[stage] = own[number % len(own)]
     recomputed = recomputed_stages(recompute, stages)
-    return Layout(schedule, stages, recomputed, count, mesh.columns, workers)
+    return Layout(schedule, stages, recomputed, count, mesh, workers)
 
 
 def count_stages(workers: int, split: Sequence[str] | None, schedule: Schedule) -> int:

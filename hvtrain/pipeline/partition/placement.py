@@ -75,7 +75,7 @@ class Placement:
 
     def group_of(self, tensor: Tensor) -> Group:
         """All the ranks that hold a copy."""
-        return self._mesh.holders(map(self.layout.column_of, self.partition.holders[tensor]))
+        return self._mesh.group(stage=map(self.layout.holder_of, self.partition.holders[tensor]))
 
     def weights(self) -> Iterator[Weight]:
         for number, (name, tensor) in enumerate(self.model.named_parameters()):

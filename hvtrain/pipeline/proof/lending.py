@@ -44,7 +44,7 @@ class Lending:
         layout = model.layout
         self._model = model
         self._progress = mesh.progress
-        self.row = mesh.row(mesh.replica)
+        self.row = mesh.own_replica
         self.prover = layout.rank_of(layout.stages - 1, mesh.rank)
         self.is_prover = mesh.rank == self.prover
         peers = [rank for rank in self.row.ranks if rank != mesh.rank]

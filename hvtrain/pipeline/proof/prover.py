@@ -90,7 +90,7 @@ class Prover:
         self._next_round = 0
         self._said: set[str] = set()
         self._first_states = {}
-        if model.mesh.columns > 1 and batching.prove:
+        if model.mesh.stages > 1 and batching.prove:
             self._first_states = {module: state_of(module) for module in modules_of(model)}
 
     def cut(self, inputs: Any, target: Any, shrink: int = 1) -> Cutting:
@@ -120,7 +120,7 @@ class Prover:
         """All ranks of a replica call this. It decides nothing yet."""
         mesh = self._model.mesh
         findings = []
-        row = mesh.row(mesh.replica)
+        row = mesh.own_replica
         position = mesh.progress.position
         # Every rank takes part in every trial, so all must have the same ones in mind.
         sizes = row.gather([[cutting.kind, len(cutting.parts)] for cutting in cuttings])
@@ -217,7 +217,7 @@ class Prover:
             refusal = error
             batch = f"one that is refused ({error})"
         # A rank that began a proof alone would wait for ever for those that went on to the pass.
-        row = self._model.mesh.row(self._model.mesh.replica)
+        row = self._model.mesh.own_replica
         own = bytes([is_due]) + zlib.crc32(batch.encode()).to_bytes(4)
         rows = row.gather_bytes(own, "the cut of a batch", agreed=True)
         if len({found[1:] for found in rows}) > 1:

@@ -89,7 +89,7 @@ class _Judge:
             return verdict
         if obstacle is not None:
             raise obstacle
-        if reference and reference.changed_batch and trials.model.mesh.columns > 1:
+        if reference and reference.changed_batch and trials.model.mesh.stages > 1:
             raise CannotRun("each rank has only its own part of an object in the inputs")
         reason = ModelQuestion(trials, self._indices, self._parts, self._conditions).ask(reference)
         if reason:

@@ -60,13 +60,13 @@ class ReplayStage(LayerStage):
         self._blocks = blocks
         self._stages = placement.layout.stages
         holders = placement.partition.holders
-        column_of = placement.layout.column_of
+        holder_of = placement.layout.holder_of
         self._slots = {
             f"{blocks.names[s.module]}.{s.key}".lstrip("."): s for s in all_slots([self._model])
         }
         self._held = {name for name, slot in self._slots.items() if index in holders[slot.tensor]}
         self._shared = [
-            n for n in self._held if len({*map(column_of, holders[self._slots[n].tensor])}) > 1
+            n for n in self._held if len({*map(holder_of, holders[self._slots[n].tensor])}) > 1
         ]
         self._follows_own_stage = index > min(placement.layout.workers)
         self._stale = StaleValues()

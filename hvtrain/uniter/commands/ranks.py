@@ -27,7 +27,8 @@ def collect(job: "hvtrain.Job", vectors: Mapping[str, np.ndarray]) -> list[dict[
             continue
         for rank, chunk in enumerate(gathered):
             for key, dtype, data in chunk:
-                by_replica[rank // job.stages][key] = np.frombuffer(base64.b64decode(data), dtype)
+                replica = job.mesh.place_of(rank).replica
+                by_replica[replica][key] = np.frombuffer(base64.b64decode(data), dtype)
     return by_replica
 
 
