@@ -30,7 +30,7 @@ from tests.launch import RunningJob, module_of
 _START_SECONDS = 180
 _CALL_SECONDS = 240
 _STRAGGLER_SECONDS = 3  # after one rank has failed, for the others to do so too
-_RANKS_KEPT = 16  # each takes about 300 MB
+_RANKS_KEPT = 12  # each takes 300 to 500 MB, and CI has three workers
 # As a pool's `env`: its ranks call `hvd.init` or `init_process_group` before hvtrain sees them.
 JOINED_BY_THE_USER = {"HVTRAIN_TEST_JOINED_BY": "user"}
 

@@ -113,6 +113,7 @@ def test_the_example_fine_tunes_a_real_model_on_two_replicas_of_two_stages(pool,
     arguments = [text, "--model", model, "--output_dir", tmp_path / "run", "--stages", 2]
     arguments += ["--batch_size", 2 * BATCH_SIZE, "--length", LENGTH]
 
+    pool.close()  # this job needs 10 GB, beside whatever other workers hold
     ranks = [{}, {}, {}, {}]
     for epochs, launcher in enumerate(["mpi", "torchrun"], start=1):
         job = pool(launcher, 4)
