@@ -68,7 +68,7 @@ def trainer_step(
     model: nn.Module, inputs: Tensor, target: Tensor, trace: str, **split: Any
 ) -> Step:
     if trace == "off":  # that baseline has no watchdog either
-        mock.patch("hvtrain.faults.watchdog.Watchdog.start").start()
+        mock.patch("hvtrain.control.watchdog.Watchdog.start").start()
     pipe = hvtrain.Pipeline(model, [inputs.device], **split)
     trainer = hvtrain.Trainer(pipe, sgd(pipe.parameters()), loss_fn, trace=trace)
     return lambda: trainer.step(inputs, target).loss

@@ -13,10 +13,10 @@ from hvtrain.comm.backends.horovod import HorovodBackend
 from hvtrain.comm.backends.torch_distributed import TorchBackend
 from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.progress import Progress
+from hvtrain.control.joining import watch_job, watch_joining
 from hvtrain.data.loader import Loader
 from hvtrain.devices.choose import share_of_gpus
 from hvtrain.errors import InputError, require_count, require_timeout
-from hvtrain.faults.joining import watch_job, watch_joining
 from hvtrain.internals import has_context
 
 _MPI_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")

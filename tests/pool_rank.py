@@ -20,8 +20,8 @@ import pytest
 import torch
 
 import hvtrain
-from hvtrain.faults.exceptions import note_leak
-from hvtrain.faults.watchdog import start_watchdog
+from hvtrain.control.exceptions import note_leak
+from hvtrain.control.watchdog import start_watchdog
 from hvtrain.job import current_job, find_launcher
 from tests.pool import JOINED_BY_THE_USER, Reply
 

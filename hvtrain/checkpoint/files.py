@@ -20,7 +20,7 @@ from hvtrain.checkpoint.tensors import Snapshot, Tensors, file_pieces, fingerpri
 from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.polling import raise_if_ended
 from hvtrain.errors import DamagedCheckpointError, InputError
-from hvtrain.faults.manifest import MANIFEST, make_manifest, read_manifest
+from hvtrain.manifest import MANIFEST, make_manifest, read_manifest
 
 log = logging.getLogger("hvtrain")
 

@@ -20,10 +20,10 @@ from filelock import FileLock, Timeout
 from hvtrain.checkpoint.files import Contents, Write, replaced_copy
 from hvtrain.checkpoint.tensors import Snapshot
 from hvtrain.comm.mesh import Mesh
+from hvtrain.control.watchdog import start_watchdog
 from hvtrain.errors import DamagedCheckpointError, InputError, shared
-from hvtrain.faults.manifest import MANIFEST
-from hvtrain.faults.runs import STOP_FILE, begin_run
-from hvtrain.faults.watchdog import start_watchdog
+from hvtrain.manifest import MANIFEST
+from hvtrain.runs import STOP_FILE, begin_run
 
 log = logging.getLogger("hvtrain")
 

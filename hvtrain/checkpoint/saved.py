@@ -11,7 +11,7 @@ from hvtrain.checkpoint.encoding import decode
 from hvtrain.comm.grid import Grid, Place
 from hvtrain.comm.mesh import Mesh
 from hvtrain.errors import DamagedCheckpointError
-from hvtrain.faults.manifest import read_manifest, verify_files
+from hvtrain.manifest import read_manifest, verify_files
 from hvtrain.pipeline.weights import Safetensors
 
 BY_NAME = ("optimizer", "buffers", "extras")  # the parts that are plain JSON objects

@@ -11,10 +11,10 @@ from typing import Annotated, Any
 import typer
 
 from hvtrain.cli.report.reading import Fault, read_faults
-from hvtrain.comm.processes import is_running_here, kill_if_here
+from hvtrain.control.processes import is_running_here, kill_if_here
+from hvtrain.control.termination import grace_seconds
 from hvtrain.errors import InputError
-from hvtrain.faults.runs import EXIT_PREEMPTED, FOLDER_VARIABLE, STOP_FILE, Run, newest_run
-from hvtrain.faults.termination import grace_seconds
+from hvtrain.runs import EXIT_PREEMPTED, FOLDER_VARIABLE, STOP_FILE, Run, newest_run
 
 _ACCIDENTS = ("rank-lost", "hang", "device-error", "network-error")
 _LINGER_SECONDS = 10.0  # for ranks that outlive their launcher, to write a report

@@ -10,8 +10,8 @@ from typing import Any, ClassVar, TypeVar
 from hvtrain.discovery import collect
 from hvtrain.errors import InputError, require_choice
 from hvtrain.faults.evidence import Evidence
-from hvtrain.faults.report import Report
 from hvtrain.faults.status import ROW, Row, StepStatus
+from hvtrain.report import Report
 
 Numbers = tuple[Any, ...]
 _FINDINGS = "hvtrain.faults.findings"

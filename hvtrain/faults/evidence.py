@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from hvtrain.comm.mesh import Mesh
 from hvtrain.devices.base import Device
 from hvtrain.devices.stopwatch import Work
-from hvtrain.faults.report import Report
 from hvtrain.faults.status import Flag, Row, StepStatus
+from hvtrain.report import Report
 from hvtrain.trace.readout import Readout
 from hvtrain.trace.weights import Checked
 

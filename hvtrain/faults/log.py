@@ -13,7 +13,7 @@ from hvtrain.errors import TrainingFault
 from hvtrain.faults.check import check_on_finding
 from hvtrain.faults.history import History
 from hvtrain.faults.origins import blame_runaway
-from hvtrain.faults.report import Report, strict_json, write_report
+from hvtrain.report import Report, strict_json, write_report
 from hvtrain.tree import flatten, tensor_names
 
 BATCH_VERSION = 1

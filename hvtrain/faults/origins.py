@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hvtrain.comm.grid import Grid
-from hvtrain.faults.report import Report, make_report
+from hvtrain.report import Report, make_report
 from hvtrain.trace.origins import Origin
 
 SKIP_ADVICE = " on_fault='skip' drops such a batch and goes on."

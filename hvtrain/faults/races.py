@@ -1,4 +1,4 @@
-"""Reports for a race that was caught in the act, and for a fault that does not recur."""
+"""Reports for a fault that does not recur."""
 
 import math
 import socket
@@ -6,7 +6,7 @@ from typing import Any
 
 from hvtrain.faults.evidence import Evidence, Repeated
 from hvtrain.faults.origins import SKIP_ADVICE
-from hvtrain.faults.report import Report, make_report, place_of
+from hvtrain.report import Report, make_report, place_of
 
 _SUMMING_NOISE = 1e-3  # how far the order of a card's sums may move a loss or a norm
 _BOTH_ACCESSES = {  # by whether the loop is the user's own
@@ -86,21 +86,4 @@ def unrepeatable_report(
         ranks=ranks,
         evidence=figures | {"device": device},
         **place_of(place),
-    )
-
-
-def race_report(step: int, rank: int, failure: dict[str, Any]) -> Report:
-    race = failure["race"]
-    return make_report(
-        "stream-race",
-        f"{race['earlier']}, then {race['later']}, and no event orders the two.",
-        f"{race['missing'][0].upper()}{race['missing'][1:]}.",
-        step=step,
-        ranks=[rank],
-        evidence={
-            "accesses": [race["earlier"], race["later"]],
-            "missing_wait": race["missing"],
-            "traceback": failure["traceback"],
-        },
-        **place_of(failure),
     )

@@ -8,8 +8,8 @@ from transformers import TrainerCallback
 
 from hvtrain.devices.patching import intercepted
 from hvtrain.errors import InputError
-from hvtrain.faults.runs import UNPUBLISHED
 from hvtrain.integrations.callback import Watching
+from hvtrain.runs import UNPUBLISHED
 
 # The Trainer tells no callback of an exception, so the next run must end a block that one left.
 _block = ExitStack()

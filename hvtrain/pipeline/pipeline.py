@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from hvtrain.devices.choose import DeviceName
 from hvtrain.errors import InputError, TrainingFault, require_count
-from hvtrain.faults.checks.changed_transfer import transfer_report
 from hvtrain.job import current_job
 from hvtrain.pipeline.batches import Microbatch
 from hvtrain.pipeline.options import PipelineOptions, plan_split
@@ -21,6 +20,7 @@ from hvtrain.pipeline.proof.prover import Batching, Prover
 from hvtrain.pipeline.weights import Source
 from hvtrain.trace.boundaries import BoundaryProbes
 from hvtrain.trace.readout import Readout
+from hvtrain.trace.transfer_report import transfer_report
 
 
 class Pipeline:

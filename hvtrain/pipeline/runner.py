@@ -8,8 +8,8 @@ from contextlib import ExitStack
 import torch
 
 from hvtrain.comm.progress import Progress
+from hvtrain.control.exceptions import Failure, ends_the_job, is_out_of_memory
 from hvtrain.errors import InputError, is_shared
-from hvtrain.faults.exceptions import Failure, ends_the_job, is_out_of_memory
 from hvtrain.pipeline.channels.router import Edge, Router
 from hvtrain.pipeline.layers import LayerStage
 from hvtrain.pipeline.partition.placement import Placement

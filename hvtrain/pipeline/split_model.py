@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.progress import Position
+from hvtrain.control.exceptions import Failure, headline
+from hvtrain.control.watchdog import set_up_guard
 from hvtrain.errors import InputError
-from hvtrain.faults.exceptions import Failure, headline
-from hvtrain.faults.watchdog import set_up_guard
 from hvtrain.optim.levels import LEVELS, OptLevel
 from hvtrain.optim.masters import MasterWeights
 from hvtrain.pipeline.channels.connect import Connector, choose_transport

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from hvtrain.comm.group import Group
 from hvtrain.errors import InputError
-from hvtrain.faults.manifest import MANIFEST, read_manifest, verify_files
+from hvtrain.manifest import MANIFEST, read_manifest, verify_files
 from hvtrain.optim.masters import MasterWeights
 from hvtrain.pipeline.partition.placement import Placement
 

@@ -10,17 +10,17 @@ from typing import Any
 from torch import Tensor
 
 from hvtrain.comm.progress import Position
+from hvtrain.control.exceptions import Failure, is_out_of_memory, own_error
 from hvtrain.errors import InputError
 from hvtrain.faults.evidence import Evidence, Learner, Mark, Repeated, Replayed, Share
-from hvtrain.faults.exceptions import Failure, is_out_of_memory, own_error
 from hvtrain.faults.origins import oversized_report
 from hvtrain.faults.races import vanished_report
-from hvtrain.faults.report import Report, make_report, place_of
 from hvtrain.faults.status import Flag, Row
 from hvtrain.pipeline.batches import MAX_SHRINK
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.proof.prover import NOT_A_COUNT
 from hvtrain.pipeline.proof.saved import Saved
+from hvtrain.report import Report, make_report, place_of
 from hvtrain.trace.boundaries import BoundaryProbes
 from hvtrain.trace.module_probes import ModuleProbes
 from hvtrain.trace.observer import Observer

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from hvtrain.comm.progress import Position
+from hvtrain.control.exceptions import Failure
 from hvtrain.errors import InputError
-from hvtrain.faults.exceptions import Failure
 from hvtrain.pipeline.batches import Microbatch, Recuttable
 from hvtrain.pipeline.cutting import Cutting
 from hvtrain.pipeline.label_counts import labels_of

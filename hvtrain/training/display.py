@@ -10,7 +10,7 @@ from typing import TextIO
 from tqdm import tqdm
 
 from hvtrain.comm.mesh import Mesh
-from hvtrain.comm.processes import launchers
+from hvtrain.control.processes import launchers
 from hvtrain.errors import InputError
 from hvtrain.job import find_launcher
 from hvtrain.training.step import Measured, StepResult

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from hvtrain.checkpoint.encoding import UnencodableError, decode, encode
 from hvtrain.comm.progress import Position
+from hvtrain.control.exceptions import Failure, own_error, shared_report
 from hvtrain.data.loader import one_pass
 from hvtrain.errors import InputError, TrainingFault, shared
 from hvtrain.faults.checks.changed_transfer import transfer_report
 from hvtrain.faults.checks.different_work import unequal_batches
-from hvtrain.faults.exceptions import Failure, own_error, shared_report
 from hvtrain.faults.log import FaultLog
 from hvtrain.pipeline.batches import Microbatch, Microbatches, as_pair
 from hvtrain.pipeline.cutting import Cutting

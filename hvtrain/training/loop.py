@@ -8,8 +8,8 @@ from hvtrain.checkpoint.calls import Calls
 from hvtrain.checkpoint.data_position import DataPosition
 from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.progress import Position
+from hvtrain.control.exceptions import Failure, is_device_error
 from hvtrain.errors import InputError, shared
-from hvtrain.faults.exceptions import Failure, is_device_error
 from hvtrain.training.batch import Loaded
 from hvtrain.training.display import ProgressBar
 from hvtrain.training.limits import Limits

@@ -9,7 +9,6 @@ from functools import partial
 
 from hvtrain.errors import TrainingFault
 from hvtrain.faults.log import FaultLog
-from hvtrain.faults.report import make_report
 from hvtrain.faults.status import Flag, StepStatus
 from hvtrain.pipeline.cutting import Cutting
 from hvtrain.pipeline.proof.prover import CannotCut, Prover
@@ -17,6 +16,7 @@ from hvtrain.pipeline.proof.saved import Saved
 from hvtrain.pipeline.proof.trials import Objective, save
 from hvtrain.pipeline.proof.verdicts import UNKNOWN, Case, Verdict
 from hvtrain.pipeline.split_model import SplitModel
+from hvtrain.report import make_report
 from hvtrain.training.attempt import Attempt
 from hvtrain.training.batch import Batch
 from hvtrain.training.losses import LossFunction, term_of

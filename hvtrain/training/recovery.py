@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from hvtrain.control.exceptions import own_error, shared_report
 from hvtrain.errors import TrainingFault
-from hvtrain.faults.exceptions import own_error, shared_report
 from hvtrain.faults.log import FaultLog
-from hvtrain.faults.report import Report
 from hvtrain.faults.status import Flag
+from hvtrain.report import Report
 from hvtrain.training.attempt import Attempt
 
 _SKIPPABLE = ("bad-input", "nonfinite-forward", "nonfinite-backward", "out-of-memory")

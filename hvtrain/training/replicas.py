@@ -8,10 +8,10 @@ from torch import Tensor
 
 from hvtrain.comm.group import Group
 from hvtrain.comm.mesh import Mesh
-from hvtrain.comm.processes import delay_aborts
+from hvtrain.control.processes import delay_aborts
 from hvtrain.errors import InputError, TrainingFault, shared
-from hvtrain.faults.report import make_report
 from hvtrain.optim.buckets import BUCKET_BYTES
+from hvtrain.report import make_report
 
 _TRIAL_ELEMENTS = 2**16
 _WARM_UP_RATIO = 8  # from one size that is tried to the next

@@ -18,10 +18,10 @@ from hvtrain.checkpoint.files import Contents, Write
 from hvtrain.checkpoint.run_folder import RunFolder, find_checkpoint
 from hvtrain.checkpoint.saved import Saved
 from hvtrain.checkpoint.tensors import Snapshot
+from hvtrain.control.watchdog import start_watchdog
 from hvtrain.errors import TrainingFault
-from hvtrain.faults.runs import EXIT_PREEMPTED
-from hvtrain.faults.watchdog import start_watchdog
 from hvtrain.pipeline.starting_weights import sample_of
+from hvtrain.runs import EXIT_PREEMPTED
 from hvtrain.training.step import Stepper, StepResult
 
 log = logging.getLogger("hvtrain")

@@ -11,10 +11,10 @@ from hvtrain.errors import InputError, TrainingFault, shared
 from hvtrain.faults.check import Checks
 from hvtrain.faults.evidence import Evidence
 from hvtrain.faults.log import FaultLog
-from hvtrain.faults.report import locate
 from hvtrain.faults.status import Flag, StepStatus
 from hvtrain.optim.scaling import LossScaling
 from hvtrain.pipeline.proof.prover import Prover
+from hvtrain.report import locate
 from hvtrain.trace.weights import should_be_shared
 from hvtrain.training.attempt import Attempt
 from hvtrain.training.batch import Batch, Loaded, cut_batch

@@ -15,12 +15,12 @@ from hvtrain.checkpoint.data_position import DataPosition
 from hvtrain.checkpoint.identity import Identity
 from hvtrain.checkpoint.run_folder import RunFolder
 from hvtrain.checkpoint.saved import Saved
+from hvtrain.control.liveness import DEFAULT_TIMEOUT
+from hvtrain.control.watchdog import guard
 from hvtrain.data.plain import require_divided
 from hvtrain.data.randomness import randomness_kept
 from hvtrain.errors import InputError, require_choice, require_count, shared
-from hvtrain.faults.liveness import DEFAULT_TIMEOUT
 from hvtrain.faults.log import FaultLog
-from hvtrain.faults.watchdog import guard
 from hvtrain.optim.levels import find_level
 from hvtrain.optim.scaler import LossScaler
 from hvtrain.optim.scaling import LossScaling

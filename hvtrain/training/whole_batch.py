@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from hvtrain.comm.progress import Position
+from hvtrain.control.exceptions import Failure, ends_the_job
 from hvtrain.errors import InputError
-from hvtrain.faults.exceptions import Failure, ends_the_job
 from hvtrain.pipeline.batches import Microbatch
 from hvtrain.pipeline.label_counts import LabelCounts
 from hvtrain.pipeline.outputs import concatenate

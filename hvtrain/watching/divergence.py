@@ -7,7 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from hvtrain.comm.group import Group
-from hvtrain.faults.report import Report, name_ranks, strict_json
+from hvtrain.report import Report, name_ranks, strict_json
 
 _SETTINGS = (int, float, str, tuple, Tensor)
 _BYPASSED = "Call the DDP wrapper itself, not its .module: its forward pass arms the reduction."

@@ -7,12 +7,13 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from hvtrain.comm.mesh import Mesh
+from hvtrain.control.exceptions import race_report
 from hvtrain.devices.choose import device_of
 from hvtrain.faults.evidence import Evidence, Learner, Mark, Repeated, Replayed, ScaledNorms, Share
 from hvtrain.faults.origins import oversized_report
-from hvtrain.faults.races import race_report, vanished_report
-from hvtrain.faults.report import Report
+from hvtrain.faults.races import vanished_report
 from hvtrain.faults.status import Flag, Row
+from hvtrain.report import Report
 from hvtrain.trace.readout import Readings, Readout
 from hvtrain.trace.weights import confirm_nonfinite
 from hvtrain.watching import reports

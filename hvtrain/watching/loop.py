@@ -14,20 +14,20 @@ from torch.optim import Optimizer
 
 from hvtrain.amp.optimizers import scaling_of
 from hvtrain.comm.mesh import Mesh
+from hvtrain.control.exceptions import local_report
+from hvtrain.control.liveness import DEFAULT_TIMEOUT
+from hvtrain.control.watchdog import fail_alone, guard, start_watchdog
 from hvtrain.devices.memory import UnorderedAccessError
 from hvtrain.devices.patching import intercepted
 from hvtrain.errors import TrainingFault
 from hvtrain.faults.check import Checks
 from hvtrain.faults.checks.nonfinite_values import NonfiniteValues
 from hvtrain.faults.checks.nonfinite_weights import nonfinite_report
-from hvtrain.faults.exceptions import local_report
-from hvtrain.faults.liveness import DEFAULT_TIMEOUT
 from hvtrain.faults.log import FaultLog
-from hvtrain.faults.runs import begin_run, newest_run
 from hvtrain.faults.status import Flag
-from hvtrain.faults.watchdog import fail_alone, guard, start_watchdog
 from hvtrain.internals import current_node, scale_of
 from hvtrain.job import current_job
+from hvtrain.runs import begin_run, newest_run
 from hvtrain.trace.weights import confirm_nonfinite
 from hvtrain.watching.arguments import require_watchable, unwrap, unwrap_optimizer
 from hvtrain.watching.backwards import Backwards

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from hvtrain.comm.mesh import Mesh
+from hvtrain.control.exceptions import describe_failure
 from hvtrain.devices.cuda_checker import CudaRaceChecker
 from hvtrain.devices.memory import UnorderedAccessError
-from hvtrain.faults.exceptions import describe_failure
 from hvtrain.internals import gradient_hooks, tensor_tables
 from hvtrain.pipeline.proof.saved import Saved
 from hvtrain.trace.observer import Observer

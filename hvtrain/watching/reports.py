@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hvtrain.faults.report import Report, make_report
+from hvtrain.report import Report, make_report
 
 _TRUE_OF_THE_TRAINER_ONLY = (
     " on_fault='skip' drops such a batch and goes on.",

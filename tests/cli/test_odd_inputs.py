@@ -7,8 +7,8 @@ import pytest
 
 from hvtrain.cli.report.charts import chart_history
 from hvtrain.cli.report.reading import read_faults
-from hvtrain.faults.report import make_report, write_report
-from hvtrain.faults.runs import RUN_FILE, UNPUBLISHED, Run, begin_run, newest_run
+from hvtrain.report import make_report, write_report
+from hvtrain.runs import RUN_FILE, UNPUBLISHED, Run, begin_run, newest_run
 from hvtrain.uniter.files import write_csv
 from tests.cli.in_process import hvtrain_command
 

@@ -14,7 +14,7 @@ from torch import nn
 import hvtrain
 from hvtrain.cli.report import charts
 from hvtrain.cli.report.reading import read_faults
-from hvtrain.faults.report import make_report, write_report
+from hvtrain.report import make_report, write_report
 from tests.cli.in_process import hvtrain_command
 from tests.faults import unchecked
 from tests.launch import ROOT

@@ -8,8 +8,8 @@ import pytest
 from hvtrain.comm.grid import Grid, Place
 from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.progress import Progress
+from hvtrain.control.liveness import judge
 from hvtrain.faults.checks.different_work import unequal_batches
-from hvtrain.faults.liveness import judge
 from hvtrain.faults.status import ROW, Flag, Row, StepStatus
 from tests.trace.test_liveness import TIMEOUT, peer
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import hvtrain
-from hvtrain.faults.runs import newest_run
+from hvtrain.runs import newest_run
 from hvtrain.uniter.data.image_db import ImageDb, RegionRule
 from hvtrain.uniter.data.text_db import TextDb
 from tests.launch import launch

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import hvtrain
-from hvtrain.comm.processes import delay_aborts
+from hvtrain.control.processes import delay_aborts
 from hvtrain.pipeline.channels import connect
 from tests.cuda import standin
 from tests.cuda.standin import NcclFault

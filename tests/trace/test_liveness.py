@@ -2,7 +2,7 @@
 
 import pytest
 
-from hvtrain.faults.liveness import Peer, judge
+from hvtrain.control.liveness import Peer, judge
 
 TIMEOUT = 10
 

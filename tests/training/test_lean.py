@@ -13,9 +13,9 @@ from torch import nn
 
 import hvtrain
 from benchmarks.operations import OperationCounter
-from hvtrain.comm.processes import delay_aborts
+from hvtrain.control.exceptions import is_device_error, is_out_of_memory
+from hvtrain.control.processes import delay_aborts
 from hvtrain.faults import checks
-from hvtrain.faults.exceptions import is_device_error, is_out_of_memory
 from hvtrain.training.replicas import require_own_gpus
 from tests.faults import assert_fault, fault_of
 from tests.launch import ROOT, launch, on_ranks

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import hvtrain
 from hvtrain.cli import restart
-from hvtrain.faults.runs import newest_run
-from hvtrain.faults.watchdog import guard
+from hvtrain.control.watchdog import guard
+from hvtrain.runs import newest_run
 from tests.faults import assert_fault
 from tests.launch import RunningJob, launch, launcher_command, on_ranks
 from tests.toys import WIDTH, assert_identical, make_trainer, mlp, vector_batch
@@ -376,8 +376,8 @@ def test_sigusr1_to_the_wrapper_saves_and_stops(tmp_path):
 def test_the_wrapper_gives_ranks_that_outlive_their_launcher_time_to_save(tmp_path, monkeypatch):
     rank = f"""
 import os, pathlib, time
-from hvtrain.comm.processes import identify
-from hvtrain.faults.runs import begin_run
+from hvtrain.control.processes import identify
+from hvtrain.runs import begin_run
 folder = pathlib.Path({str(tmp_path)!r})
 if launched := os.fork():
     begin_run(folder, [identify(launched)])

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from hvtrain.faults.report import name_ranks
+from hvtrain.report import name_ranks
 
 FINDINGS_VERSION = 1
 FINDINGS_MARK = '"findings": ['

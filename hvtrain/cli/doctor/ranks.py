@@ -8,8 +8,8 @@ import torch
 
 from hvtrain.cli.doctor.findings import Finding, well
 from hvtrain.cli.doctor.gpus import Gpu, judge_generations
-from hvtrain.faults.report import name_ranks
 from hvtrain.job import Job
+from hvtrain.report import name_ranks
 
 # Ranks that differ in one of these choose different algorithms, and hang or sum wrongly.
 _SHARED_VARIABLES = (

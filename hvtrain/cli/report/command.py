@@ -15,9 +15,9 @@ from hvtrain.cli.report.reading import Fault, read_faults
 from hvtrain.cli.report.spread import step_shape
 from hvtrain.cli.terminal import say
 from hvtrain.errors import InputError
-from hvtrain.faults.runs import RUN_FILE, UNPUBLISHED
 from hvtrain.pipeline.schedule import SCHEDULES
 from hvtrain.pipeline.schedule.timeline import simulate
+from hvtrain.runs import RUN_FILE, UNPUBLISHED
 
 
 def report(

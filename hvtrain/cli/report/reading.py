@@ -7,8 +7,8 @@ from types import NoneType
 from typing import Any
 
 from hvtrain.errors import InputError
-from hvtrain.faults.report import REPORT_VERSION
-from hvtrain.faults.runs import newest_run
+from hvtrain.report import REPORT_VERSION
+from hvtrain.runs import newest_run
 from hvtrain.uniter.files import read_json
 
 MAX_REPORT_BYTES = 2**26

@@ -3,8 +3,8 @@
 from hvtrain.comm.mesh import Mesh
 from hvtrain.faults.check import Check, Numbers
 from hvtrain.faults.evidence import Evidence
-from hvtrain.faults.report import Report, make_report, name_ranks
 from hvtrain.faults.status import Flag, Row
+from hvtrain.report import Report, make_report, name_ranks
 
 _ORDER_ADVICE = "Every rank must call step, evaluate, save and load in the same order."
 _TASK_ADVICE = "All replicas must draw the same task for each step."

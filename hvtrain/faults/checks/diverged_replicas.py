@@ -8,7 +8,7 @@ from typing import Any
 from hvtrain.faults.check import Check, Numbers
 from hvtrain.faults.evidence import Evidence
 from hvtrain.faults.races import unrepeatable_report
-from hvtrain.faults.report import Report, make_report, name_ranks
+from hvtrain.report import Report, make_report, name_ranks
 from hvtrain.trace.fingerprint import as_hex
 from hvtrain.trace.weights import PRIME, checksums, measure_drift
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from hvtrain.faults.check import Numbers
 from hvtrain.faults.checks.nonfinite_weights import NonfiniteWeights
 from hvtrain.faults.evidence import Evidence
-from hvtrain.faults.report import Report
 from hvtrain.faults.status import Flag
+from hvtrain.report import Report
 from hvtrain.trace.weights import Checked
 
 

@@ -5,8 +5,8 @@ from collections import Counter
 from hvtrain.faults.check import Check, Numbers
 from hvtrain.faults.evidence import Evidence
 from hvtrain.faults.origins import origin_report, trace_back
-from hvtrain.faults.report import Report
 from hvtrain.faults.status import Flag
+from hvtrain.report import Report
 
 _OVERFLOWS_BEFORE_REPLAY = 3
 

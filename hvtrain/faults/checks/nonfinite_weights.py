@@ -7,7 +7,7 @@ from typing import Any
 from hvtrain.faults.check import Check, Numbers
 from hvtrain.faults.evidence import Evidence
 from hvtrain.faults.origins import SKIP_ADVICE
-from hvtrain.faults.report import Report, make_report
+from hvtrain.report import Report, make_report
 from hvtrain.trace.weights import Checked, confirm_nonfinite, measure_norms
 
 

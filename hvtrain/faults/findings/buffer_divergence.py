@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from hvtrain.faults.check import Finding, Numbers
 from hvtrain.faults.evidence import Evidence
-from hvtrain.faults.report import Report, make_report
+from hvtrain.report import Report, make_report
 from hvtrain.trace.weights import checksums
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from hvtrain.faults.check import Finding, Numbers
 from hvtrain.faults.evidence import Evidence, ScaledNorms
-from hvtrain.faults.report import Report, make_report
+from hvtrain.report import Report, make_report
 
 STEPS = 5
 _SMALLEST_SCALE = 64  # below it, a limit times the scale cannot be told from a plain one

@@ -5,7 +5,7 @@ from zlib import crc32
 
 from hvtrain.faults.check import Finding, Numbers
 from hvtrain.faults.evidence import Evidence
-from hvtrain.faults.report import Report, make_report, name_ranks
+from hvtrain.report import Report, make_report, name_ranks
 from hvtrain.trace.weights import PRIME, fingerprint_samples
 
 PERIOD = 15

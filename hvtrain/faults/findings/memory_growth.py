@@ -3,10 +3,10 @@
 from collections import deque
 from itertools import pairwise
 
-from hvtrain.faults import exceptions
+from hvtrain.control import exceptions
 from hvtrain.faults.check import Finding, Numbers
 from hvtrain.faults.evidence import Evidence
-from hvtrain.faults.report import Report, make_report
+from hvtrain.report import Report, make_report
 
 BLOCKS = 7  # the least in use in each block must exceed that in the one before
 BLOCK = 5  # steps

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from hvtrain.faults.check import Finding, Numbers
 from hvtrain.faults.evidence import Evidence, Mark, Share
 from hvtrain.faults.races import is_random, unrepeatable_report
-from hvtrain.faults.report import Report, make_report, place_of
+from hvtrain.report import Report, make_report, place_of
 
 WINDOW = 100  # steps
 WARM_UP = 20  # steps

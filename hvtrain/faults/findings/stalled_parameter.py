@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from hvtrain.bits import as_flat, as_words
 from hvtrain.faults.check import Finding, Numbers
 from hvtrain.faults.evidence import Evidence, Learner
-from hvtrain.faults.report import Report, make_report
 from hvtrain.internals import no_function_modes
+from hvtrain.report import Report, make_report
 from hvtrain.trace.weights import Checked, measure_norms
 
 PERIOD = 11  # steps; a prime, so that it meets each of several tasks that take turns

@@ -9,7 +9,7 @@ import numpy as np
 from hvtrain.comm.grid import Grid
 from hvtrain.faults.check import Finding, Numbers
 from hvtrain.faults.evidence import Evidence
-from hvtrain.faults.report import Report, make_report
+from hvtrain.report import Report, make_report
 
 WINDOW = 25  # steps; a straggler must show in two of these in a row
 _LEAST_SHARE = 0.2  # of a window's time

@@ -14,20 +14,20 @@ from hvtrain.comm.backends.base import Line
 from hvtrain.comm.mailbox import ALIGNMENT, Mailbox
 from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.polling import raise_if_ended
-from hvtrain.comm.processes import delay_aborts
+from hvtrain.control.exceptions import headline, is_device_error
+from hvtrain.control.processes import delay_aborts
 from hvtrain.errors import InputError, TrainingFault, is_shared, require_choice
-from hvtrain.faults.checks.changed_transfer import transfer_report
-from hvtrain.faults.exceptions import headline, is_device_error
-from hvtrain.faults.report import Report
 from hvtrain.pipeline.channels.base import Label
 from hvtrain.pipeline.channels.device import DeviceChannel
 from hvtrain.pipeline.channels.host import HostChannel
 from hvtrain.pipeline.channels.remote import RemoteChannel
 from hvtrain.pipeline.channels.router import Edge, Router
 from hvtrain.pipeline.partition.layout import Layout
+from hvtrain.report import Report
 from hvtrain.trace.boundaries import BoundaryProbes
 from hvtrain.trace.observer import Crossing
 from hvtrain.trace.readout import Readout
+from hvtrain.trace.transfer_report import transfer_report
 from hvtrain.tree import SINGLE_TENSOR
 
 log = logging.getLogger("hvtrain")

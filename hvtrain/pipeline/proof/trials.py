@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hvtrain.control.exceptions import ends_the_job, headline, is_out_of_memory, own_error
 from hvtrain.devices.base import Device
-from hvtrain.faults.exceptions import ends_the_job, headline, is_out_of_memory, own_error
 from hvtrain.optim.levels import OptLevel, widen
 from hvtrain.pipeline.batches import Microbatch, call
 from hvtrain.pipeline.cutting import Cutting, Span

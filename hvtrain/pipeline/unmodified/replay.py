@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hvtrain.control.exceptions import headline
 from hvtrain.devices.patching import intercepted
 from hvtrain.errors import InputError
-from hvtrain.faults.exceptions import headline
 from hvtrain.internals import (
     VMAP_CALL,
     NormWithStatistics,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hvtrain.faults.exceptions import headline
+from hvtrain.control.exceptions import headline
 from hvtrain.internals import flash_attention_forward
 from hvtrain.uniter.data.batch import row_layout
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
-from hvtrain.faults.exceptions import NETWORK_ADVICE
-from hvtrain.faults.report import Report, make_report, name_ranks
+from hvtrain.control.exceptions import NETWORK_ADVICE
+from hvtrain.report import Report, make_report, name_ranks
 
 DEFAULT_TIMEOUT = 600.0
 SETTLE_SECONDS = 1.5  # several heartbeats, so that a wait which has just ended is not held to last

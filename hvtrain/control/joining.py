@@ -7,11 +7,11 @@ from itertools import count
 from typing import Any
 
 from hvtrain.comm.mesh import Mesh
-from hvtrain.comm.processes import exit_now, exited_under_gloo
 from hvtrain.comm.progress import Progress
+from hvtrain.control.processes import exit_now, exited_under_gloo
+from hvtrain.control.watchdog import EXIT_TRAINING_FAULT, announce, start_watchdog, thread_stacks
 from hvtrain.errors import InputError
-from hvtrain.faults.report import make_report
-from hvtrain.faults.watchdog import EXIT_TRAINING_FAULT, announce, start_watchdog, thread_stacks
+from hvtrain.report import make_report
 
 _START_SECONDS = 3  # by when the launcher has started every process of this host
 _WARNING_SECONDS = 30

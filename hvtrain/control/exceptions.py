@@ -13,8 +13,7 @@ from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.progress import Position
 from hvtrain.devices.memory import UnorderedAccessError
 from hvtrain.errors import InputError, PeerAbortedError, shared
-from hvtrain.faults.races import race_report
-from hvtrain.faults.report import Report, make_report, place_of
+from hvtrain.report import Report, make_report, place_of
 
 # The host's allocator, CUDA's own, and those of cuBLAS, cuDNN and their like.
 _ALLOCATION_FAILURE = re.compile(
@@ -181,6 +180,23 @@ def describe_failure(error: BaseException, position: Position) -> dict[str, Any]
         accesses = {"earlier": str(error.earlier), "later": str(error.later)}
         failure["race"] = accesses | {"missing": error.remedy}
     return failure
+
+
+def race_report(step: int, rank: int, failure: dict[str, Any]) -> Report:
+    race = failure["race"]
+    return make_report(
+        "stream-race",
+        f"{race['earlier']}, then {race['later']}, and no event orders the two.",
+        f"{race['missing'][0].upper()}{race['missing'][1:]}.",
+        step=step,
+        ranks=[rank],
+        evidence={
+            "accesses": [race["earlier"], race["later"]],
+            "missing_wait": race["missing"],
+            "traceback": failure["traceback"],
+        },
+        **place_of(failure),
+    )
 
 
 def _error_report(step: int, found: dict[int, dict[str, Any]]) -> Report:

@@ -18,17 +18,22 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from hvtrain.comm import heartbeat, processes
 from hvtrain.comm.board import Board
 from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.polling import end_waits
+from hvtrain.control import processes
+from hvtrain.control.exceptions import ends_the_job, is_network_error, local_report
+from hvtrain.control.line import connect
+from hvtrain.control.liveness import DEFAULT_TIMEOUT, Peer, abort_report, judge, time_limit
+from hvtrain.control.lookout import Lookout
+from hvtrain.control.termination import (
+    Termination,
+    is_forked_by_a_data_loader,
+    obey_only_the_parent,
+)
 from hvtrain.errors import InputError, TrainingFault, is_shared
-from hvtrain.faults.exceptions import ends_the_job, is_network_error, local_report
-from hvtrain.faults.liveness import DEFAULT_TIMEOUT, Peer, abort_report, judge, time_limit
-from hvtrain.faults.lookout import Lookout
-from hvtrain.faults.report import Report, write_report
-from hvtrain.faults.runs import EXIT_PREEMPTED, FOLDER_VARIABLE, end_run
-from hvtrain.faults.termination import Termination, is_forked_by_a_data_loader, obey_only_the_parent
+from hvtrain.report import Report, write_report
+from hvtrain.runs import EXIT_PREEMPTED, FOLDER_VARIABLE, end_run
 
 log = logging.getLogger("hvtrain")
 
@@ -68,7 +73,7 @@ class Watchdog:
         """All ranks call this together."""
         mesh = self.mesh
         self.identities = mesh.world.gather(processes.identify(self._pid))
-        self._lines = {} if self.alone else heartbeat.connect(mesh)
+        self._lines = {} if self.alone else connect(mesh)
         self._boards = {rank: Board() for rank in self._lines}
         for rank, path in enumerate(mesh.world.gather(self.alone or mesh.progress.board.share())):
             if rank in self._boards and path and processes.is_running_here(self.identities[rank]):

@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from hvtrain.faults.runs import newest_run
+from hvtrain.runs import newest_run
 
 REPORT_VERSION = 1
 

@@ -3,7 +3,7 @@ import pickle
 import socket
 
 import hvtrain
-from hvtrain.comm.heartbeat import admit
+from hvtrain.control.line import admit
 
 
 def test_one_host_listens_on_loopback_and_admits_only_its_own_ranks():

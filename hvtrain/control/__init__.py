@@ -1,0 +1,1 @@
+"""What goes on beside the collectives: the line, the watchdog, and requests to stop."""
