@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hvtrain.comm.backends.base import Line, Wait
+from hvtrain.comm.backends.base import Wait, Wire
 from hvtrain.comm.progress import Progress, Waiting
 
 ALIGNMENT = 16
@@ -21,7 +21,7 @@ _LARGEST_CAPACITY = 2**30
 
 
 class ProtocolError(Exception):
-    """Two ranks disagree on what comes next, so their line cannot be used again."""
+    """Two ranks disagree on what comes next, so their wire cannot be used again."""
 
     def __init__(self, message: str, peer: int) -> None:
         super().__init__(message)
@@ -53,9 +53,9 @@ class Mailbox:
     """One end of one direction. In each pass it carries a message for every micro-batch."""
 
     def __init__(
-        self, line: Line, peer: int, tag: int, progress: Progress, allocate: Callable[[int], Tensor]
+        self, wire: Wire, peer: int, tag: int, progress: Progress, allocate: Callable[[int], Tensor]
     ) -> None:
-        self.line = line
+        self.wire = wire
         self.peer = peer
         self._tag = tag
         self._progress = progress
@@ -98,8 +98,8 @@ class Mailbox:
         self._next += 1
         if size > self._capacity:
             self._grow(size)
-            self.line.send(torch.frombuffer(bytearray(header), dtype=torch.uint8))
-        self.line.send(buffer)
+            self.wire.send(torch.frombuffer(bytearray(header), dtype=torch.uint8))
+        self.wire.send(buffer)
 
     def abort(self) -> None:
         """Send what the peer still waits for, as messages that tell it to give up."""
@@ -117,7 +117,7 @@ class Mailbox:
         message, header = self._read(*posted)
         if header.size > self._capacity:
             self._grow(header.size)
-            with self.waiting("receive"):  # the line is lost if this allocation fails
+            with self.waiting("receive"):  # the wire is lost if this allocation fails
                 posted = self._start_receive(max(header.size, self._capacity))
             message, header = self._read(*posted)
         # A receive accepts a short message in silence.
@@ -137,7 +137,7 @@ class Mailbox:
     def _start_receive(self, size: int) -> tuple[Tensor, Wait]:
         buffer = self._allocate(size)
         with self.waiting("receive"):  # Gloo raises here if the peer is gone
-            return buffer, self.line.receive(buffer)
+            return buffer, self.wire.receive(buffer)
 
     def _read(self, buffer: Tensor, wait: Wait) -> tuple[Message, _Header]:
         with self.waiting("receive"):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import hvtrain
 from hvtrain.comm.backends import mpi
-from hvtrain.comm.backends.nccl import NcclLine
+from hvtrain.comm.backends.nccl import NcclWire
 from hvtrain.pipeline.channels import connect
 from hvtrain.pipeline.channels.device import DeviceChannel
 from hvtrain.pipeline.channels.host import HostChannel
@@ -101,7 +101,7 @@ def test_having_no_room_for_a_receive_is_survived(job, monkeypatch):
 @pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "zbv"])
 @on_four_stages
 @pytest.mark.timeout(60)
-def test_unequal_batches_are_reported_and_leave_the_lines_usable(job, schedule, counts):
+def test_unequal_batches_are_reported_and_leave_the_wires_usable(job, schedule, counts):
     trainer = make_trainer(mlp(8), pipeline=own_card(job) | {"schedule": schedule})
     batch = numbered_batch(0, int(counts[job.rank]))
     assert_fault(fault_of(trainer.step, batch), "collective-mismatch")
@@ -109,7 +109,7 @@ def test_unequal_batches_are_reported_and_leave_the_lines_usable(job, schedule, 
 
 
 @on_four_stages
-def test_a_nan_is_replayed_and_leaves_the_lines_usable(job):
+def test_a_nan_is_replayed_and_leaves_the_wires_usable(job):
     model = mlp(8)
     trainer = make_trainer(model, pipeline=own_card(job) | {"schedule": "interleaved"})
     with break_backward(model[7][0], microbatch=1):
@@ -119,7 +119,7 @@ def test_a_nan_is_replayed_and_leaves_the_lines_usable(job):
 
 
 @on_four_stages
-def test_an_error_in_an_evaluation_leaves_the_lines_usable(job):
+def test_an_error_in_an_evaluation_leaves_the_wires_usable(job):
     trainer = make_trainer(mlp(8), pipeline=own_card(job) | {"schedule": "interleaved"})
     report = fault_of(trainer.evaluate, [vector_batch(0)] * 3, lambda *_: {"x": 1 / 0})
     assert report["phase"] == "evaluation"
@@ -136,7 +136,7 @@ def test_an_error_in_an_evaluation_leaves_the_lines_usable(job):
 )
 @on_four_stages
 def test_an_edge_that_fails_its_trial_goes_through_the_host(job, fault, ranks, reason, monkeypatch):
-    monkeypatch.setattr(connect, "_nccl_lines", {})
+    monkeypatch.setattr(connect, "_nccl_wires", {})
     logged = logging.handlers.BufferingHandler(99)
     logging.getLogger("hvtrain").addHandler(logged)
     standin.set_nccl_fault(fault if job.rank in ranks else NcclFault.NONE)
@@ -179,7 +179,7 @@ def test_mpi_carries_a_cards_memory_only_if_it_says_that_it_can(job, monkeypatch
 @on_pool(Ranks("torchrun", 2, stages=2))
 def test_the_stand_in_refuses_unequal_sizes(job):
     [card] = map(torch.device, own_card(job)["devices"])
-    line = NcclLine(dist.PrefixStore("sizes", job.mesh.open_store()), card, sends=job.rank == 0)
-    transfer = line.send if job.rank == 0 else line.receive
+    wire = NcclWire(dist.PrefixStore("sizes", job.mesh.open_store()), card, sends=job.rank == 0)
+    transfer = wire.send if job.rank == 0 else wire.receive
     with pytest.raises(dist.DistBackendError, match="differ in kind or size"):
         transfer(torch.zeros(8 + job.rank, dtype=torch.uint8, device=card))

@@ -69,12 +69,12 @@ class Loopback:
 
 
 def messages():
-    for line in (None, Loopback(), Loopback(knows_streams=True)):
-        host_line, ends = Loopback(), []
+    for wire in (None, Loopback(), Loopback(knows_streams=True)):
+        host_wire, ends = Loopback(), []
         for worker in make_workers(["cpu", "cpu"]):
-            mailbox = Mailbox(host_line, 0, 0, Progress(), worker.device.host_buffer)
+            mailbox = Mailbox(host_wire, 0, 0, Progress(), worker.device.host_buffer)
             mailbox.begin(1, 1, 2, used=True)
-            device_channel = line and DeviceChannel(worker, mailbox, line, Progress())
+            device_channel = wire and DeviceChannel(worker, mailbox, wire, Progress())
             ends.append(device_channel or HostChannel(worker, mailbox))
         (sender, receiver), crossing = ends, Crossing(0, 1, 0, "forward")
         values = torch.rand(2).tolist()  # not those that freed memory may still hold

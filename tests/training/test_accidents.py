@@ -18,8 +18,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import hvtrain
-from hvtrain.comm.backends.gloo import GlooLine
-from hvtrain.comm.backends.mpi import MpiLine
+from hvtrain.comm.backends.gloo import GlooWire
+from hvtrain.comm.backends.mpi import MpiWire
 from hvtrain.job import current_job
 from tests.faults import assert_fault
 from tests.launch import RunningJob, on_ranks
@@ -78,11 +78,11 @@ def train(stages, folder, accident="", victim="-1"):
             (folder / "struck").write_text(str(time.monotonic()))
         return happen is None or happen()
 
-    def faulty_link(line, send, buffer):
+    def faulty_link(wire, send, buffer):
         if not strikes("link"):
-            send(line, buffer)
+            send(wire, buffer)
         elif accident == "short message":
-            send(line, buffer[:-32])
+            send(wire, buffer[:-32])
 
     def batches():
         for batch in DataLoader([vector_batch(0)] * 10**6, None, num_workers=1):
@@ -93,8 +93,8 @@ def train(stages, folder, accident="", victim="-1"):
         (folder / f"pid-{job.rank}").write_text(str(os.getpid()))
         strikes("on_step")
 
-    for line in (GlooLine, MpiLine):
-        line.send = partialmethod(faulty_link, line.send)
+    for wire in (GlooWire, MpiWire):
+        wire.send = partialmethod(faulty_link, wire.send)
     model[2 * stage][0].register_forward_hook(lambda *_: strikes("module") or None)
     trainer.optimizer.register_step_pre_hook(lambda *_: strikes("optimizer") or None)
     trainer.fit(batches(), 10**6, on_step)

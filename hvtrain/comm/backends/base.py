@@ -13,7 +13,7 @@ Wait = Callable[[], object]
 PATIENCE = timedelta(days=7)
 
 
-class Line(Protocol):
+class Wire(Protocol):
     """Bytes between this rank and one other. They arrive in the order in which they were sent."""
 
     # If so, a call is ordered on the current stream and its `Wait` holds up only that stream.
@@ -62,8 +62,8 @@ class Backend:
         """A matrix of every rank's bytes. `agreed` vouches for their equal length."""
         return row[None]
 
-    def prepare_lines(self, open_store: Callable[[], Any]) -> None:
-        """All ranks call this together, before `line`."""
+    def prepare_wires(self, open_store: Callable[[], Any]) -> None:
+        """All ranks call this together, before `wire`."""
 
-    def line(self, peer: int, tag: int) -> Line:
+    def wire(self, peer: int, tag: int) -> Wire:
         raise RuntimeError("a lone process has no one to send to")

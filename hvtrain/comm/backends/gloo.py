@@ -1,4 +1,4 @@
-"""Groups and lines on torch.distributed's Gloo."""
+"""Groups and wires on torch.distributed's Gloo."""
 
 import atexit
 import os
@@ -65,7 +65,7 @@ def _threads_that_wait_their_turn() -> Iterator[None]:
         yield
 
 
-class GlooLine:
+class GlooWire:
     knows_streams = False
 
     def __init__(self, group: GlooGroup, peer: int, tag: int) -> None:

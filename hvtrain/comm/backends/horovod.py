@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvtrain.comm.backends.base import PATIENCE, Backend, Line, Ranks, Wait
-from hvtrain.comm.backends.gloo import GlooGroup, GlooLine, join_torch
-from hvtrain.comm.backends.mpi import MpiLine, mpi_allgather, own_communicator, start_mpi
+from hvtrain.comm.backends.base import PATIENCE, Backend, Ranks, Wait, Wire
+from hvtrain.comm.backends.gloo import GlooGroup, GlooWire, join_torch
+from hvtrain.comm.backends.mpi import MpiWire, mpi_allgather, own_communicator, start_mpi
 from hvtrain.comm.polling import poll_until
 from hvtrain.comm.progress import Progress
 from hvtrain.comm.roll_call import horovod_store, roll_call
@@ -51,7 +51,7 @@ class HorovodBackend(Backend):
         self.reduces_over_nccl = bool(hvd.nccl_built())
         self.has_mpi = hvd.mpi_enabled()
         self._fuses = os.environ.get("HOROVOD_FUSION_THRESHOLD") != "0"
-        self._lines: Any = None  # MPI's communicator or Gloo's group for them
+        self._wires: Any = None  # MPI's communicator or Gloo's group for them
         self._widened = 0
 
     def add_group(self, ranks: Ranks) -> None:
@@ -85,8 +85,8 @@ class HorovodBackend(Backend):
 
     def allgather(self, row: Tensor, ranks: Ranks, *, agreed: bool) -> Tensor:
         is_plain = agreed and row.is_cpu and len(ranks) == self.size
-        if is_plain and self.has_mpi and self._lines is not None:
-            return mpi_allgather(self._lines, row)  # it need not wait for Horovod's next cycle
+        if is_plain and self.has_mpi and self._wires is not None:
+            return mpi_allgather(self._wires, row)  # it need not wait for Horovod's next cycle
         name = f"hvtrain.allgather.{len(row)}"
         rows = self._finish(self._hvd.allgather_async(row[None], name, self._sets[ranks]), row)
         if rows.is_cuda:
@@ -94,21 +94,21 @@ class HorovodBackend(Backend):
             rows.record_stream(torch.cuda.current_stream(rows.device))
         return rows
 
-    def prepare_lines(self, open_store: Callable[[], Any]) -> None:
-        if self._lines is None and self.has_mpi:
-            self._lines = own_communicator()
-        elif self._lines is None:
+    def prepare_wires(self, open_store: Callable[[], Any]) -> None:
+        if self._wires is None and self.has_mpi:
+            self._wires = own_communicator()
+        elif self._wires is None:
             if interface := os.environ.get("HOROVOD_GLOO_IFACE"):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             join_torch(
                 "gloo", lambda: {"store": open_store(), "rank": self.rank, "world_size": self.size}
             )
-            self._lines = GlooGroup()
+            self._wires = GlooGroup()
 
-    def line(self, peer: int, tag: int) -> Line:
+    def wire(self, peer: int, tag: int) -> Wire:
         if self.has_mpi:
-            return MpiLine(self._lines, peer, tag)
-        return GlooLine(self._lines, peer, tag)
+            return MpiWire(self._wires, peer, tag)
+        return GlooWire(self._wires, peer, tag)
 
     def _start_sum(self, tensor: Tensor, name: str, ranks: Ranks) -> Wait:
         hvd = self._hvd

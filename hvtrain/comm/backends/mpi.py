@@ -1,4 +1,4 @@
-"""Lines over mpi4py, beside Horovod's MPI controller."""
+"""Wires over mpi4py, beside Horovod's MPI controller."""
 
 import ctypes
 from collections import deque
@@ -56,7 +56,7 @@ def denies_cuda() -> bool:
     return query is not None and query() != 1
 
 
-class MpiLine:
+class MpiWire:
     knows_streams = False
 
     def __init__(self, communicator: Any, peer: int, tag: int) -> None:

@@ -1,4 +1,4 @@
-"""Lines from device to device, over torch.distributed's NCCL, under any launcher."""
+"""Wires from device to device, over torch.distributed's NCCL, under any launcher."""
 
 import atexit
 import os
@@ -41,7 +41,7 @@ def _require_no_error(communicator: Any) -> None:
         )
 
 
-class NcclLine:
+class NcclWire:
     """One direction, with a communicator of its own: NCCL has no tags, and matches by order.
 
     Making one blocks the host until the other end has been made.

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hvtrain.comm.backends import nccl
-from hvtrain.comm.backends.base import PATIENCE, Backend, Line, Ranks, Wait
-from hvtrain.comm.backends.gloo import GlooGroup, GlooLine, join_torch
+from hvtrain.comm.backends.base import PATIENCE, Backend, Ranks, Wait, Wire
+from hvtrain.comm.backends.gloo import GlooGroup, GlooWire, join_torch
 from hvtrain.comm.progress import Progress
 from hvtrain.comm.roll_call import roll_call, torch_store
 
@@ -30,7 +30,7 @@ class TorchBackend(Backend):
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         self._host_groups: dict[Ranks, GlooGroup] = {}
         self._gpu_groups: dict[Ranks, Any] = {}
-        self._own = GlooGroup()  # for lines, and for the collectives of every step
+        self._own = GlooGroup()  # for wires, and for the collectives of every step
         self.add_group(tuple(range(self.size)))
 
     def add_group(self, ranks: Ranks) -> None:
@@ -64,8 +64,8 @@ class TorchBackend(Backend):
             dist.all_gather(list(rows), row, self._host_groups[ranks].handle)
         return rows
 
-    def line(self, peer: int, tag: int) -> Line:
-        return GlooLine(self._own, peer, tag)
+    def wire(self, peer: int, tag: int) -> Wire:
+        return GlooWire(self._own, peer, tag)
 
 
 def _meet(progress: Progress) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from hvtrain.comm.backends import mpi, nccl
-from hvtrain.comm.backends.base import Line
+from hvtrain.comm.backends.base import Wire
 from hvtrain.comm.mailbox import ALIGNMENT, Mailbox
 from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.polling import raise_if_ended
@@ -40,7 +40,7 @@ _BY_THE_HOST = (
 )
 _connections = count()
 # Later Pipelines use them again. Closing one may wait for its other end, so none is ever closed.
-_nccl_lines: dict[tuple[Edge, int, str, str], Line] = {}  # by edge, peer and both devices
+_nccl_wires: dict[tuple[Edge, int, str, str], Wire] = {}  # by edge, peer and both devices
 
 
 def choose_transport(mesh: Mesh, device: torch.device) -> str:
@@ -72,57 +72,57 @@ class Connector:
         self._edges = [e for e in edges if sum(stage in layout.workers for stage in e) == 1]
 
     def connect(self, transport: str) -> Router:
-        self._mesh.backend.prepare_lines(self._mesh.open_store)
-        lines = {}
+        self._mesh.backend.prepare_wires(self._mesh.open_store)
+        wires = {}
         if transport != "host":
-            lines = self._open_lines(transport)
-        router = self._router(lines)
+            wires = self._open_wires(transport)
+        router = self._router(wires)
         changed = self._try(router)
         if not changed:
             return router
-        lines = self._without(lines, dict.fromkeys(changed, "a test tensor changed"), transport)
-        router = self._router(lines)
+        wires = self._without(wires, dict.fromkeys(changed, "a test tensor changed"), transport)
+        router = self._router(wires)
         if reports := list(self._try(router).values()):
             raise TrainingFault(reports[0])
         return router
 
-    def _open_lines(self, transport: str) -> dict[Edge, Line]:
+    def _open_wires(self, transport: str) -> dict[Edge, Wire]:
         edges = [edge for edge in self._edges if edge not in self._through_host]
         if self._worker.device.torch_device.type == "cuda":
             delay_aborts()
         if transport == "nccl":
-            return self._open_nccl_lines(edges)
-        return {e: self._mesh.backend.line(self._peer(e), 2 * _tag(e) + 1) for e in edges}
+            return self._open_nccl_wires(edges)
+        return {e: self._mesh.backend.wire(self._peer(e), 2 * _tag(e) + 1) for e in edges}
 
-    def _open_nccl_lines(self, edges: list[Edge]) -> dict[Edge, Line]:
+    def _open_nccl_wires(self, edges: list[Edge]) -> dict[Edge, Wire]:
         mesh = self._mesh
         store = dist.PrefixStore(
-            f"lines/{next(_connections)}/{mesh.here.replica}", mesh.open_store()
+            f"wires/{next(_connections)}/{mesh.here.replica}", mesh.open_store()
         )
         devices = mesh.world.gather(self._worker.device.name)
         routes = {e: (e, self._peer(e), devices[mesh.rank], devices[self._peer(e)]) for e in edges}
-        lines: dict[Edge, Line] = {}
+        wires: dict[Edge, Wire] = {}
         failures = []
         for edge, route in routes.items():
-            outcome = _nccl_lines.get(route) or self._try_nccl(store, edge)
+            outcome = _nccl_wires.get(route) or self._try_nccl(store, edge)
             if isinstance(outcome, RuntimeError):
                 failures.append([mesh.here.replica, *edge, headline(outcome)])
             else:
-                lines[edge] = outcome
-        # Both ends must give a line up, though only one may have seen it fail.
+                wires[edge] = outcome
+        # Both ends must give a wire up, though only one may have seen it fail.
         found = (failure for own in mesh.world.gather(failures) for failure in own)
-        lines = self._without(lines, {(r, s, t): why for r, s, t, why in found}, "nccl")
-        _nccl_lines.update({routes[edge]: line for edge, line in lines.items()})
-        return lines
+        wires = self._without(wires, {(r, s, t): why for r, s, t, why in found}, "nccl")
+        _nccl_wires.update({routes[edge]: wire for edge, wire in wires.items()})
+        return wires
 
-    def _try_nccl(self, store: Any, edge: Edge) -> Line | RuntimeError:
-        """An error is returned if both ends can go on without the line, and raised if not."""
+    def _try_nccl(self, store: Any, edge: Edge) -> Wire | RuntimeError:
+        """An error is returned if both ends can go on without the wire, and raised if not."""
         rank = self._mesh.rank
         peer = self._peer(edge)
         store = dist.PrefixStore(str(edge), store)
-        outcome: Line | RuntimeError
+        outcome: Wire | RuntimeError
         try:
-            outcome = self._new_nccl_line(store, edge)
+            outcome = self._new_nccl_wire(store, edge)
         except RuntimeError as error:
             if is_device_error(error) or is_shared(error):
                 raise
@@ -139,42 +139,42 @@ class Connector:
                 time.sleep(0.05)
         return outcome
 
-    def _new_nccl_line(self, store: Any, edge: Edge) -> Line:
+    def _new_nccl_wire(self, store: Any, edge: Edge) -> Wire:
         device = self._worker.device
         sends = edge[0] in self._layout.workers
         with self._mesh.progress.waiting("connecting", (self._peer(edge),)), self._worker.active():
-            line = nccl.NcclLine(store, device.torch_device, sends=sends)
+            wire = nccl.NcclWire(store, device.torch_device, sends=sends)
             # The first transfer connects the two cards, which blocks both hosts and allocates.
             word = torch.zeros(ALIGNMENT, dtype=torch.uint8, device=device.torch_device)
             if sends:
-                line.send(word)
+                wire.send(word)
             else:
-                line.receive(word)()
+                wire.receive(word)()
             device.read(word)
-        return line
+        return wire
 
     def _without(
-        self, lines: dict[Edge, Line], failures: dict[tuple[int, ...], str], transport: str
-    ) -> dict[Edge, Line]:
+        self, wires: dict[Edge, Wire], failures: dict[tuple[int, ...], str], transport: str
+    ) -> dict[Edge, Wire]:
         """`failures` are those of all ranks, by replica, source and target."""
         if self._mesh.rank == 0:
             for (replica, source, target), why in failures.items():
                 log.warning(_BY_THE_HOST, source, target, replica, transport, why)
         return {
-            e: line for e, line in lines.items() if (self._mesh.here.replica, *e) not in failures
+            e: wire for e, wire in wires.items() if (self._mesh.here.replica, *e) not in failures
         }
 
-    def _router(self, lines: dict[Edge, Line]) -> Router:
+    def _router(self, wires: dict[Edge, Wire]) -> Router:
         mesh = self._mesh
         worker = self._worker
         remote: dict[Edge, RemoteChannel] = {}
         for edge in self._edges:
             peer = self._peer(edge)
             tag = 2 * _tag(edge)
-            line = mesh.backend.line(peer, tag)
-            mailbox = Mailbox(line, peer, tag, mesh.progress, worker.device.host_buffer)
-            if edge in lines:
-                remote[edge] = DeviceChannel(worker, mailbox, lines[edge], mesh.progress)
+            wire = mesh.backend.wire(peer, tag)
+            mailbox = Mailbox(wire, peer, tag, mesh.progress, worker.device.host_buffer)
+            if edge in wires:
+                remote[edge] = DeviceChannel(worker, mailbox, wires[edge], mesh.progress)
             else:
                 remote[edge] = HostChannel(worker, mailbox)
         return Router(self._layout.workers, remote, self._through_host, mesh.progress)

@@ -1,6 +1,6 @@
 """A channel between ranks from device to device, over NCCL or a CUDA-aware MPI.
 
-Such a line has no tags and needs equal sizes, so a receive is posted only once the mailbox has
+Such a wire has no tags and needs equal sizes, so a receive is posted only once the mailbox has
 described it. Every described buffer is received, even in an abandoned pass.
 """
 
@@ -8,7 +8,7 @@ from collections import deque
 
 from torch import Tensor
 
-from hvtrain.comm.backends.base import Line
+from hvtrain.comm.backends.base import Wire
 from hvtrain.comm.mailbox import ALIGNMENT, Mailbox
 from hvtrain.comm.progress import Progress
 from hvtrain.devices.worker import InFlight, Worker
@@ -19,9 +19,9 @@ from hvtrain.trace.observer import Crossing
 
 
 class DeviceChannel(RemoteChannel):
-    def __init__(self, worker: Worker, mailbox: Mailbox, line: Line, progress: Progress) -> None:
+    def __init__(self, worker: Worker, mailbox: Mailbox, wire: Wire, progress: Progress) -> None:
         super().__init__(worker, mailbox)
-        self._line = line
+        self._wire = wire
         self._progress = progress
         self._described: Description | None = None  # and not yet received, for want of memory
         self._arriving: deque[tuple[Description, InFlight]] = deque()
@@ -32,22 +32,22 @@ class DeviceChannel(RemoteChannel):
         packed = self.pack(tensors, description, self.new_buffer(description.size or ALIGNMENT))
         self.mailbox.post(message)
         with self.worker.lend([packed], self.stream), self.mailbox.waiting("send"):
-            self._line.send(self._handed_over(packed, write=False))
+            self._wire.send(self._handed_over(packed, write=False))
         self._progress.issued(self.stream.record_event(), self.mailbox.waiting("send"))
         self._progress.follow_devices(block=wait)
 
     def poll(self, *, block: bool) -> None:
-        self.mailbox.line.poll()
-        self._line.poll()
+        self.mailbox.wire.poll()
+        self._wire.poll()
 
     def finish_sends(self) -> None:
         super().finish_sends()
         with self.mailbox.waiting("send"):
-            self._line.flush()
+            self._wire.flush()
 
     def confirm(self) -> None:
         with self.mailbox.waiting("transfer"):  # the cause may be the peer's death
-            self._line.confirm()
+            self._wire.confirm()
 
     def expect(self) -> None:
         if not self._start_receive() or self.mailbox.counts_differ:
@@ -73,7 +73,7 @@ class DeviceChannel(RemoteChannel):
         with self.device.use(self.stream):
             buffer = self.new_buffer(self._described.size or ALIGNMENT)
             with self.mailbox.waiting("receive"):
-                self._line.receive(self._handed_over(buffer, write=True))()
+                self._wire.receive(self._handed_over(buffer, write=True))()
         arrived = self.stream.record_event()
         self._arriving.append((self._described, InFlight([buffer], arrived)))
         self._described = None
@@ -81,8 +81,8 @@ class DeviceChannel(RemoteChannel):
         return True
 
     def _handed_over(self, buffer: Tensor, *, write: bool) -> Tensor:
-        if not self._line.knows_streams:
+        if not self._wire.knows_streams:
             # Queued kernels may still be filling the buffer, or using its memory.
             self.stream.synchronize()
-        self.device.hand_over(buffer, write=write, knows_streams=self._line.knows_streams)
+        self.device.hand_over(buffer, write=write, knows_streams=self._wire.knows_streams)
         return buffer

@@ -35,7 +35,7 @@ class HostChannel(RemoteChannel):
             copied, message = self._outbox.popleft()
             copied.synchronize()
             self.mailbox.post(message)
-        self.mailbox.line.poll()
+        self.mailbox.wire.poll()
 
     def expect(self) -> None:
         self.mailbox.prefetch()

@@ -72,7 +72,7 @@ class RemoteChannel(Channel):
 
     def finish_sends(self) -> None:
         with self.mailbox.waiting("send"):
-            self.mailbox.line.flush()
+            self.mailbox.wire.flush()
 
     def confirm(self) -> None:
         """Once the device has finished: raise if a transfer only seemed to succeed."""

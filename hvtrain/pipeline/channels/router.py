@@ -63,7 +63,7 @@ class Router:
 
     def poll(self, *, block: bool = False) -> None:
         for channel in self._outgoing:
-            # Beside a line that may block, no send may fall behind its place in the order.
+            # Beside a wire that may block, no send may fall behind its place in the order.
             channel.poll(block=block or self.sends_from_devices)
 
     def end(self, unreceived: Iterable[Edge] = ()) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from hvtrain.bits import DTYPE_NAMES, DTYPES, as_flat, as_words
-from hvtrain.comm.backends.base import Line
+from hvtrain.comm.backends.base import Wire
 from hvtrain.devices.base import Device
 from hvtrain.errors import InputError
 from hvtrain.internals import tensor_tables
@@ -48,7 +48,7 @@ class Lending:
         self.prover = layout.rank_of(layout.stages - 1, mesh.rank)
         self.is_prover = mesh.rank == self.prover
         peers = [rank for rank in self.row.ranks if rank != mesh.rank]
-        self._lines: dict[int, Line] = {rank: mesh.backend.line(rank, _TAG) for rank in peers}
+        self._wires: dict[int, Wire] = {rank: mesh.backend.wire(rank, _TAG) for rank in peers}
         # By name, since ranks may have registered their buffers in different orders.
         self._names: dict[Place, str] = {}
         self._held: list[Tensor] = []
@@ -106,7 +106,7 @@ class Lending:
 
     def ask_all(self, request: Any) -> None:
         """The others pass `request` to their `answer`. None ends their `serve`."""
-        for rank in self._lines:
+        for rank in self._wires:
             self._ask(rank, ["answer", request])
 
     def serve(self, answer: Callable[[Any], object], look_up: Callable[[Any], Any]) -> None:
@@ -144,12 +144,12 @@ class Lending:
 
     def _send(self, rank: int, data: Tensor) -> None:
         with self._progress.waiting("send", (rank,)):
-            self._lines[rank].send(data)
-            self._lines[rank].flush()  # so that no more than one chunk is held
+            self._wires[rank].send(data)
+            self._wires[rank].flush()  # so that no more than one chunk is held
 
     def _receive(self, rank: int, into: Tensor) -> None:
         with self._progress.waiting("receive", (rank,)):
-            self._lines[rank].receive(into)()
+            self._wires[rank].receive(into)()
 
 
 def weights_of(module: nn.Module) -> dict[str, Tensor]:
