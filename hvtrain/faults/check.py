@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 
 from hvtrain.discovery import collect
 from hvtrain.errors import InputError, require_choice
-from hvtrain.faults.evidence import Evidence
+from hvtrain.faults.record import Record
 from hvtrain.faults.status import ROW, Row, StepStatus
 from hvtrain.report import Report
 
@@ -23,15 +23,15 @@ class Check(ABC):
     order: ClassVar[int] = 100  # causes are diagnosed before their effects
     fields: ClassVar[str] = ""  # a `struct` letter for each number that `summarise` returns
 
-    def probe(self, evidence: Evidence) -> None:  # noqa: B027
-        """Start measurements on the devices, and add them to `evidence.readout`. Never wait."""
+    def probe(self, record: Record) -> None:  # noqa: B027
+        """Start measurements on the devices, and add them to `record.readout`. Never wait."""
 
-    def summarise(self, evidence: Evidence) -> Numbers:
+    def summarise(self, record: Record) -> Numbers:
         """What every rank is to learn from this one. The readout has been fetched."""
         return ()
 
     @abstractmethod
-    def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
+    def diagnose(self, record: Record, summaries: list[Numbers]) -> Report | None:
         """Branch only on what all ranks know: the summaries, the status, and what is gathered."""
 
 
@@ -41,7 +41,7 @@ class Finding(Check):
     kinds: ClassVar[tuple[str, ...]]
     at_rest: ClassVar[bool] = False  # whether it looks at saves and evaluations, and at no step
 
-    def doubts(self, evidence: Evidence, summaries: list[Numbers]) -> bool:
+    def doubts(self, record: Record, summaries: list[Numbers]) -> bool:
         """Whether the Trainer is to run the step again before `diagnose`."""
         return False
 
@@ -83,46 +83,44 @@ class Checks:
     def find(self, kind: type[_CheckT]) -> _CheckT:
         return next(check for check in self._checks if type(check) is kind)
 
-    def agree(self, evidence: Evidence) -> StepStatus:
+    def agree(self, record: Record) -> StepStatus:
         """Read each device once, and tell every rank what was found."""
         for check in self._checks:
-            check.probe(evidence)
-        evidence.readout.fetch()
-        evidence.take_stock()
-        row = ROW.pack(*evidence.row())
-        row += self._fields.pack(*(n for check in self._checks for n in check.summarise(evidence)))
-        used = sum(1 << number for number in evidence.used).to_bytes(self._bitmap_bytes)
-        if evidence.own_loop:
+            check.probe(record)
+        record.readout.fetch()
+        record.take_stock()
+        row = ROW.pack(*record.row())
+        row += self._fields.pack(*(n for check in self._checks for n in check.summarise(record)))
+        used = sum(1 << number for number in record.used).to_bytes(self._bitmap_bytes)
+        if record.own_loop:
             last = "the end of watch"
         else:
             last = "the last check of the weights"
-        if evidence.closing:
+        if record.closing:
             call = last
         else:
             call = "the step's status"
-        rows = evidence.mesh.world.gather_bytes(row + used, call, agreed=not evidence.own_loop)
+        rows = record.mesh.world.gather_bytes(row + used, call, agreed=not record.own_loop)
         self._summaries = [self._fields.unpack_from(data, ROW.size) for data in rows]
         used_anywhere = reduce(or_, (int.from_bytes(data[len(row) :]) for data in rows))
-        evidence.status = StepStatus([Row(*ROW.unpack_from(data)) for data in rows], used_anywhere)
-        return evidence.status
+        record.status = StepStatus([Row(*ROW.unpack_from(data)) for data in rows], used_anywhere)
+        return record.status
 
-    def diagnose(self, evidence: Evidence) -> Report | None:
+    def diagnose(self, record: Record) -> Report | None:
         """The first fault that a check finds in what was last agreed. All ranks get the same."""
-        faults = (
-            c.diagnose(evidence, own) for c, own in self._each() if not isinstance(c, Finding)
-        )
+        faults = (c.diagnose(record, own) for c, own in self._each() if not isinstance(c, Finding))
         return next(filter(None, faults), None)
 
-    def doubt(self, evidence: Evidence) -> bool:
-        return any(c.doubts(evidence, own) for c, own in self._each() if isinstance(c, Finding))
+    def doubt(self, record: Record) -> bool:
+        return any(c.doubts(record, own) for c, own in self._each() if isinstance(c, Finding))
 
-    def findings(self, evidence: Evidence) -> list[Report]:
+    def findings(self, record: Record) -> list[Report]:
         """For evidence in which `diagnose` found nothing, and no gradient overflowed."""
         return [
             report | {"fatal": False}
             for check, summaries in self._each()
-            if isinstance(check, Finding) and check.at_rest == evidence.closing
-            if (report := check.diagnose(evidence, summaries))
+            if isinstance(check, Finding) and check.at_rest == record.closing
+            if (report := check.diagnose(record, summaries))
         ]
 
     def close(self) -> None:

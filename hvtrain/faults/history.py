@@ -4,7 +4,7 @@ import math
 from collections import deque
 from typing import Any
 
-from hvtrain.faults.evidence import Evidence
+from hvtrain.faults.record import Record
 from hvtrain.trace.boundaries import BoundaryProbes
 
 STEPS_KEPT = 200
@@ -19,7 +19,7 @@ class History:
 
     def record(
         self,
-        evidence: Evidence,
+        record: Record,
         loss: float | None,
         loss_scale: float,
         gradient_norms: dict[int, float],
@@ -35,15 +35,13 @@ class History:
                 ranges = stages.setdefault(crossing.source, {})
                 known = ranges.get(crossing.phase, (low, high))
                 ranges[crossing.phase] = [_worst(min, known[0], low), _worst(max, known[1], high)]
-        if self._steps and self._steps[-1]["step"] == evidence.step:
+        if self._steps and self._steps[-1]["step"] == record.step:
             self._steps.pop()  # the step has been tried again
         self._steps.append(
-            {"step": evidence.step, "loss": loss, "loss_scale": loss_scale, "stages": stages}
-            | {"rate": evidence.rate(), "weights": evidence.weight_norm}
+            {"step": record.step, "loss": loss, "loss_scale": loss_scale, "stages": stages}
+            | {"rate": record.rate(), "weights": record.weight_norm}
         )
-        self._load.append(
-            [evidence.step, round(sum(evidence.seconds.values()), 5), evidence.memory]
-        )
+        self._load.append([record.step, round(sum(record.seconds.values()), 5), record.memory])
 
     def load(self) -> list[list[float]]:
         """Each step's number, this rank's seconds of work, and its bytes in use."""

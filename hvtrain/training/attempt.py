@@ -12,9 +12,9 @@ from torch import Tensor
 from hvtrain.comm.progress import Position
 from hvtrain.control.exceptions import Failure, is_out_of_memory, own_error
 from hvtrain.errors import InputError
-from hvtrain.faults.evidence import Evidence, Learner, Mark, Repeated, Replayed, Share
 from hvtrain.faults.origins import oversized_report
 from hvtrain.faults.races import vanished_report
+from hvtrain.faults.record import Contribution, Learner, Record, Repeated, Replayed, Size
 from hvtrain.faults.status import Flag, Row
 from hvtrain.pipeline.batches import MAX_SHRINK
 from hvtrain.pipeline.passes import Pass
@@ -36,7 +36,7 @@ _HOST_PHASES = ("loading", "input", "between steps", "on_step", "optimizer")
 _EXAMPLES_NAMED = 5
 
 
-class Attempt(Evidence):
+class Attempt(Record):
     """`flags` are those that are known beforehand."""
 
     closing = False
@@ -63,7 +63,7 @@ class Attempt(Evidence):
             self.mesh.progress, self._model.layout.workers, self.readout
         )
         self._checksum: Callable[[], int] = lambda: 0
-        self._marks_before_replay: list[Mark] = []
+        self._marks_before_replay: list[Size] = []
         self.learners = state.learners
         self.devices = state.devices
 
@@ -243,9 +243,9 @@ class Attempt(Evidence):
             "nonfinite_losses": self.losses.nonfinite(),
         }
 
-    def share(self) -> Share:
+    def share(self) -> Contribution:
         if self.failure is not None or not self.batch.rounds:
-            return Share()
+            return Contribution()
         norms = []
         for bucket, [reduced] in self._norms.items():
             if bucket in self._own_norms:
@@ -255,12 +255,12 @@ class Attempt(Evidence):
         norm = math.hypot(*norms) / self.weighting.scale
         loss, count = self.losses.totals()
         if self.batch.microbatches[0].weight is not None:
-            return Share(loss, float(bool(self.losses.tensors)), norm)
-        return Share(loss, count, norm * self.weighting.expected_count)
+            return Contribution(loss, float(bool(self.losses.tensors)), norm)
+        return Contribution(loss, count, norm * self.weighting.expected_count)
 
-    def marks(self) -> list[Mark]:
+    def marks(self) -> list[Size]:
         marks = [
-            Mark(_order(seen := crossing._asdict()), _sent_by(seen, index), max(-low, high))
+            Size(_order(seen := crossing._asdict()), _sent_by(seen, index), max(-low, high))
             for crossing, index, low, high in self.probes.ranges()
             if crossing.microbatch is not None and low > -math.inf
         ]
@@ -268,7 +268,7 @@ class Attempt(Evidence):
             [norms] = self._own_norms.get(bucket) or [bucket.own_norms().tolist()]
             for weight, norm in zip(bucket.weights, norms, strict=True):
                 place = {"stage": weight.stage, "module": weight.name, "phase": "backward"}
-                marks.append(Mark([2, 0, -weight.stage, -weight.number], place, norm))
+                marks.append(Size([2, 0, -weight.stage, -weight.number], place, norm))
         return marks
 
     def gradient_of(self, learner: Learner) -> tuple[Tensor | None, float]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from hvtrain.amp.optimizers import scaling_of
 from hvtrain.comm.group import Group
 from hvtrain.errors import InputError
-from hvtrain.faults.evidence import Learner, path_to
+from hvtrain.faults.record import Learner, path_to
 from hvtrain.optim.buckets import Weight
 from hvtrain.optim.levels import OptLevel
 from hvtrain.optim.masters import MasterWeights

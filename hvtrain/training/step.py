@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from hvtrain.devices.stopwatch import Work
 from hvtrain.errors import InputError, TrainingFault, shared
 from hvtrain.faults.check import Checks
-from hvtrain.faults.evidence import Evidence
 from hvtrain.faults.log import FaultLog
+from hvtrain.faults.record import Record
 from hvtrain.faults.status import Flag, StepStatus
 from hvtrain.optim.scaling import LossScaling
 from hvtrain.pipeline.proof.prover import Prover
@@ -171,7 +171,7 @@ class Stepper:
             if weights:
                 checked = state.checked
             ranks = self._mesh.copies.ranks
-            evidence = Evidence(self._mesh, self.steps_done + 1, checked, state.without_masks)
+            evidence = Record(self._mesh, self.steps_done + 1, checked, state.without_masks)
             evidence.shared_buffers = should_be_shared(
                 state.model.model, state.buffers.now(), ranks
             )
@@ -267,7 +267,7 @@ class Stepper:
             return self._count_overflowed(status) or self._retries_at_lower_scale(status)
         return status.has_data and self._checks.doubt(attempt)
 
-    def _note_findings(self, evidence: Evidence, batches: list[Any]) -> None:
+    def _note_findings(self, evidence: Record, batches: list[Any]) -> None:
         try:
             for finding in self._checks.findings(evidence):
                 self._faults.note(finding, lambda: batches)

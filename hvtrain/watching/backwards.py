@@ -16,13 +16,13 @@ from hvtrain.devices.foreach import norms_of
 from hvtrain.devices.patching import intercepted
 from hvtrain.internals import saved_target
 from hvtrain.tree import flatten
-from hvtrain.watching.passes import PASSES_KEPT, Pass, Passes
+from hvtrain.watching.passes import PASSES_KEPT, KeptCall, Passes
 from hvtrain.watching.probes import Probe, gradient_norms, unobserved
 
 
 class Backward(NamedTuple):
     microbatch: int | None
-    passes: set[Pass]  # that its loss came from
+    passes: set[KeptCall]  # that its loss came from
     losses: list[Probe]
     norms: list[Probe]  # of the gradients when it returned
 
@@ -33,7 +33,7 @@ class _Entrance(NamedTuple):
     node: Any  # None where the output is the loss
     slot: int
     edge: GradientEdge
-    record: Pass
+    record: KeptCall
     output: int
 
 

@@ -3,15 +3,15 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from hvtrain.faults.evidence import Replayed
+from hvtrain.faults.record import Replayed
 from hvtrain.trace.origins import Origin
-from hvtrain.watching.passes import Pass
+from hvtrain.watching.passes import KeptCall
 
 
 class Outcome(NamedTuple):
     """The replay of one call."""
 
-    record: Pass
+    record: KeptCall
     output: Origin | None  # why an output is not finite
     target: Origin | None  # why the loss's target is not
     vanished: bool  # an output was not finite in the step, and is now
@@ -20,7 +20,7 @@ class Outcome(NamedTuple):
     ranges: list[list[float]]
 
 
-def blame_loss(own: list[Outcome], others: list[Outcome], behind: Collection[Pass]) -> Replayed:
+def blame_loss(own: list[Outcome], others: list[Outcome], behind: Collection[KeptCall]) -> Replayed:
     """`behind` are the calls that the loss came from, and `others` those of other models."""
     involved = [outcome for outcome in own if outcome.record in behind]
     if not involved:

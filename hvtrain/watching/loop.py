@@ -34,7 +34,6 @@ from hvtrain.watching.backwards import Backwards
 from hvtrain.watching.calls import Calls
 from hvtrain.watching.copies import Copies
 from hvtrain.watching.divergence import LastUpdate
-from hvtrain.watching.evidence import Scale, Watched, WatchedStep
 from hvtrain.watching.hooks import Hook
 from hvtrain.watching.milestones import Milestones
 from hvtrain.watching.own_gradients import OwnGradients
@@ -42,6 +41,7 @@ from hvtrain.watching.passes import Passes
 from hvtrain.watching.probes import Stages, unobserved
 from hvtrain.watching.replay import Replay
 from hvtrain.watching.reports import for_own_loop
+from hvtrain.watching.step import Scale, Watched, WatchedStep
 from hvtrain.watching.streams import StreamChecks
 from hvtrain.watching.waits import Waits
 from hvtrain.watching.weights import Weights

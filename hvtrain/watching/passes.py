@@ -23,7 +23,7 @@ BYTES_KEPT = 2**29  # beyond either limit, the oldest passes of the step are for
 _serials = count()
 
 
-class Pass:
+class KeptCall:
     """One call of the model or of a part, and the gradients that came back into its outputs."""
 
     def __init__(self, part: str, call: Any, generators: list[torch.Generator]) -> None:
@@ -126,14 +126,14 @@ class Passes:
         self._model = model
         devices = (HOST, *stages.devices)
         self._generators = list({id(g): g for d in devices for g in d.generators()}.values())
-        self.kept: deque[Pass] = deque()
+        self.kept: deque[KeptCall] = deque()
         self.buffers: dict[str, Tensor] = {}  # as they were before the first pass
         self.count = 0  # of the calls of the whole model
         self.lost = False  # whether one that had a backward pass has been forgotten
         self._calls = self._backwards = 0
-        self._open: Pass | None = None
-        self._in_training: list[Pass] = []
-        self._following: tuple[set[Pass], set[Pass]] | None = None
+        self._open: KeptCall | None = None
+        self._in_training: list[KeptCall] = []
+        self._following: tuple[set[KeptCall], set[KeptCall]] | None = None
 
     def microbatch(self, part: str = "") -> int:
         """That of the next call. Parts share one, from a backward pass to the next."""
@@ -149,7 +149,7 @@ class Passes:
             if not self._calls:
                 buffers = self._model.named_buffers()
                 self.buffers = {name: b.clone() for name, b in buffers if not is_lazy(b)}
-            self._open = Pass(part, (args, kwargs), self._generators)
+            self._open = KeptCall(part, (args, kwargs), self._generators)
 
     def end(self, output: Any) -> None:
         record = self._open
@@ -181,7 +181,7 @@ class Passes:
         self.trim()
 
     @contextmanager
-    def in_backward(self, direct: set[Pass]) -> Iterator[set[Pass]]:
+    def in_backward(self, direct: set[KeptCall]) -> Iterator[set[KeptCall]]:
         """Collects the passes that it reaches. The `direct` ones feed the loss, not other calls."""
         reached = set(direct)
         self._following = direct, reached
@@ -191,7 +191,7 @@ class Passes:
             self._following = None
             self._backwards += bool(reached)
 
-    def output_at(self, node: Any, output_nr: int) -> tuple[Pass, int] | None:
+    def output_at(self, node: Any, output_nr: int) -> tuple[KeptCall, int] | None:
         return node.metadata.get((id(self), output_nr))
 
     def abandoned(self) -> int:
@@ -220,7 +220,7 @@ class Passes:
             return True
         return bool(part and outputs and list(self._model.get_submodule(part).parameters()))
 
-    def _reach(self, record: Pass, number: int, slot: int, gradients: Any) -> None:
+    def _reach(self, record: KeptCall, number: int, slot: int, gradients: Any) -> None:
         record.reached = True
         if self._following is not None and record.kept:
             direct, reached = self._following

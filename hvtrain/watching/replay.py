@@ -18,7 +18,7 @@ from hvtrain.trace.origins import Origin, OriginTracker
 from hvtrain.tree import flatten
 from hvtrain.watching.blame import Outcome, could_be_a_mask
 from hvtrain.watching.copies import Copies
-from hvtrain.watching.passes import Pass, Passes
+from hvtrain.watching.passes import KeptCall, Passes
 from hvtrain.watching.probes import Stages, unobserved
 from hvtrain.watching.shards import gradients_set_aside, sharded_modules
 
@@ -92,7 +92,7 @@ class Replay:
             return None
         return None
 
-    def _chosen(self) -> list[Pass]:
+    def _chosen(self) -> list[KeptCall]:
         kept = self._passes.kept
         wanted = {record.number for record in kept if record.reached or record.spoilt_output()}
         if self.sharded:  # each pass gathers weights, so all ranks must run the same ones
@@ -101,14 +101,14 @@ class Replay:
             wanted = wanted.intersection(*(held for _, held in offers))
         return [record for record in kept if record.number in wanted]
 
-    def _forward(self, record: Pass, inputs: list[Tensor]) -> list[Tensor]:
+    def _forward(self, record: KeptCall, inputs: list[Tensor]) -> list[Tensor]:
         self._mesh.progress.at("replay", None, record.microbatch)
         args, kwargs = record.call(inputs)
         with record.surroundings():
             return flatten(self.model.get_submodule(record.part)(*args, **kwargs))[0]
 
     def _trace_pass(
-        self, record: Pass, tracker: OriginTracker, backward: bool, scale: float
+        self, record: KeptCall, tracker: OriginTracker, backward: bool, scale: float
     ) -> Outcome:
         with unobserved(), torch.enable_grad():
             inputs, names = record.inputs()

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 from hvtrain.amp.optimizers import scaling_of
 from hvtrain.comm.backends.base import Ranks
 from hvtrain.devices.choose import device_of
-from hvtrain.faults.evidence import Learner, path_to
+from hvtrain.faults.record import Learner, path_to
 from hvtrain.trace.weights import Checked, confirm_nonfinite, is_mask, should_be_shared
 from hvtrain.watching.probes import Stages, unobserved
 from hvtrain.watching.shards import is_sharded, local

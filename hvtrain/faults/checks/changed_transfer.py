@@ -3,8 +3,8 @@
 from typing import Any
 
 from hvtrain.faults.check import Check, Numbers
-from hvtrain.faults.evidence import Evidence
 from hvtrain.faults.races import race_advice
+from hvtrain.faults.record import Record
 from hvtrain.faults.status import Flag
 from hvtrain.report import Report
 from hvtrain.trace.transfer_report import transfer_report
@@ -16,20 +16,20 @@ _VANISHES = " It arrived intact with every transfer waited for: a race, or a pas
 class ChangedTransfer(Check):
     order = 40
 
-    def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
-        if Flag.TRANSFER_CHANGED not in evidence.status.flags:
+    def diagnose(self, record: Record, summaries: list[Numbers]) -> Report | None:
+        if Flag.TRANSFER_CHANGED not in record.status.flags:
             return None
-        world = evidence.mesh.world
-        found = [(r, one) for r, own in enumerate(world.gather(evidence.mismatches)) for one in own]
+        world = record.mesh.world
+        found = [(r, one) for r, own in enumerate(world.gather(record.mismatches)) for one in own]
         rank, first = min(found, key=lambda pair: pair[1]["order"])
-        again = world.gather(evidence.replay())[rank]
+        again = world.gather(record.replay())[rank]
         recurs: bool | None = _link(first) in map(_link, again["mismatches"])
         if not recurs and "links" in again and _link(first) not in again["links"]:
             recurs = None  # the copy is outside the model, so the replay did not repeat it
         del first["order"]
-        if recurs is False and (race := evidence.find_race()):
+        if recurs is False and (race := record.find_race()):
             return race
-        report = transfer_report(evidence.step, rank, first, first.pop("sender", None))
+        report = transfer_report(record.step, rank, first, first.pop("sender", None))
         report["evidence"]["recurs_when_serialised"] = recurs
         if recurs:
             report["message"] += _RECURS

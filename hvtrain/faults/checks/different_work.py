@@ -2,7 +2,7 @@
 
 from hvtrain.comm.mesh import Mesh
 from hvtrain.faults.check import Check, Numbers
-from hvtrain.faults.evidence import Evidence
+from hvtrain.faults.record import Record
 from hvtrain.faults.status import Flag, Row
 from hvtrain.report import Report, make_report, name_ranks
 
@@ -21,10 +21,10 @@ _OWN_LOOP_ADVICE = (
 class DifferentWork(Check):
     order = 10
 
-    def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
-        rows = dict(enumerate(evidence.status.rows))
+    def diagnose(self, record: Record, summaries: list[Numbers]) -> Report | None:
+        rows = dict(enumerate(record.status.rows))
         step = min(row.step for row in rows.values())
-        if evidence.own_loop:
+        if record.own_loop:
             return _own_loops(step, rows)
         places = {}
         for rank, row in rows.items():
@@ -41,7 +41,7 @@ class DifferentWork(Check):
         return (
             _mismatch(step, places, _ORDER_ADVICE)
             or _mismatch(step, losses, _TASK_ADVICE)
-            or unequal_batches(evidence.mesh, step, batches)
+            or unequal_batches(record.mesh, step, batches)
         )
 
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from hvtrain.faults.check import Check, Numbers
-from hvtrain.faults.evidence import Evidence
 from hvtrain.faults.races import unrepeatable_report
+from hvtrain.faults.record import Record
 from hvtrain.report import Report, make_report, name_ranks
 from hvtrain.trace.fingerprint import as_hex
 from hvtrain.trace.weights import PRIME, checksums, measure_drift
@@ -38,53 +38,51 @@ class DivergedReplicas(Check):
     fields = "qqI"
     _gradients_differed = False  # in the step before
 
-    def probe(self, evidence: Evidence) -> None:
+    def probe(self, record: Record) -> None:
         self._terms = [
-            measure_drift(items, evidence.readout, evidence.mesh.rank, thorough=evidence.closing)
-            for items in (evidence.weights, evidence.gradients)
+            measure_drift(items, record.readout, record.mesh.rank, thorough=record.closing)
+            for items in (record.weights, record.gradients)
         ]
 
-    def summarise(self, evidence: Evidence) -> Numbers:
-        frozen = zlib.crc32(" ".join(_frozen(evidence)).encode())
+    def summarise(self, record: Record) -> Numbers:
+        frozen = zlib.crc32(" ".join(_frozen(record)).encode())
         return *(term() for term in self._terms), frozen
 
-    def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
+    def diagnose(self, record: Record, summaries: list[Numbers]) -> Report | None:
         *sums, frozen = zip(*summaries, strict=True)
         weights, gradients = (sum(terms) % PRIME != 0 for terms in sums)
         unreduced = self._gradients_differed
         self._gradients_differed = gradients
         if not weights:
             if len(set(frozen)) > 1:
-                return _frozen_report(evidence)
+                return _frozen_report(record)
             return None
-        step = evidence.step - 1
+        step = record.step - 1
         when = "since this step's update"
         advice = _DRIFTED
-        if not evidence.own_loop:
-            step = evidence.step
+        if not record.own_loop:
+            step = record.step
             when = "at the start of this step, and did not at the start of the one before"
         elif step == 0:
             when = "before the first step"
             advice = _NEVER_BROADCAST
         elif unreduced:
             advice = _NEVER_REDUCED
-        report = _report(
-            step, evidence.mesh.world.gather(checksums(evidence.weights)), when, advice
-        )
-        may_be_sudden = advice is _DRIFTED and not evidence.closing and len(report["ranks"]) > 1
-        if may_be_sudden and (sudden := _changed_during_the_step(evidence, report)):
+        report = _report(step, record.mesh.world.gather(checksums(record.weights)), when, advice)
+        may_be_sudden = advice is _DRIFTED and not record.closing and len(report["ranks"]) > 1
+        if may_be_sudden and (sudden := _changed_during_the_step(record, report)):
             return sudden
-        if evidence.own_loop:
+        if record.own_loop:
             report["evidence"]["unreduced"] = unreduced  # from which `watch` narrows the cause down
         if unreduced:
             report["message"] += " Its gradient differed already: part of it was never reduced."
         return report
 
 
-def _changed_during_the_step(evidence: Evidence, report: Report) -> Report | None:
+def _changed_during_the_step(record: Record, report: Report) -> Report | None:
     """With no majority, the copy at fault is the one whose replica no longer repeats the step."""
-    runs = evidence.mesh.world.gather(evidence.twice())
-    place_of = evidence.mesh.place_of
+    runs = record.mesh.world.gather(record.twice())
+    place_of = record.mesh.place_of
     changed = {}  # by replica: whether by more than noise
     for rank, (first, second) in enumerate(runs):
         if first != second:
@@ -93,30 +91,30 @@ def _changed_during_the_step(evidence: Evidence, report: Report) -> Report | Non
     if len(ranks) != 1 or not all(changed.values()):
         return None
     text = f"'{report['module']}' changed there while the step ran, and differs from its copies."
-    found = unrepeatable_report(evidence, ranks, text, report, report["evidence"])
+    found = unrepeatable_report(record, ranks, text, report, report["evidence"])
     return found | {"kind": report["kind"], "advice": _DRIFTED}
 
 
-def _frozen(evidence: Evidence) -> list[str]:
+def _frozen(record: Record) -> list[str]:
     """Horovod sends zeros for a frozen weight and updates it anyway, so the copies stay equal."""
-    if evidence.own_loop and not evidence.closing:
-        weights = evidence.weights
+    if record.own_loop and not record.closing:
+        weights = record.weights
     else:
         weights = ()
     return [item.name for item in weights if len(item.ranks) > 1 and not item.tensor.requires_grad]
 
 
-def _frozen_report(evidence: Evidence) -> Report:
-    found = evidence.mesh.world.gather(_frozen(evidence))
+def _frozen_report(record: Record) -> Report:
+    found = record.mesh.world.gather(_frozen(record))
     counts = Counter(name for names in found for name in set(names))
-    odd = [item.name for item in evidence.weights if 0 < counts[item.name] < len(found)]
+    odd = [item.name for item in record.weights if 0 < counts[item.name] < len(found)]
     ranks = [rank for rank, names in enumerate(found) if odd[0] in names]
     return make_report(
         "replica-divergence",
         f"parameter '{odd[0]}' is frozen on {name_ranks(ranks)} only, and the others still train "
         f"it. It is the first of {len(odd)} such tensor(s).",
         _FROZEN,
-        step=evidence.step,
+        step=record.step,
         ranks=ranks,
         module=odd[0],
         phase="update",

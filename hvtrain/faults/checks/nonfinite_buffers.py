@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hvtrain.faults.check import Numbers
 from hvtrain.faults.checks.nonfinite_weights import NonfiniteWeights
-from hvtrain.faults.evidence import Evidence
+from hvtrain.faults.record import Record
 from hvtrain.faults.status import Flag
 from hvtrain.report import Report
 from hvtrain.trace.weights import Checked
@@ -13,17 +13,17 @@ from hvtrain.trace.weights import Checked
 class NonfiniteBuffers(NonfiniteWeights):
     order = 60
 
-    def tensors(self, evidence: Evidence) -> Sequence[Checked]:
-        return evidence.buffers
+    def tensors(self, record: Record) -> Sequence[Checked]:
+        return record.buffers
 
-    def changed_in(self, evidence: Evidence) -> int:
-        return evidence.step - evidence.closing
+    def changed_in(self, record: Record) -> int:
+        return record.step - record.closing
 
-    def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
-        is_undone = Flag.NONFINITE_GRADIENT in evidence.status.flags and not evidence.own_loop
+    def diagnose(self, record: Record, summaries: list[Numbers]) -> Report | None:
+        is_undone = Flag.NONFINITE_GRADIENT in record.status.flags and not record.own_loop
         if is_undone:
             return None
-        return super().diagnose(evidence, summaries)
+        return super().diagnose(record, summaries)
 
 
 CHECK = NonfiniteBuffers

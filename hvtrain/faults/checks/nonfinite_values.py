@@ -3,8 +3,8 @@
 from collections import Counter
 
 from hvtrain.faults.check import Check, Numbers
-from hvtrain.faults.evidence import Evidence
 from hvtrain.faults.origins import origin_report, trace_back
+from hvtrain.faults.record import Record
 from hvtrain.faults.status import Flag
 from hvtrain.report import Report
 
@@ -21,17 +21,17 @@ class NonfiniteValues(Check):
         """Whether one more overflow will be replayed at scale 1."""
         return (self._overflows[loss_id] + 1) % _OVERFLOWS_BEFORE_REPLAY == 0
 
-    def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
+    def diagnose(self, record: Record, summaries: list[Numbers]) -> Report | None:
         """None too for an overflow that a lower loss scale may cure."""
-        flags = evidence.status.flags
-        loss_id = evidence.status.loss_id
+        flags = record.status.flags
+        loss_id = record.status.loss_id
         if Flag.NONFINITE_LOSS in flags:
             symptom = "losses"
         else:
             symptom = "gradients"
         scaled = symptom == "gradients" and Flag.SCALE_CAN_FALL in flags
         is_finite = not flags & (Flag.NONFINITE_LOSS | Flag.NONFINITE_GRADIENT)
-        if evidence.closing:
+        if record.closing:
             return None
         if not is_finite and scaled and not self.doubts_overflow(loss_id):
             self._overflows[loss_id] += 1
@@ -39,13 +39,13 @@ class NonfiniteValues(Check):
         self._overflows[loss_id] = 0
         if is_finite:
             return None
-        replays = evidence.mesh.world.gather(evidence.replay(unscaled=scaled))
-        if birth := trace_back(replays, symptom, evidence.mesh):
+        replays = record.mesh.world.gather(record.replay(unscaled=scaled))
+        if birth := trace_back(replays, symptom, record.mesh):
             origin, ranks = birth
             if origin["cause"] == "input":
                 origin["examples"] = replays[ranks[0]].get("examples", [])
-            return origin_report(evidence.step, ranks, origin, symptom, scaled=scaled)
-        return evidence.explain(symptom, replays, scaled=scaled)
+            return origin_report(record.step, ranks, origin, symptom, scaled=scaled)
+        return record.explain(symptom, replays, scaled=scaled)
 
 
 CHECK = NonfiniteValues

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from hvtrain.faults.check import Check, Numbers
-from hvtrain.faults.evidence import Evidence
 from hvtrain.faults.origins import SKIP_ADVICE
+from hvtrain.faults.record import Record
 from hvtrain.report import Report, make_report
 from hvtrain.trace.weights import Checked, confirm_nonfinite, measure_norms
 
@@ -15,31 +15,31 @@ class NonfiniteWeights(Check):
     order = 20
     fields = "?"
 
-    def tensors(self, evidence: Evidence) -> Sequence[Checked]:
-        return evidence.weights
+    def tensors(self, record: Record) -> Sequence[Checked]:
+        return record.weights
 
-    def changed_in(self, evidence: Evidence) -> int:
-        return evidence.step - 1
+    def changed_in(self, record: Record) -> int:
+        return record.step - 1
 
-    def probe(self, evidence: Evidence) -> None:
-        self._found = measure_norms(self.tensors(evidence), evidence.readout)
+    def probe(self, record: Record) -> None:
+        self._found = measure_norms(self.tensors(record), record.readout)
 
-    def summarise(self, evidence: Evidence) -> Numbers:
+    def summarise(self, record: Record) -> Numbers:
         norms = self._found()
         suspects = [item for item, norm in norms if not math.isfinite(norm)]
-        if self.tensors(evidence):
-            self._suspects = evidence.without_masks(suspects)
+        if self.tensors(record):
+            self._suspects = record.without_masks(suspects)
         else:
             self._suspects = []
         if own := [norm for item, norm in norms if item.role == "parameter" and norm < math.inf]:
-            evidence.weight_norm = math.hypot(*own)
+            record.weight_norm = math.hypot(*own)
         return (bool(self._suspects),)
 
-    def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
+    def diagnose(self, record: Record, summaries: list[Numbers]) -> Report | None:
         if (True,) not in summaries:
             return None
-        found = evidence.mesh.world.gather(confirm_nonfinite(self._suspects))
-        return nonfinite_report(self.changed_in(evidence), found)
+        found = record.mesh.world.gather(confirm_nonfinite(self._suspects))
+        return nonfinite_report(self.changed_in(record), found)
 
 
 def nonfinite_report(step: int, found: Sequence[list[dict[str, Any]]]) -> Report | None:

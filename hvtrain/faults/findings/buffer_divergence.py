@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from hvtrain.faults.check import Finding, Numbers
-from hvtrain.faults.evidence import Evidence
+from hvtrain.faults.record import Record
 from hvtrain.report import Report, make_report
 from hvtrain.trace.weights import checksums
 
@@ -12,11 +12,11 @@ class BufferDivergence(Finding):
     kinds = ("buffer-divergence",)
     at_rest = True
 
-    def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
-        if evidence.mesh.replicas == 1:
+    def diagnose(self, record: Record, summaries: list[Numbers]) -> Report | None:
+        if record.mesh.replicas == 1:
             return None
         copies = defaultdict(dict)  # type: ignore[var-annotated]
-        gathered = evidence.mesh.world.gather(checksums(evidence.shared_buffers))
+        gathered = record.mesh.world.gather(checksums(record.shared_buffers))
         for rank, items in enumerate(gathered):
             for item in items:
                 copies[item["name"], item["stage"]][rank] = item["checksum"]
@@ -34,7 +34,7 @@ class BufferDivergence(Finding):
             f"function. It is the first of {len(differing)} such buffer(s).",
             "A saved model gets the first replica's values alone. Average the buffer over the "
             "replicas when it is updated, or update it from what all of them share.",
-            step=evidence.step - 1,
+            step=record.step - 1,
             ranks=odd,
             stage=stage,
             module=name,

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from hvtrain.faults.check import Finding, Numbers
-from hvtrain.faults.evidence import Evidence, ScaledNorms
+from hvtrain.faults.record import Record, ScaledNorms
 from hvtrain.report import Report, make_report
 
 STEPS = 5
@@ -27,22 +27,22 @@ class ClippedWhileScaled(Finding):
         self._shrunk: deque[ScaledNorms] = deque(maxlen=STEPS)  # of the latest steps, in a row
         self._is_reported = False
 
-    def summarise(self, evidence: Evidence) -> Numbers:
+    def summarise(self, record: Record) -> Numbers:
         return (not self._is_reported and _look_clipped(self._shrunk),)
 
-    def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
+    def diagnose(self, record: Record, summaries: list[Numbers]) -> Report | None:
         if (True,) in summaries:
             self._is_reported = True
-            return self._report(evidence, [rank for rank, [seen] in enumerate(summaries) if seen])
-        norms = evidence.scaled_norms()
-        if norms is not None and _is_shrunk(norms, evidence.mesh.size):
+            return self._report(record, [rank for rank, [seen] in enumerate(summaries) if seen])
+        norms = record.scaled_norms()
+        if norms is not None and _is_shrunk(norms, record.mesh.size):
             self._shrunk.append(norms)
         else:
             self._shrunk.clear()
         return None
 
-    def _report(self, evidence: Evidence, ranks: list[int]) -> Report:
-        norms = ScaledNorms(*evidence.mesh.world.gather(list(self._shrunk))[ranks[0]][-1])
+    def _report(self, record: Record, ranks: list[int]) -> Report:
+        norms = ScaledNorms(*record.mesh.world.gather(list(self._shrunk))[ranks[0]][-1])
         return make_report(
             "clipped-while-scaled",
             f"the gradients are clipped before the loss scale of {norms.scale:g} is taken out of "
@@ -50,7 +50,7 @@ class ClippedWhileScaled(Finding):
             f"optimizer got {norms.before_unscaling / norms.scale:.3g}.",
             "Unscale first: call scaler.unscale_(optimizer) before clipping, or use accelerate's "
             "own clip_grad_norm_. With hvtrain.amp, clip after the scale_loss block.",
-            step=evidence.step,
+            step=record.step,
             ranks=ranks,
             phase="update",
             evidence={

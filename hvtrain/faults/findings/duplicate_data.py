@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from zlib import crc32
 
 from hvtrain.faults.check import Finding, Numbers
-from hvtrain.faults.evidence import Evidence
+from hvtrain.faults.record import Record
 from hvtrain.report import Report, make_report, name_ranks
 from hvtrain.trace.weights import PRIME, fingerprint_samples
 
@@ -33,20 +33,20 @@ class DuplicateData(Finding):
         self._samples: deque[list[Numbers]] = deque(maxlen=SAMPLES)
         self._reported: set[int] = set()
 
-    def probe(self, evidence: Evidence) -> None:
-        self._is_sample = evidence.mesh.replicas > 1 and evidence.step % PERIOD in SAMPLED
+    def probe(self, record: Record) -> None:
+        self._is_sample = record.mesh.replicas > 1 and record.step % PERIOD in SAMPLED
         self._prints = []
         self._state = b""
-        if self._is_sample and not evidence.closing and evidence.mesh.here.stage == 0:
-            tensors = evidence.batch_tensors()
+        if self._is_sample and not record.closing and record.mesh.here.stage == 0:
+            tensors = record.batch_tensors()
             tensors = tensors[: _MOST_TENSORS - 1] + tensors[_MOST_TENSORS - 1 :][-1:]
-            self._prints = fingerprint_samples(tensors, evidence.devices[0], evidence.readout)
-            self._state = evidence.randomness()
+            self._prints = fingerprint_samples(tensors, record.devices[0], record.readout)
+            self._state = record.randomness()
 
-    def summarise(self, evidence: Evidence) -> Numbers:
+    def summarise(self, record: Record) -> Numbers:
         return sum(self._prints) % PRIME, crc32(self._state)
 
-    def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
+    def diagnose(self, record: Record, summaries: list[Numbers]) -> Report | None:
         if not self._is_sample:
             return None
         self._samples.append(summaries)
@@ -62,7 +62,7 @@ class DuplicateData(Finding):
                         "duplicate-data",
                         f"in {SAMPLES} sampled steps out of {SAMPLES}, {name_ranks(ranks)} {what}.",
                         advice,
-                        step=evidence.step,
+                        step=record.step,
                         ranks=ranks,
                         phase=("input", "forward")[kind],
                     )

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from hvtrain.control import exceptions
 from hvtrain.faults.check import Finding, Numbers
-from hvtrain.faults.evidence import Evidence
+from hvtrain.faults.record import Record
 from hvtrain.report import Report, make_report
 
 BLOCKS = 7  # the least in use in each block must exceed that in the one before
@@ -25,13 +25,13 @@ class MemoryGrowth(Finding):
         self._reported = False
         exceptions.note_leak(0)
 
-    def summarise(self, evidence: Evidence) -> Numbers:
+    def summarise(self, record: Record) -> Numbers:
         if self._grown > _LARGEST_CACHE:
             return (self._rate,)
         return (0.0,)
 
-    def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
-        self._used.append(evidence.memory)
+    def diagnose(self, record: Record, summaries: list[Numbers]) -> Report | None:
+        self._used.append(record.memory)
         used = list(self._used)
         blocks = [min(used[start : start + BLOCK]) for start in range(0, len(used), BLOCK)]
         if len(used) == self._used.maxlen:
@@ -48,7 +48,7 @@ class MemoryGrowth(Finding):
             "memory-growth",
             exceptions.describe_leak(max(rates.values())),
             exceptions.LEAK_ADVICE,
-            step=evidence.step,
+            step=record.step,
             ranks=rates,
             evidence={"bytes_a_step": rates},
         )

@@ -10,8 +10,8 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from hvtrain.faults.check import Finding, Numbers
-from hvtrain.faults.evidence import Evidence, Mark, Share
 from hvtrain.faults.races import is_random, unrepeatable_report
+from hvtrain.faults.record import Contribution, Record, Size
 from hvtrain.report import Report, make_report, place_of
 
 WINDOW = 100  # steps
@@ -75,59 +75,59 @@ class Spike(Finding):
         self._examined: int | None = None  # the step, until its report has been handed over
         self._report: Report | None = None
 
-    def summarise(self, evidence: Evidence) -> Numbers:
-        if evidence.closing:
-            return Share()
-        return evidence.share()
+    def summarise(self, record: Record) -> Numbers:
+        if record.closing:
+            return Contribution()
+        return record.share()
 
-    def doubts(self, evidence: Evidence, summaries: list[Numbers]) -> bool:
-        if self._examined == evidence.step:
+    def doubts(self, record: Record, summaries: list[Numbers]) -> bool:
+        if self._examined == record.step:
             return False
-        outlier = self._outlier(evidence, summaries)
+        outlier = self._outlier(record, summaries)
         if outlier is None:
             return False
-        self._examined = evidence.step
-        self._report = self._examine(evidence, outlier)
+        self._examined = record.step
+        self._report = self._examine(record, outlier)
         return self._report is not None and self._report["kind"] == "unrepeatable-result"
 
-    def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
-        self.doubts(evidence, summaries)  # the Trainer has asked already, and `watch` has not
+    def diagnose(self, record: Record, summaries: list[Numbers]) -> Report | None:
+        self.doubts(record, summaries)  # the Trainer has asked already, and `watch` has not
         report = None
-        if self._examined == evidence.step:
+        if self._examined == record.step:
             report = self._report
         self._examined = self._report = None
         if report is not None and report["kind"] == "unrepeatable-result":
-            if self._outlier(evidence, summaries) is None:
+            if self._outlier(record, summaries) is None:
                 report["message"] += " The sound result was applied."
             else:
                 report["message"] += " The update holds the spike."
-        for _, key, value in self._values(evidence, summaries):
+        for _, key, value in self._values(record, summaries):
             self._ranges[key].add(value)
         return report
 
-    def _examine(self, evidence: Evidence, outlier: _Outlier) -> Report | None:
-        marks = evidence.marks()
-        again = evidence.repeat()
-        shares = evidence.mesh.world.gather(again and again.share)
+    def _examine(self, record: Record, outlier: _Outlier) -> Report | None:
+        marks = record.marks()
+        again = record.repeat()
+        shares = record.mesh.world.gather(again and again.share)
         if again is None or not all(shares):
-            return _spike_report(evidence, outlier, marks, None, "")
+            return _spike_report(record, outlier, marks, None, "")
         second = outlier.value
-        for rank, key, value in self._values(evidence, shares):
+        for rank, key, value in self._values(record, shares):
             if (rank, key[2]) == (outlier.rank, outlier.what):
                 second = value
         if not (second < outlier.limit and _differ(outlier.value, second)):
             cause = " It recurs, so the data or the model is the cause."
-        elif is_random(evidence, again):
+        elif is_random(record, again):
             cause = " The model draws random numbers of its own, and with others it does not recur."
         else:
-            return _device_report(evidence, outlier, marks, again.marks, second)
-        return _spike_report(evidence, outlier, marks, second, cause)
+            return _device_report(record, outlier, marks, again.marks, second)
+        return _spike_report(record, outlier, marks, second, cause)
 
-    def _outlier(self, evidence: Evidence, summaries: list[Numbers]) -> _Outlier | None:
+    def _outlier(self, record: Record, summaries: list[Numbers]) -> _Outlier | None:
         """The gradient that is furthest out, or else the loss."""
         limits: dict[Any, float] = {}
         found = []
-        for rank, key, value in self._values(evidence, summaries):
+        for rank, key, value in self._values(record, summaries):
             if key not in limits:
                 limits[key] = self._ranges[key].limit(is_loss=key[2] == "loss")
             if value > limits[key]:
@@ -138,10 +138,10 @@ class Spike(Finding):
         furthest = max(found, key=lambda o: (o.what != "loss", abs(o.value / o.limit)))
         return furthest._replace(is_extreme=is_extreme)
 
-    def _values(self, evidence: Evidence, summaries: list[Numbers]) -> list[tuple[int, Any, float]]:
+    def _values(self, record: Record, summaries: list[Numbers]) -> list[tuple[int, Any, float]]:
         """Each is comparable between batches of any size: the noise of a sum grows by the root."""
-        mesh = evidence.mesh
-        loss_id = evidence.status.loss_id
+        mesh = record.mesh
+        loss_id = record.status.loss_id
         values: list[tuple[int, Any, float]] = []
         for replica in range(mesh.replicas):
             ranks = mesh.select(replica=replica)
@@ -159,13 +159,13 @@ class Spike(Finding):
 
 
 def _spike_report(
-    evidence: Evidence, outlier: _Outlier, marks: list[Mark], second: float | None, cause: str
+    record: Record, outlier: _Outlier, marks: list[Size], second: float | None, cause: str
 ) -> Report | None:
     if not outlier.is_extreme:
         return None
     largest = max(marks, key=_size_of_gradient, default=None)
-    place = evidence.mesh.world.gather(largest and largest.place)[outlier.rank] or {}
-    replica = evidence.mesh.place_of(outlier.rank).replica
+    place = record.mesh.world.gather(largest and largest.place)[outlier.rank] or {}
+    replica = record.mesh.place_of(outlier.rank).replica
     message = f"on replica {replica}, {outlier.describe()}."
     if place.get("module"):
         message += f" The largest part is that of '{place['module']}'."
@@ -174,7 +174,7 @@ def _spike_report(
         message + cause,
         "Look at the batch, which is saved beside the report if there is an output_dir. If it "
         "is sound, lower the learning rate or clip the gradient.",
-        step=evidence.step,
+        step=record.step,
         ranks=[outlier.rank],
         evidence=outlier.figures(second) | {"replica": replica},
         **place_of(place),
@@ -182,23 +182,23 @@ def _spike_report(
 
 
 def _device_report(
-    evidence: Evidence, outlier: _Outlier, marks: list[Mark], repeated: list[Mark], second: float
+    record: Record, outlier: _Outlier, marks: list[Size], repeated: list[Size], second: float
 ) -> Report:
     """It names the earliest value, on any rank, in which the two runs differ."""
     sizes = {str(mark.place): mark.size for mark in repeated}
     changed = [mark for mark in marks if _differ(mark.size, sizes.get(str(mark.place), mark.size))]
     own = min(changed, key=lambda mark: mark.order, default=None)
-    found = {rank: Mark(*m) for rank, m in enumerate(evidence.mesh.world.gather(own)) if m}
+    found = {rank: Size(*m) for rank, m in enumerate(record.mesh.world.gather(own)) if m}
     rank = outlier.rank
     place: dict[str, Any] = {}
     if found:
         rank = min(found, key=lambda rank: found[rank].order)
         place = found[rank].place
     text = f"{outlier.describe()}. Computed again, it was {second:.3g}."
-    return unrepeatable_report(evidence, [rank], text, place, outlier.figures(second))
+    return unrepeatable_report(record, [rank], text, place, outlier.figures(second))
 
 
-def _size_of_gradient(mark: Mark) -> float:
+def _size_of_gradient(mark: Size) -> float:
     if mark.place.get("module"):
         return mark.size
     return -1.0

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from hvtrain.bits import as_flat, as_words
 from hvtrain.faults.check import Finding, Numbers
-from hvtrain.faults.evidence import Evidence, Learner
+from hvtrain.faults.record import Learner, Record
 from hvtrain.internals import no_function_modes
 from hvtrain.report import Report, make_report
 from hvtrain.trace.weights import Checked, measure_norms
@@ -120,10 +120,10 @@ class StalledParameter(Finding):
         self._idle: set[str] = set()  # the parameters of experts that no example is sent to
         self._steps = 0
 
-    def probe(self, evidence: Evidence) -> None:
+    def probe(self, record: Record) -> None:
         self._is_sample = (self._steps + 1) % PERIOD == 0
         if self._is_sample or self._suspects:
-            own = evidence.learners
+            own = record.learners
         else:
             own = ()
         self._chosen = [item for item in own if self._is_sample or item.name in self._suspects]
@@ -131,21 +131,21 @@ class StalledParameter(Finding):
         self._factor = 1.0
         self._bits = {}
         for item in self._chosen:
-            gradient, self._factor = evidence.gradient_of(item)
+            gradient, self._factor = record.gradient_of(item)
             if gradient is not None:
                 gradients.append(Checked(0, item.name, "", gradient, None, item.device, ()))
             if self._is_sample and (item.group is None or item.updated.itemsize == 2):
                 bits = as_words(as_flat(item.updated), 8).sum()
-                self._bits[item.name] = evidence.readout.add(item.device, [bits])
-        self._largest = measure_norms(gradients, evidence.readout, math.inf)
+                self._bits[item.name] = record.readout.add(item.device, [bits])
+        self._largest = measure_norms(gradients, record.readout, math.inf)
 
-    def summarise(self, evidence: Evidence) -> Numbers:
+    def summarise(self, record: Record) -> Numbers:
         return (bool(self._stalled),)
 
-    def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
+    def diagnose(self, record: Record, summaries: list[Numbers]) -> Report | None:
         report = None
         if (True,) in summaries:
-            report = self._report(evidence)
+            report = self._report(record)
         self._steps += 1
         largest = {item.name: size * self._factor for item, size in self._largest()}
         dead = {item.name for item in self._chosen if largest.get(item.name, 0) < _NOTHING}
@@ -155,7 +155,7 @@ class StalledParameter(Finding):
         for item in self._chosen:
             if item.name in self._reported:
                 continue
-            if not evidence.got_gradient(item):
+            if not record.got_gradient(item):
                 self._follow_gradient(item, None)
             elif item.name not in dead:
                 self._acquit(item.name)
@@ -244,9 +244,9 @@ class StalledParameter(Finding):
         self._reported.add(item.name)
         self._stalled[item.name] = [cause, item.stage, str(item.updated.dtype).split(".")[-1]]
 
-    def _report(self, evidence: Evidence) -> Report:
+    def _report(self, record: Record) -> Report:
         """One cause at a time; another follows in the next step."""
-        gathered = evidence.mesh.world.gather(self._stalled)
+        gathered = record.mesh.world.gather(self._stalled)
         first, (cause, stage, dtype) = next(item for own in gathered for item in own.items())
         holders = defaultdict(list)
         for rank, own in enumerate(gathered):
@@ -264,7 +264,7 @@ class StalledParameter(Finding):
             f"for {PATIENCE} steps, {len(holders)} trainable parameter(s) "
             f"{what.format(dtype=dtype)}: {names}.",
             advice,
-            step=evidence.step,
+            step=record.step,
             ranks=[rank for ranks in holders.values() for rank in ranks],
             stage=stage,
             module=first,

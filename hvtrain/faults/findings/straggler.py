@@ -8,7 +8,7 @@ import numpy as np
 
 from hvtrain.comm.grid import Grid
 from hvtrain.faults.check import Finding, Numbers
-from hvtrain.faults.evidence import Evidence
+from hvtrain.faults.record import Record
 from hvtrain.report import Report, make_report
 
 WINDOW = 25  # steps; a straggler must show in two of these in a row
@@ -44,18 +44,18 @@ class Straggler(Finding):
         self._latest = time.perf_counter()
         self._suspect: tuple[int, int] | None = None
 
-    def summarise(self, evidence: Evidence) -> Numbers:
+    def summarise(self, record: Record) -> Numbers:
         spent = [0.0] * len(PHASES)
         before = self._latest
         self._latest = time.perf_counter()
-        for (phase, stage), seconds in evidence.seconds.items():
+        for (phase, stage), seconds in record.seconds.items():
             if phase in _NUMBERS:
                 spent[_NUMBERS[phase]] += seconds
                 self._by_stage[f"{_NUMBERS[phase]} {stage}"] += seconds
         return self._latest - before, *spent
 
-    def diagnose(self, evidence: Evidence, summaries: list[Numbers]) -> Report | None:
-        if len(summaries) == 1 or len({bool(row.microbatches) for row in evidence.status.rows}) > 1:
+    def diagnose(self, record: Record, summaries: list[Numbers]) -> Report | None:
+        if len(summaries) == 1 or len({bool(row.microbatches) for row in record.status.rows}) > 1:
             return None  # a replica has run out of data
         self._window.append(summaries)
         if len(self._window) < WINDOW:
@@ -64,22 +64,22 @@ class Straggler(Finding):
         self._window = []
         by_stage = self._by_stage
         self._by_stage = defaultdict(float)
-        found = _slowest(times[..., 1:], times[..., 0].min(1).sum(), evidence.mesh)
+        found = _slowest(times[..., 1:], times[..., 0].min(1).sum(), record.mesh)
         before = self._suspect
         self._suspect = found and found[:2]
         if found is None or found[:2] != before:
             return None
         rank, number, share, own, usual = found
         phase = list(PHASES)[number]
-        is_alone = evidence.mesh.replicas == 1
+        is_alone = record.mesh.replicas == 1
         return make_report(
             "straggler",
             f"the other ranks wait for this one in phase '{phase}', which costs {share:.0%} of the "
             f"time. It takes {1000 * own:.0f} ms a step here, and {1000 * usual:.0f} ms elsewhere.",
             PHASES[phase][1] + _UNEVEN_STAGES * (is_alone and PHASES[phase][1] is _SLOW_DEVICE),
-            step=evidence.step,
+            step=record.step,
             ranks=[rank],
-            stage=_slow_stage(evidence.mesh.world.gather(by_stage), rank, number),
+            stage=_slow_stage(record.mesh.world.gather(by_stage), rank, number),
             phase=phase,
             evidence={"share_lost": share, "seconds": own, "usual_seconds": usual},
         )

@@ -9,9 +9,17 @@ from torch import Tensor, nn
 from hvtrain.comm.mesh import Mesh
 from hvtrain.control.exceptions import race_report
 from hvtrain.devices.choose import device_of
-from hvtrain.faults.evidence import Evidence, Learner, Mark, Repeated, Replayed, ScaledNorms, Share
 from hvtrain.faults.origins import oversized_report
 from hvtrain.faults.races import vanished_report
+from hvtrain.faults.record import (
+    Contribution,
+    Learner,
+    Record,
+    Repeated,
+    Replayed,
+    ScaledNorms,
+    Size,
+)
 from hvtrain.faults.status import Flag, Row
 from hvtrain.report import Report
 from hvtrain.trace.readout import Readings, Readout
@@ -48,7 +56,7 @@ class Scale(NamedTuple):
     overflowed: bool = False  # where the scaler has said so
 
 
-class WatchedStep(Evidence):
+class WatchedStep(Record):
     """Every rank makes one before each update, and one with no `scale` as it leaves the block."""
 
     own_loop = True
@@ -192,10 +200,10 @@ class WatchedStep(Evidence):
         races = enumerate(self.mesh.world.gather(self._watched.replay.find_race()))
         return next((race_report(self.step, rank, race) for rank, race in races if race), None)
 
-    def share(self) -> Share:
+    def share(self) -> Contribution:
         return self._share_of(self._own)
 
-    def marks(self) -> list[Mark]:
+    def marks(self) -> list[Size]:
         return self._marks_of(self._own)
 
     def repeat(self) -> Repeated | None:
@@ -243,22 +251,22 @@ class WatchedStep(Evidence):
     def randomness(self) -> bytes:
         return next((record.drawn_from for record in self._watched.passes.kept), b"")
 
-    def _share_of(self, own: list[tuple[str, Readings]]) -> Share:
+    def _share_of(self, own: list[tuple[str, Readings]]) -> Contribution:
         """The loss is taken for a mean over the first input's rows."""
         firsts = (next(iter(record.given()), None) for record in self._watched.passes.kept)
         examples = sum(len(t) for t in firsts if t is not None and t.dim()) or 1
         norms = [norm for _, [norm] in own] or self.norms.values()
-        return Share(
+        return Contribution(
             self.loss * examples, examples, math.hypot(*norms) / (self.scale or 1) * examples
         )
 
-    def _marks_of(self, own: list[tuple[str, Readings]]) -> list[Mark]:
+    def _marks_of(self, own: list[tuple[str, Readings]]) -> list[Size]:
         sizes: dict[str, float] = defaultdict(float)
         for name, [norm] in own:
             sizes[name] = math.hypot(sizes[name], norm)
         stages = {item.name: item.stage for item in self.learners}
         return [
-            Mark([order], {"module": name, "stage": stages.get(name), "phase": "backward"}, size)
+            Size([order], {"module": name, "stage": stages.get(name), "phase": "backward"}, size)
             for order, (name, size) in enumerate(sizes.items())
         ]
 

@@ -45,7 +45,7 @@ def path_to(model: nn.Module, parameter_name: str) -> list[nn.Module]:
     return path
 
 
-class Share(NamedTuple):
+class Contribution(NamedTuple):
     """This rank's part in a step, before any reduction: sums over examples, without loss scale."""
 
     loss: float = 0.0
@@ -53,7 +53,7 @@ class Share(NamedTuple):
     gradient: float = 0.0  # its norm
 
 
-class Mark(NamedTuple):
+class Size(NamedTuple):
     """The size of something that a step computed, by which two runs of it can be compared."""
 
     order: list[int]  # causes come first
@@ -64,8 +64,8 @@ class Mark(NamedTuple):
 class Repeated(NamedTuple):
     """What another run of the step gave on this rank."""
 
-    share: Share
-    marks: list[Mark]
+    share: Contribution
+    marks: list[Size]
     has_drawn: bool  # from a generator that could not be set back to the start of the step
 
 
@@ -77,7 +77,7 @@ class ScaledNorms(NamedTuple):
     scale: float
 
 
-class Evidence:
+class Record:
     """As it stands, that of no step: just the weights, before a save or at the end."""
 
     own_loop = False  # whether the step was the user's own, under `watch`
@@ -143,10 +143,10 @@ class Evidence:
 
     # The rest is for findings, which ask for it only of a step.
 
-    def share(self) -> Share:
+    def share(self) -> Contribution:
         raise NotImplementedError
 
-    def marks(self) -> list[Mark]:
+    def marks(self) -> list[Size]:
         """Of its transfers, and of each parameter's own gradient. It waits for the devices."""
         raise NotImplementedError
 
