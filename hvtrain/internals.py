@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import _C, Tensor, nn
 from torch import _check as promise_compiler
 from torch import _disable_dynamo as never_compiled
 from torch import _foreach_copy_ as foreach_copy_
@@ -31,8 +31,10 @@ from torch.nn.modules.batchnorm import _NormBase as NormWithStatistics
 from torch.overrides import _get_current_function_mode as current_function_mode
 from torch.overrides import _pop_mode_temporarily as without_top_mode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import SUPPORTED_NODES as PYTREE_NODES
 
 __all__ = [
+    "PYTREE_NODES",
     "BatchNorm",
     "FakeTensorMode",
     "NormWithStatistics",
@@ -57,6 +59,13 @@ __all__ = [
 ]
 
 COMPILED_PREFIX = "_orig_mod."  # what `torch.compile` adds to the names within a module
+REPLICATE = "_replicate_for_data_parallel"  # the method by which `nn.DataParallel` copies a module
+DDP_FORWARD_START = "_pre_forward"  # the method of DDP's in which a forward pass may communicate
+# The first thing that `torch.utils.checkpoint.checkpoint` calls, in newer releases and in older.
+CHECKPOINT_GENERATORS = (
+    "_checkpoint_without_reentrant_generator_impl",
+    "_checkpoint_without_reentrant_generator",
+)
 
 # Operators, by the names under which a dispatch mode sees them.
 BLOCKING_OPERATORS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero"}
@@ -113,8 +122,8 @@ def child_table(module: nn.Module) -> dict[str, Any]:
 
 
 def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
-    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks  # noqa: SLF001
-    return [hook for table in tables for hook in table.values()]
+    tables = "_forward_pre_hooks", "_forward_hooks", "_backward_hooks"
+    return [hook for table in tables for hook in getattr(module, table).values()]
 
 
 CALL_SLOT = "_compiled_call_impl"  # an attribute that, if set, is what calling the module calls
@@ -168,7 +177,7 @@ def saved_target(node: Any) -> Tensor | None:
     """What a loss function's node keeps. Unpacking it through a hook could recompute."""
     if node._raw_saved_target.unpack_hook is not None:  # noqa: SLF001
         return None
-    return node._saved_target  # noqa: SLF001
+    return _saved_by(node, "target")
 
 
 def after_this_backward(callback: Callable[[], None]) -> None:
@@ -192,7 +201,18 @@ def running_ddp() -> Any:
 
 
 def replica_for_data_parallel(module: nn.Module) -> nn.Module:
-    return type(module)._replicate_for_data_parallel(module)  # noqa: SLF001
+    return getattr(type(module), REPLICATE)(module)
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """What `torch.compile` has wrapped, or the module itself."""
+    inner = getattr(module, COMPILED_PREFIX.rstrip("."), None)
+    return inner if isinstance(inner, nn.Module) else module
+
+
+def note_step_as_taken(optimizer: Any) -> None:
+    """Or a scheduler warns that it was stepped before the optimizer."""
+    optimizer._opt_called = True  # noqa: SLF001
 
 
 def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:
@@ -201,7 +221,7 @@ def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:
 
 
 def has_context(gpu: int) -> bool:
-    return torch._C._cuda_hasPrimaryContext(gpu)  # type: ignore[attr-defined]  # noqa: SLF001
+    return _C._cuda_hasPrimaryContext(gpu)  # type: ignore[attr-defined]  # noqa: SLF001
 
 
 def nccl_backend_of(group: Any) -> Any:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
+
+from hvtrain.internals import PYTREE_NODES
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.Size, torch.dtype})
 
@@ -115,7 +116,7 @@ def snapshot(tree: Any, depth: int = 4) -> Any:
 
 def is_registered(kind: type) -> bool:
     """Whether PyTorch's pytree knows how to take it apart, as it does a tuple, list or dict."""
-    return kind in _pytree.SUPPORTED_NODES
+    return kind in PYTREE_NODES
 
 
 def set_field(instance: Any, name: str, value: Any) -> None:
@@ -167,7 +168,7 @@ def _open(node: Any) -> Branch | None:
     if kind is tuple or kind is list:
         return Branch(kind, None, range(len(node)), node)
     if is_registered(kind):
-        children, context = _pytree.SUPPORTED_NODES[kind].flatten_fn(node)
+        children, context = PYTREE_NODES[kind].flatten_fn(node)
         if isinstance(node, MutableMapping):
             return Branch(kind, context, list(node), children)
         return Branch(kind, context, range(len(children)), children)
@@ -191,7 +192,7 @@ def _rebuild(branch: Branch, children: list[Any]) -> Any:
     if kind is tuple or kind is list:
         return kind(children)
     if is_registered(kind) and kind is not dict:
-        return _pytree.SUPPORTED_NODES[kind].unflatten_fn(children, branch.context)
+        return PYTREE_NODES[kind].unflatten_fn(children, branch.context)
     items = list(zip(branch.keys, children, strict=True))
     if kind is dict:
         return dict(items)

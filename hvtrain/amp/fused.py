@@ -1,16 +1,11 @@
 """NVIDIA apex's fused Adam and layer norm, where they are installed."""
 
-from importlib import import_module
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from typing import Any, Literal
 
 from hvtrain.errors import InputError, require_choice
 
-_HOMES = {
-    "FusedAdam": ("apex.optimizers", "amp_C"),
-    "FusedLayerNorm": ("apex.normalization", "fused_layer_norm_cuda"),
-}
 INSTALL_APEX = (
     "Clone https://github.com/NVIDIA/apex and, on a machine with CUDA, run "
     "`APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-build-isolation .` in it."
@@ -31,7 +26,7 @@ def which_apex() -> Literal["nvidia", "unrelated", "absent"]:
 
 def fused_class(name: str) -> Any:
     """apex's FusedAdam or FusedLayerNorm."""
-    require_choice("name", name, _HOMES)
+    require_choice("name", name, ("FusedAdam", "FusedLayerNorm"))
     found = which_apex()
     if found == "absent":
         raise InputError(f"{name} needs NVIDIA's apex, which is not installed. {INSTALL_APEX}")
@@ -40,12 +35,23 @@ def fused_class(name: str) -> Any:
             f"{name} needs NVIDIA's apex, but the installed `apex` is another package: the one on "
             f"PyPI is an unrelated web toolkit. Run `pip uninstall apex`. {INSTALL_APEX}"
         )
-    home, extension = _HOMES[name]
     try:
-        import_module(extension)
-        return getattr(import_module(home), name)
-    except (ImportError, AttributeError) as error:
+        return _import(name)
+    except ImportError as error:
         raise InputError(
             f"{name} needs apex's CUDA extensions, built for this PyTorch, and they do not load "
             f"({error}). {INSTALL_APEX}"
         ) from error
+
+
+def _import(name: str) -> Any:
+    """With its CUDA extension, which apex itself would miss only at the first use."""
+    if name == "FusedAdam":
+        import amp_C  # noqa: F401
+        from apex.optimizers import FusedAdam
+
+        return FusedAdam
+    import fused_layer_norm_cuda  # noqa: F401
+    from apex.normalization import FusedLayerNorm
+
+    return FusedLayerNorm

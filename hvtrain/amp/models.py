@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hvtrain.amp.casts import autocast
 from hvtrain.comm.group import Group
-from hvtrain.internals import replica_for_data_parallel, running_ddp, tensor_tables
+from hvtrain.internals import REPLICATE, replica_for_data_parallel, running_ddp, tensor_tables
 from hvtrain.optim.levels import HALF_TYPES, OptLevel, widen
 from hvtrain.optim.masters import MasterWeights
 from hvtrain.tree import map_tensors
@@ -37,7 +37,7 @@ class CastModels:
         self._settled = not self._as_cast
         for model in dict.fromkeys(models):
             self._cast_calls(model, model.forward)
-            vars(model)["_replicate_for_data_parallel"] = partial(self._replicate, model)
+            vars(model)[REPLICATE] = partial(self._replicate, model)
         for module in together.modules():
             if any(tensor.dtype in HALF_TYPES for _, tensor in _own_tensors(module)):
                 # Through the base class, which TorchScript does not block.

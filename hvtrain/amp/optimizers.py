@@ -15,6 +15,7 @@ from hvtrain.amp.models import CastModels
 from hvtrain.devices.choose import device_of
 from hvtrain.devices.foreach import grouped, multiply_all, norms_of
 from hvtrain.errors import InputError
+from hvtrain.internals import note_step_as_taken
 from hvtrain.optim.scaler import LossScaler
 
 _ATTRIBUTE = "_hvtrain_scaling"
@@ -121,8 +122,7 @@ class Scaling:
 
     def _skip(self) -> None:
         self.must_skip = False
-        # Or a scheduler warns that it was stepped first.
-        self._optimizer._opt_called = True  # noqa: SLF001
+        note_step_as_taken(self._optimizer)
         self._expect_reduction()
         try:
             for listener in self.on_skip:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from hvtrain.devices.patching import intercepted
 from hvtrain.errors import InputError
+from hvtrain.internals import COMPILED_PREFIX, uncompiled
 from hvtrain.pipeline.partition.guess import keep_guess
 from hvtrain.pipeline.split_model import SplitModel
 
@@ -136,8 +137,8 @@ def _cannot_generate(*_: Any, **__: Any) -> NoReturn:
 def _write(model: Any, values: dict[str, Tensor], folder: Path) -> None:
     from safetensors.torch import save_file  # not on a bare PyTorch image
 
-    model = getattr(model, "_orig_mod", model)
-    values = {name.replace("_orig_mod.", ""): value for name, value in values.items()}
+    model = uncompiled(model)
+    values = {name.replace(COMPILED_PREFIX, ""): value for name, value in values.items()}
     folder.mkdir()
     if not hasattr(model, "save_pretrained"):
         save_file({n: v.contiguous() for n, v in values.items()}, folder / "model.safetensors")

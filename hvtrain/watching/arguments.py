@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from hvtrain.amp.optimizers import scaling_of
 from hvtrain.errors import InputError
+from hvtrain.internals import uncompiled
 from hvtrain.watching.shards import is_sharded, local, reshard, sharded_modules
 
 # By name, since none of them need be installed.
@@ -20,7 +21,8 @@ def unwrap(model: nn.Module) -> tuple[nn.Module, nn.Module]:
     """The module to hook, which is never inside compiled code, and the user's own."""
     if isinstance(model, DistributedDataParallel):
         return unwrap(model.module)
-    if isinstance(inner := getattr(model, "_orig_mod", None), nn.Module):
+    inner = uncompiled(model)
+    if inner is not model:
         return model, unwrap(inner)[1]
     return model, model
 

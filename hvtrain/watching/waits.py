@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hvtrain.comm.progress import Progress
 from hvtrain.devices.patching import intercepted
-from hvtrain.internals import after_this_backward
+from hvtrain.internals import DDP_FORWARD_START, after_this_backward
 
 _REDUCTION = "the allreduce of gradients"
 _TORCH_CALLS = (
@@ -52,7 +52,7 @@ class Waits:
         if torch.distributed.is_available():
             names = [name for name in _TORCH_CALLS if hasattr(torch.distributed, name)]
             calls += [(torch.distributed, name, partial(self._wait, name)) for name in names]
-            calls += [(DistributedDataParallel, "_pre_forward", self._start_ddp)]
+            calls += [(DistributedDataParallel, DDP_FORWARD_START, self._start_ddp)]
         with ExitStack() as stack:
             for owner, name, handler in calls:
                 stack.enter_context(intercepted(owner, name, handler))

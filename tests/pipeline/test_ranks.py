@@ -106,6 +106,17 @@ def test_ranks_agree_on_a_measured_split(job):
     assert job.gather(pipe.split) == [pipe.split] * job.size
 
 
+@on_two_stages
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_a_rank_holds_about_its_share_of_the_weights_after_a_sample(job, name):
+    zoo = pytest.importorskip("tests.zoo")
+    model = getattr(zoo, name)()
+    whole = sum(parameter.numel() for parameter in model.parameters())
+    hvtrain.Pipeline(model, ["cpu"], sample=zoo.tokens(0))
+    held = sum(parameter.numel() for parameter in model.parameters() if not parameter.is_meta)
+    assert 0.35 < held / whole < 0.65
+
+
 @on_pool(Ranks("torchrun", 4, stages=2))
 def test_gloos_threads_do_not_interrupt(job):
     threads = Path("/proc/self/task").iterdir()

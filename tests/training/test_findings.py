@@ -208,6 +208,27 @@ def test_the_trainer_applies_the_sound_result_of_a_step_that_does_not_repeat():
     assert_identical(model.state_dict(), plain.state_dict())
 
 
+def is_found(seed, size):
+    """A fault of one element of a weight's gradient, `size` times as large as any other."""
+
+    def corrupt(gradient):
+        gradient = gradient.clone()
+        gradient.view(-1)[0] = size * gradient.abs().max()
+        return gradient
+
+    armed, model = [], mlp(seed=seed)
+    model[seed % 4][0].weight.register_hook(once(armed, corrupt))
+    findings = with_trainer(model, arming(batches(30), 30, armed))
+    return [(f["kind"], f["module"]) for f in findings] == [
+        ("unrepeatable-result", f"{seed % 4}.0.weight")
+    ]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_smallest_fault_that_is_found_is_as_the_manual_says(seed):
+    assert is_found(seed, size=512) and not is_found(seed, size=128)
+
+
 def leaking(kept, rank=0):
     def loss_fn(output, target):
         if hvtrain.init().rank == rank:

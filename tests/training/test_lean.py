@@ -1,11 +1,12 @@
 """What a step costs beside the model's own work, and how the core can be extended."""
 
 import ctypes
+import json
 import re
+import subprocess
 import threading
 import time
 from _thread import start_new_thread
-from pathlib import Path
 
 import pytest
 import torch
@@ -165,5 +166,7 @@ def test_the_manuals_new_check_is_one_file_and_runs_under_trainer_and_watch(tmp_
 
 
 def test_few_private_names_of_other_libraries_are_used():
-    sources = (path.read_text() for path in Path(hvtrain.__file__).parent.rglob("*.py"))
-    assert sum(source.count("noqa: SLF001") for source in sources) <= 25
+    ruff = pytest.importorskip("ruff.__main__").find_ruff_bin()
+    options = ["--select=SLF001", "--ignore-noqa", "--no-cache", "--output-format=json"]
+    ended = subprocess.run([ruff, "check", *options, *hvtrain.__path__], capture_output=True)
+    assert len(json.loads(ended.stdout)) <= 25

@@ -1,4 +1,4 @@
-"""`shard_optimizer=True` gives the weights of an unsharded run."""
+"""`shard_optimizer=True` gives the weights of plain PyTorch, in a share of the memory."""
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ import hvtrain
 from tests.pool import Ranks, on_pool
 from tests.toys import (
     LanguageModel,
+    Oracle,
     assert_close,
     assert_identical,
     make_trainer,
@@ -42,6 +43,38 @@ def test_it_matches_an_unsharded_run(job, level):
     tolerance = 1e-6 if level == "O0" else 2e-3
     assert_close(sharded.pipe.state_dict(), whole.pipe.state_dict(), level, tolerance)
     assert state_size(sharded) < 1.15 * state_size(whole) / job.replicas
+
+
+def bytes_held(trainer):
+    """By the optimizer: its state, and the masters that it updates in place of the weights."""
+    own = set(trainer.pipe.parameters())
+    tensors = [p for p in trainer.optimizer.param_groups[0]["params"] if p not in own]
+    tensors += [value for state in trainer.optimizer.state.values() for value in state.values()]
+    storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
+    return sum(storages.values())
+
+
+@on_pool(Ranks("mpi", 3), Ranks("torchrun", 4, stages=2))
+def test_it_trains_like_plain_pytorch(job):
+    model = LanguageModel(tied=True)
+    oracle = Oracle(model, text_loss, grad_norm=1.0)
+    oracle.optimizer = adamw(oracle.model.parameters())
+    trainer = make_trainer(model, text_loss, optimizer=adamw, grad_norm=1.0, shard_optimizer=True)
+    for step in range(3):
+        batches = [text_batch(10 * step + replica) for replica in range(job.replicas)]
+        result = trainer.step(*batches[job.replica])
+        assert_close((result.loss, result.grad_norm), oracle.step(*batches))
+        oracle.assert_same_weights(trainer.pipe)
+
+
+@on_pool(Ranks("mpi", 3))
+def test_a_replica_holds_only_its_share_of_the_masters_and_the_state(job):
+    model = nn.Sequential(nn.Linear(8, 300), nn.Linear(300, 8))
+    whole = 3 * 4 * sum(p.numel() for p in model.parameters())  # a master and two moments each
+    options = {"opt_level": "O2", "loss_scale": 16, "shard_optimizer": True}
+    trainer = make_trainer(model, optimizer=adamw, **options)
+    trainer.step(*vector_batch(job.replica))
+    assert bytes_held(trainer) == pytest.approx(whole / job.replicas, rel=0.02)
 
 
 class Lopsided(nn.Module):

@@ -15,12 +15,8 @@ from torch.utils import checkpoint
 
 from hvtrain.devices.patching import intercepted
 from hvtrain.errors import InputError
+from hvtrain.internals import CHECKPOINT_GENERATORS
 
-# Programs import `checkpoint` by name, so what is wrapped is the first thing that it calls.
-_GENERATORS = (
-    "_checkpoint_without_reentrant_generator_impl",
-    "_checkpoint_without_reentrant_generator",
-)
 _LIBRARIES = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/"
 
 
@@ -34,7 +30,8 @@ def before_checkpoints(begin: Callable[[list[nn.Module], Any], Any]) -> Iterator
 
     with ExitStack() as stack:
         stack.enter_context(intercepted(checkpoint.CheckpointFunction, "apply", handler))
-        for name in [name for name in _GENERATORS if hasattr(checkpoint, name)][:1]:
+        # Programs import `checkpoint` by name, so what is wrapped is the first thing that it calls.
+        for name in [name for name in CHECKPOINT_GENERATORS if hasattr(checkpoint, name)][:1]:
             stack.enter_context(intercepted(checkpoint, name, handler))
         yield
 
