@@ -6,6 +6,11 @@ from torch import Tensor
 DTYPES = {name: dtype for name, dtype in vars(torch).items() if type(dtype) is torch.dtype}
 DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in DTYPES.values()}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_RANGED_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+def has_range(tensor: Tensor) -> bool:
+    return tensor.dtype in _RANGED_TYPES and tensor.numel() > 0
 
 
 def has_storage(tensor: Tensor) -> bool:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from hvtrain.amp.casts import autocast
 from hvtrain.comm.group import Group
 from hvtrain.internals import REPLICATE, replica_for_data_parallel, running_ddp, tensor_tables
-from hvtrain.optim.levels import HALF_TYPES, OptLevel, widen
-from hvtrain.optim.masters import MasterWeights
 from hvtrain.tree import map_tensors
+from hvtrain.weights.levels import HALF_TYPES, OptLevel, widen
+from hvtrain.weights.masters import MasterWeights
 
 
 class CastModels:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from hvtrain.errors import InputError
-from hvtrain.optim.levels import OptLevel, find_level
+from hvtrain.weights.levels import OptLevel, find_level
 
 
 def choose_level(

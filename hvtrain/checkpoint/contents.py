@@ -19,14 +19,13 @@ from hvtrain.checkpoint.encoding import encode
 from hvtrain.checkpoint.files import Contents
 from hvtrain.checkpoint.identity import Identity
 from hvtrain.checkpoint.optimizers import OptimizerState
-from hvtrain.checkpoint.saved import BY_NAME, Saved, open_checkpoint
+from hvtrain.checkpoint.reader import BY_NAME, Checkpoint, open_checkpoint
 from hvtrain.checkpoint.tensors import DealtTensors, Deferred, Tensors, fingerprint
-from hvtrain.data.randomness import capture_randomness, restore_randomness
 from hvtrain.errors import DamagedCheckpointError, InputError, shared
 from hvtrain.optim.several import Optimizers, Schedulers
-from hvtrain.optim.sharded import ShardedWeights
 from hvtrain.pipeline.split_model import SplitModel
-from hvtrain.pipeline.weights import some
+from hvtrain.pipeline.whole_model import some
+from hvtrain.randomness import capture_randomness, restore_randomness
 from hvtrain.tree import map_tensors
 
 log = logging.getLogger("hvtrain")
@@ -66,7 +65,7 @@ class Checkpointer:
         if self._loaded is not None:
             folder, frozen = self._loaded
             self._loaded = None
-            weights = self.model.placement.weights()
+            weights = self.model.placement.parameters()
             if odd := [w.name for w in weights if w.tensor.requires_grad == (w.name in frozen)]:
                 log.warning(
                     "requires_grad is not as in %s for %s, and stays as this program has it.",
@@ -90,7 +89,7 @@ class Checkpointer:
         with self.model.mesh.world.together():
             return self._own_contents()
 
-    def load(self, folder: Path, check: Callable[[Saved], None] | None = None) -> None:
+    def load(self, folder: Path, check: Callable[[Checkpoint], None] | None = None) -> None:
         """`check` may refuse the checkpoint, before anything is changed."""
         saved = open_checkpoint(self.model.mesh, folder)
         if check is not None:
@@ -105,7 +104,7 @@ class Checkpointer:
         """Before training, so that the first save does not find out."""
         encode(self._settings(), {}, "the optimizer, scheduler and state", copy=False)
 
-    def _frozen_in_place_of_damaged(self, saved: Saved) -> dict[str, Tensor]:
+    def _frozen_in_place_of_damaged(self, saved: Checkpoint) -> dict[str, Tensor]:
         """All of a run's checkpoints link one file, so an earlier one would be no better."""
         model = self.model
         mesh = self.model.mesh
@@ -151,7 +150,7 @@ class Checkpointer:
             # Batch-norm statistics differ by replica; replica 0's are the model's.
             "buffers": buffers if mesh.here.replica else {},
             "changes": changes_since(self._first, model.model, self._inherited),
-            "frozen": [w.name for w in model.placement.weights() if not w.tensor.requires_grad],
+            "frozen": [w.name for w in model.placement.parameters() if not w.tensor.requires_grad],
         }
         own = Tensors()
         of_optimizer = Tensors()
@@ -160,7 +159,7 @@ class Checkpointer:
         text["optimizer"] = {} if mesh.here.replica else states
         weights: Tensors = {name: self._full(tensor) for name, tensor in parameters.items()}
         of_frozen = {name: weights.pop(name) for name in frozen}
-        is_sharded = isinstance(model.masters, ShardedWeights)
+        is_sharded = model.masters.are_shares
         weights = DealtTensors(weights, mesh.here.replica, mesh.replicas, is_collective=is_sharded)
         of_optimizer = DealtTensors(
             of_optimizer, mesh.here.replica, mesh.replicas, is_collective=is_sharded
@@ -197,7 +196,7 @@ class Checkpointer:
     def _generators(self) -> list[torch.Generator]:
         return [w.device.generators()[0] for w in self.model.layout.distinct_workers()]
 
-    def _restore(self, saved: Saved, kept: dict[str, Tensor]) -> None:
+    def _restore(self, saved: Checkpoint, kept: dict[str, Tensor]) -> None:
         for name in self._state:
             if name not in (saved.entries(saved.twin, "state") or ()):
                 raise InputError(
@@ -214,7 +213,9 @@ class Checkpointer:
             self._restore_changes(saved, changes)
             self._restore_position(saved)
 
-    def _restore_weights(self, saved: Saved, kept: dict[str, Tensor], reshaped: set[str]) -> None:
+    def _restore_weights(
+        self, saved: Checkpoint, kept: dict[str, Tensor], reshaped: set[str]
+    ) -> None:
         sources: list[Any] = [kept, saved.part(saved.twin, "extras")]
         sources += [saved.entries(rank, "buffers") for rank in saved.row]
         weights = ChainMap(*sources, saved.weights())  # type: ignore[arg-type]
@@ -223,7 +224,7 @@ class Checkpointer:
         except InputError as error:
             raise InputError(f"{saved.folder} is of another model: {error}") from None
 
-    def _restore_changes(self, saved: Saved, changes: list[Changes]) -> None:
+    def _restore_changes(self, saved: Checkpoint, changes: list[Changes]) -> None:
         self._inherited = changes
         if not self._has_trained:  # else the program may have its reasons
             for found in changes:
@@ -232,7 +233,7 @@ class Checkpointer:
             frozen = {name for rank in saved.row for name in saved.part(rank, "frozen")}
             self._loaded = saved.folder, frozen
 
-    def _restore_position(self, saved: Saved) -> None:
+    def _restore_position(self, saved: Checkpoint) -> None:
         self._data.load(saved)
         self.calls.load_state_dict(saved.part(saved.twin, "calls") or {})
         if self.model.mesh.here.replica < saved.replicas:
@@ -251,7 +252,7 @@ def _with_values(state: Any) -> Any:
 
 
 @torch.no_grad()
-def _restore_state(saved: Saved, name: str, own: Any) -> None:
+def _restore_state(saved: Checkpoint, name: str, own: Any) -> None:
     found = saved.entries(saved.twin, "state", name)
     now = own.state_dict()
     if found is None or not isinstance(now, Mapping):

@@ -17,9 +17,9 @@ from hvtrain.data.plain import (
     set_epoch,
     without_padding,
 )
-from hvtrain.data.randomness import randomness_kept
 from hvtrain.data.samples import first_change
 from hvtrain.pipeline.batches import as_pair
+from hvtrain.randomness import randomness_kept
 
 Pair = tuple[Any, Any]
 State = dict[str, Any]

@@ -14,8 +14,8 @@ from hvtrain.checkpoint.cursors import (
     has_state,
     knows_its_position,
 )
+from hvtrain.checkpoint.reader import Checkpoint
 from hvtrain.checkpoint.rereading import RereadingCursor
-from hvtrain.checkpoint.saved import Saved
 from hvtrain.comm.mesh import Mesh
 from hvtrain.data.loader import Loader
 from hvtrain.errors import InputError, shared
@@ -119,7 +119,7 @@ class DataPosition:
         }
         return state if self._cursor is None else state | self._cursor.state_dict()
 
-    def load(self, saved: Saved) -> None:
+    def load(self, saved: Checkpoint) -> None:
         state = {"replicas": saved.replicas} | saved.part(saved.twin, "data")
         if state["replicas"] == saved.replicas != self._mesh.replicas:
             firsts = saved.grid.select(stage=0)

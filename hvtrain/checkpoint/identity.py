@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from hvtrain.checkpoint.saved import Saved
+from hvtrain.checkpoint.reader import Checkpoint
 from hvtrain.errors import InputError, shared
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.pipeline.starting_weights import is_chosen
-from hvtrain.pipeline.weights import some
+from hvtrain.pipeline.whole_model import some
 
 _ANOTHER_RUN = (
     "{folder} is of another run: {difference}. To start afresh, choose another output_dir, or move "
@@ -45,7 +45,7 @@ class Identity:
         # Rank 0's, because other ranks may have seeds of their own.
         self.state |= {"seeded": answers[0][2], "random_state": answers[0][3]}
 
-    def require_same(self, saved: Saved, of_data: str | None) -> None:
+    def require_same(self, saved: Checkpoint, of_data: str | None) -> None:
         """`of_data` is how this rank's data differs from the saved run's, if it does."""
         self.fix()
         now = self.state

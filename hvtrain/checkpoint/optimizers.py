@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hvtrain.checkpoint.saved import Saved
+from hvtrain.checkpoint.reader import Checkpoint
 from hvtrain.checkpoint.tensors import Deferred
 from hvtrain.errors import InputError, shared
 from hvtrain.optim.several import Optimizers, Schedulers
-from hvtrain.optim.sharded import ShardedWeights, can_be_cut, per_element
+from hvtrain.optim.sharded import can_be_cut, per_element
 from hvtrain.pipeline.split_model import SplitModel
-from hvtrain.pipeline.weights import some
+from hvtrain.pipeline.whole_model import some
 from hvtrain.tree import map_tensors
 
 log = logging.getLogger("hvtrain")
@@ -75,9 +75,9 @@ class OptimizerState:
         """
         masters = self._model.masters
         mesh = self._model.mesh
-        if not isinstance(masters, ShardedWeights):
+        if not masters.are_shares:
             return
-        shares = {w.name: masters.of(w.tensor) for w in self._model.placement.weights()}
+        shares = {w.name: masters.of(w.tensor) for w in self._model.placement.parameters()}
         own = [
             name
             for name, state in self._own_states().items()
@@ -90,7 +90,7 @@ class OptimizerState:
         masters = self._model.masters
         own = self._own_states()
         states = {n: dict(own[n]) for n in owned if n in own and n not in self._unjoinable}
-        if isinstance(masters, ShardedWeights):
+        if masters.are_shares:
             for name, state in states.items():
                 for key in per_element(state):
                     whole = partial(masters.whole, owned[name], state[key])
@@ -98,7 +98,7 @@ class OptimizerState:
         return states
 
     @contextmanager
-    def restoring(self, saved: Saved) -> Iterator[None]:
+    def restoring(self, saved: Checkpoint) -> Iterator[None]:
         """Around the loading of the weights, which needs the masters of added groups."""
         if (kind := saved.part(saved.twin, "optimizer_type")) != self.optimizers.name:
             raise InputError(
@@ -179,8 +179,8 @@ class OptimizerState:
         pairs = zip(names, numbers, strict=True)
         return {name: packed["state"][n] for name, n in pairs if n in packed["state"]}
 
-    def _require_same_shares(self, saved: Saved) -> None:
-        is_sharded = isinstance(self._model.masters, ShardedWeights)
+    def _require_same_shares(self, saved: Checkpoint) -> None:
+        is_sharded = self._model.masters.are_shares
         is_alike = is_sharded and self._model.mesh.replicas == saved.replicas
         if not is_alike and _saved_shares(saved):
             raise InputError(
@@ -190,7 +190,7 @@ class OptimizerState:
                 f"call pipe.load_state_dict({str(saved.folder / 'model')!r})."
             )
 
-    def _widen_trained(self, saved: Saved) -> None:
+    def _widen_trained(self, saved: Checkpoint) -> None:
         """A weight that the saved run had thawed needs its master before its value is loaded."""
         frozen = {name for rank in saved.row for name in saved.part(rank, "frozen") or ()}
         held = {
@@ -204,12 +204,12 @@ class OptimizerState:
         }
         if saved.part(saved.twin, "frozen") is not None:  # the first version does not say
             trained |= held - frozen
-        weights = self._model.placement.weights()
+        weights = self._model.placement.parameters()
         self._model.masters.widen(weight.tensor for weight in weights if weight.name in trained)
 
-    def _add_groups(self, saved: Saved) -> None:
+    def _add_groups(self, saved: Checkpoint) -> None:
         held = {name for names in self._names() for name in names}
-        free = {w.name: w.tensor for w in self._model.placement.weights() if w.name not in held}
+        free = {w.name: w.tensor for w in self._model.placement.parameters() if w.name not in held}
         added: dict[tuple[int, int, str], Settings] = {}
         for rank in saved.row:
             for group, (number, place, asked) in _saved_groups(saved, rank):
@@ -229,12 +229,12 @@ class OptimizerState:
         for optimizer in self.optimizers:
             self._model.masters.adopt(optimizer)
 
-    def _load(self, saved: Saved) -> list[str]:
+    def _load(self, saved: Checkpoint) -> list[str]:
         """Returns the settings that it has overridden."""
         all_groups = [pair for rank in saved.row for pair in _saved_groups(saved, rank)]
         sources = {name: pair for pair in all_groups for name in pair[0]["params"]}
         by_place = {(o[0], o[1]): (group, o) for group, o in _saved_groups(saved, saved.twin)}
-        local = {weight.name: weight.tensor for weight in self._model.placement.weights()}
+        local = {weight.name: weight.tensor for weight in self._model.placement.parameters()}
         states: Any = ChainMap(*(saved.entries(r, "optimizer") for r in saved.first_row))  # type: ignore[arg-type]
         shares = _saved_shares(saved)
         packed: dict[str, Any] = self.optimizers.state_dict()
@@ -292,7 +292,7 @@ class OptimizerState:
                 state[key] = map_tensors(torch.clone, value)
         return state
 
-    def _scheduler_rank(self, saved: Saved) -> int:
+    def _scheduler_rank(self, saved: Checkpoint) -> int:
         groups = len(self.optimizers.param_groups)
         for rank in (saved.twin, *saved.first_row):
             state = saved.part(rank, "scheduler")
@@ -308,7 +308,7 @@ class OptimizerState:
             "Build the optimizer and scheduler as the run that saved it did, keeping empty groups."
         )
 
-    def _load_schedulers(self, saved: Saved, rank: int) -> list[str]:
+    def _load_schedulers(self, saved: Checkpoint, rank: int) -> list[str]:
         if not self._schedulers:
             return []
         self._schedulers.load_state_dict(saved.part(rank, "scheduler"))
@@ -336,13 +336,13 @@ class OptimizerState:
         return [[names[p] for p in group["params"]] for group in self.optimizers.param_groups]
 
 
-def _saved_shares(saved: Saved) -> Mapping[str, Settings]:
+def _saved_shares(saved: Checkpoint) -> Mapping[str, Settings]:
     """Of the saved replica that this one takes after."""
     tables: list[Any] = [saved.entries(rank, "shares") or {} for rank in saved.row]
     return ChainMap(*tables)
 
 
-def _saved_groups(saved: Saved, rank: int) -> list[tuple[Settings, list[Any]]]:
+def _saved_groups(saved: Checkpoint, rank: int) -> list[tuple[Settings, list[Any]]]:
     groups = saved.part(rank, "groups")
     return list(zip(groups, saved.part(rank, "origins") or [[None] * 3] * len(groups), strict=True))
 

@@ -20,9 +20,9 @@ from hvtrain.data.plain import (
     parts_of,
     set_epoch,
 )
-from hvtrain.data.randomness import capture_randomness, randomness_kept, restore_randomness
 from hvtrain.data.samples import first_change
 from hvtrain.pipeline.batches import Microbatches, as_pair
+from hvtrain.randomness import capture_randomness, randomness_kept, restore_randomness
 from hvtrain.trace.checksum import batch_checksum
 
 

@@ -35,6 +35,7 @@ class Mesh(Grid):
         self.own_replica = self.group(replica=self.here.replica)
         # This rank and its twins in the other replicas, which hold the same weights.
         self.copies = self.group(stage=self.here.stage, tensor_rank=self.here.tensor_rank)
+        self.alone = self.group(**self.here._asdict())
 
     def group(
         self, *, replica: Selection = ALL, stage: Selection = ALL, tensor_rank: Selection = ALL

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset, default_collate, get_worker_info
 
 from hvtrain.data.order import tell_epoch
-from hvtrain.data.randomness import Seeds, randomness_kept
+from hvtrain.randomness import Seeds, randomness_kept
 
 
 class Request(NamedTuple):

@@ -15,9 +15,9 @@ from hvtrain.comm.mesh import Mesh
 from hvtrain.data.fetching import Fetcher, Request
 from hvtrain.data.order import Order, is_stream
 from hvtrain.data.plain import begin_epoch
-from hvtrain.data.randomness import Seeds
 from hvtrain.data.samples import first_change, sample_checksum, spread_indices
 from hvtrain.errors import InputError, require_count, shared
+from hvtrain.randomness import Seeds
 from hvtrain.trace.checksum import batch_checksum
 from hvtrain.tree import ATOMS, KEEP, replace_nodes
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from hvtrain.data.randomness import Seeds, with_own_randomness
+from hvtrain.randomness import Seeds, with_own_randomness
 
 SHUFFLE_BUFFER = 1000  # examples of a stream
 

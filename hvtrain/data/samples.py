@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hvtrain.data.fetching import Fetcher, Request
-from hvtrain.data.randomness import Seeds
+from hvtrain.randomness import Seeds
 from hvtrain.trace.checksum import batch_checksum
 
 

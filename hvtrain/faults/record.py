@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from hvtrain.comm.mesh import Mesh
 from hvtrain.devices.base import Device
@@ -11,38 +11,12 @@ from hvtrain.devices.stopwatch import Work
 from hvtrain.faults.status import Flag, Row, StepStatus
 from hvtrain.report import Report
 from hvtrain.trace.readout import Readout
-from hvtrain.trace.weights import Checked
+from hvtrain.weights.weight import Weight
 
 # What a replay found on one rank, as JSON. Its keys are at least:
 #   losses, gradients: the origins of the non-finite values that reached those
 #   mismatches:        the transfers that changed again
 Replayed = dict[str, Any]
-
-
-class Learner(NamedTuple):
-    """A trainable parameter."""
-
-    number: int
-    name: str
-    stage: int | None
-    device: Device
-    path: list[nn.Module]  # from the whole model down to its own layer
-    updated: Tensor  # itself, or the master weight or share that stands for it
-    group: dict[str, Any] | None  # of an optimizer's
-
-    @property
-    def module(self) -> nn.Module:
-        return self.path[-1]
-
-
-def path_to(model: nn.Module, parameter_name: str) -> list[nn.Module]:
-    """A parametrised weight counts as its layer's, although a submodule stores it."""
-    path = [model]
-    for name in parameter_name.split(".")[:-1]:
-        if name == "parametrizations":
-            break
-        path.append(path[-1].get_submodule(name))
-    return path
 
 
 class Contribution(NamedTuple):
@@ -88,20 +62,20 @@ class Record:
         self,
         mesh: Mesh,
         step: int,
-        weights: Sequence[Checked],
-        without_masks: Callable[[list[Checked]], list[Checked]],
+        weights: Sequence[Weight],
+        without_masks: Callable[[list[Weight]], list[Weight]],
     ) -> None:
         self.mesh = mesh
         self.step = step
         self.readout = Readout()
         self.weights = weights  # before this step's update
-        self.buffers: Sequence[Checked] = ()  # after its forward passes
-        self.gradients: Sequence[Checked] = ()  # only where hvtrain did not reduce them itself
+        self.buffers: Sequence[Weight] = ()  # after its forward passes
+        self.gradients: Sequence[Weight] = ()  # only where hvtrain did not reduce them itself
         self.without_masks = without_masks  # leaves out the tensors that are meant to hold -inf
         self.used: set[int] = set()  # the numbers of the parameters that got a gradient
         self.mismatches: list[dict[str, Any]] = []  # changed transfers, each with its "order"
-        self.shared_buffers: Sequence[Checked] = ()  # those that replicas should agree on
-        self.learners: Sequence[Learner] = ()
+        self.shared_buffers: Sequence[Weight] = ()  # those that replicas should agree on
+        self.learners: Sequence[Weight] = ()
         self.devices: Sequence[Device] = ()
         self.weight_norm: float | None = None
         self.seconds: dict[Work, float] = {}  # of this rank's own work since the step before
@@ -158,11 +132,11 @@ class Record:
         """Only where the user's own code runs between the backward pass and the unscaling."""
         return None
 
-    def gradient_of(self, learner: Learner) -> tuple[Tensor | None, float]:
+    def gradient_of(self, learner: Weight) -> tuple[Tensor | None, float]:
         """The reduced one, and what it is multiplied by on its way to the optimizer."""
         raise NotImplementedError
 
-    def got_gradient(self, learner: Learner) -> bool:
+    def got_gradient(self, learner: Weight) -> bool:
         """On any rank."""
         raise NotImplementedError
 

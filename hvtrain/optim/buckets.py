@@ -1,9 +1,8 @@
 """Gradients as views into flat buckets, each summed over its ranks as soon as it is complete."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 
@@ -11,27 +10,14 @@ import torch
 from torch import Tensor
 
 from hvtrain.comm.backends.base import Ranks, Wait
-from hvtrain.comm.group import Group
 from hvtrain.devices.foreach import norms_of
 from hvtrain.devices.worker import Worker
 from hvtrain.errors import InputError
+from hvtrain.weights.weight import Weight
 
 BUCKET_BYTES = 16 * 2**20
 _ALIGNMENT = 64  # elements; vectorised kernels are slower on a misaligned view
 _ROW = 4096  # elements summed in float32; over millions at once, a CPU's norm is off by 0.1%
-
-
-@dataclass(frozen=True, eq=False)
-class Weight:
-    """A parameter of this rank, with what is needed to keep its copies equal."""
-
-    number: int  # its place among the whole model's parameters, the same on every rank
-    name: str
-    tensor: torch.nn.Parameter
-    stage: int
-    worker: Worker
-    group: Group  # all that hold a copy
-    tied: bool  # to a stage on another rank
 
 
 def flat_views(
@@ -49,12 +35,12 @@ def flat_views(
 
 
 class Bucket:
-    def __init__(self, weights: list[Weight]) -> None:
+    def __init__(self, weights: list[Weight], worker: Worker) -> None:
         first = weights[0]
         self.weights = weights
         self.stage = first.stage
-        self.worker = first.worker
-        self.group = first.group
+        self.worker = worker
+        self.group = first.copies
         self.name = f"hvtrain.gradients.{first.number}.{len(weights)}"
         tensors = [weight.tensor for weight in weights]
         self.flat, self.views = flat_views(tensors, first.tensor.dtype, first.tensor.device)
@@ -111,8 +97,8 @@ class GradientBuckets:
     """Losses are divided by the global count before the backward pass, so the sum over replicas
     is already their mean, and float16 cannot overflow on the way to it."""
 
-    def __init__(self, weights: Iterable[Weight]) -> None:
-        self.buckets = [Bucket(group) for group in _fill_buckets(weights)]
+    def __init__(self, weights: Iterable[Weight], workers: Mapping[int, Worker]) -> None:
+        self.buckets = [Bucket(alike, workers[alike[0].stage]) for alike in _fill_buckets(weights)]
         self.used: set[int] = set()
         self._started = len(self.buckets)
         self._closing_stage: int | None = None
@@ -205,7 +191,7 @@ class GradientBuckets:
         # Strictly in order: torch.distributed pairs collectives by order alone.
         while self._started < len(self.buckets):
             bucket = self.buckets[self._started]
-            if bucket.unfinished or bucket.held or bucket.weights[0].tied:
+            if bucket.unfinished or bucket.held or bucket.weights[0].is_tied:
                 return
             bucket.start_sum()
             self._started += 1
@@ -222,9 +208,9 @@ def _fill_buckets(weights: Iterable[Weight]) -> list[list[Weight]]:
 
     def kind(weight: Weight) -> tuple[bool, Ranks, int, str]:
         stage = 0
-        if not weight.tied:
+        if not weight.is_tied:
             stage = -weight.stage
-        return weight.tied, weight.group.ranks, stage, str(weight.tensor.dtype)
+        return weight.is_tied, weight.copies.ranks, stage, str(weight.tensor.dtype)
 
     groups: list[list[Weight]] = []
     for _, alike in groupby(sorted(weights, key=lambda w: (kind(w), -w.number)), key=kind):

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from hvtrain.bits import as_dense, in_memory_order
 from hvtrain.devices.base import Device
-from hvtrain.optim.buckets import Weight
 from hvtrain.trace.readout import Readings, Readout
 from hvtrain.trace.weights import sums_of_bits
+from hvtrain.weights.weight import Weight
 
 
 class Edits:
@@ -19,7 +19,7 @@ class Edits:
     def __init__(self, weights: Iterable[Weight]) -> None:
         self._tensors: dict[Device, list[Tensor]] = defaultdict(list)
         for weight in weights:
-            self._tensors[weight.worker.device].append(weight.tensor)
+            self._tensors[weight.device].append(weight.tensor)
         self._sums: dict[Device, Tensor] = {}
         self._changes: list[Readings] | None = None
 

@@ -17,8 +17,8 @@ from hvtrain.comm.group import Group
 from hvtrain.devices.choose import device_of
 from hvtrain.devices.foreach import copy_all
 from hvtrain.errors import InputError
-from hvtrain.optim.masters import MasterWeights
 from hvtrain.tree import flatten
+from hvtrain.weights.masters import MasterWeights
 
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop),
@@ -42,6 +42,8 @@ def require_shardable(optimizer: optim.Optimizer) -> None:
 
 class ShardedWeights(MasterWeights):
     """`replicas` hold the same `parameters` as this rank, which is number `place` among them."""
+
+    are_shares = True
 
     def __init__(self, parameters: Iterable[Tensor], replicas: Group, place: int) -> None:
         super().__init__()

@@ -1,28 +1,35 @@
 """Give the optimizer the reduced gradients, and let it update this rank's weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
 
 from hvtrain.devices.foreach import copy_all
-from hvtrain.optim.buckets import Bucket, GradientBuckets, Weight, flat_views
+from hvtrain.devices.worker import Worker
+from hvtrain.optim.buckets import Bucket, GradientBuckets, flat_views
 from hvtrain.optim.edits import Edits
-from hvtrain.optim.masters import MasterWeights
 from hvtrain.optim.several import Optimizers
+from hvtrain.weights.masters import MasterWeights
+from hvtrain.weights.weight import Weight
 
 
 class Update:
     """It lasts until the weights move, are frozen or thawed, or join the optimizer."""
 
     def __init__(
-        self, optimizers: Optimizers, masters: MasterWeights, weights: list[Weight]
+        self,
+        optimizers: Optimizers,
+        masters: MasterWeights,
+        weights: list[Weight],
+        workers: Mapping[int, Worker],
     ) -> None:
         self._optimizers = optimizers
         self._masters = masters
         self._weights = weights
-        self.gradients = GradientBuckets(w for w in weights if w.tensor.requires_grad)
+        self._workers = {weight.device: workers[weight.stage] for weight in weights}.values()
+        self.gradients = GradientBuckets([w for w in weights if w.tensor.requires_grad], workers)
         self.edits = Edits(weight for weight in weights if masters.is_wider(weight.tensor))
         self.factor = 1.0  # the latest update's
         self._master_gradients = {
@@ -47,18 +54,19 @@ class Update:
 
     def clear_gradients(self) -> None:
         for weight in self._weights:
-            weight.tensor.grad = self._masters.of(weight.tensor).grad = None
+            weight.tensor.grad = weight.updated.grad = None
 
     def place_state(self) -> None:
         """Bring each weight's master and optimizer state to its device."""
         self.clear_gradients()
         self._masters.before_update()
         for weight in self._weights:
-            place = weight.worker.device.place
-            updated = self._masters.of(weight.tensor)
-            for tensor in (weight.tensor, updated):
+            place = weight.device.place
+            for tensor in (weight.tensor, weight.updated):
                 tensor.data = place(tensor.data)
-            for state in (optimizer.state.get(updated, {}) for optimizer in self._optimizers):
+            for state in (
+                optimizer.state.get(weight.updated, {}) for optimizer in self._optimizers
+            ):
                 for key, value in state.items():
                     if isinstance(value, Tensor) and not (value.is_cpu and key == "step"):
                         state[key] = place(value)
@@ -66,9 +74,8 @@ class Update:
     @contextmanager
     def _on_the_workers_streams(self) -> Iterator[None]:
         """The allocator gives no stream another's memory, so only here is the passes' reused."""
-        workers = {weight.worker.device: weight.worker for weight in self._weights}.values()
         with ExitStack() as stack:
-            for worker in workers:
+            for worker in self._workers:
                 worker.enter()
                 stack.callback(worker.leave)
                 stack.enter_context(worker.active())
@@ -77,25 +84,25 @@ class Update:
     def _hand_over(self, bucket: Bucket, was_used: Callable[[int], bool]) -> None:
         gradients = {}
         for weight, view in zip(bucket.weights, bucket.views, strict=True):
-            if self._masters.of(weight.tensor) is not weight.tensor:
-                gradients[weight] = self._masters.part(weight.tensor, view)
+            if weight.master is not None:
+                gradients[weight.number] = self._masters.part(weight.tensor, view)
         flat = bucket.flat
         if bucket in self._master_gradients:
             flat, wide = self._master_gradients[bucket]
-            copy_all(list(wide.values()), [gradients[weight] for weight in wide])
+            copy_all(list(wide.values()), [gradients[number] for number in wide])
             gradients = wide
         if self.factor != 1:
             flat.mul_(self.factor)
         for weight in bucket.weights:
-            updated = self._masters.of(weight.tensor)
             if not was_used(weight.number):
-                weight.tensor.grad = updated.grad = None
-            elif weight in gradients:
-                updated.grad = gradients[weight]
+                weight.tensor.grad = weight.updated.grad = None
+            elif weight.number in gradients:
+                weight.updated.grad = gradients[weight.number]
 
-    def _in_float32(self, bucket: Bucket) -> tuple[Tensor, dict[Weight, Tensor]]:
+    def _in_float32(self, bucket: Bucket) -> tuple[Tensor, dict[int, Tensor]]:
         """Room for the gradients of the bucket's masters, which may be only a replica's shares."""
         weights = [weight for weight in bucket.weights if self._masters.is_wider(weight.tensor)]
-        masters = [self._masters.of(weight.tensor) for weight in weights]
+        masters = [weight.updated for weight in weights]
         flat, views = flat_views(masters, torch.float32, bucket.flat.device)
-        return bucket.worker.device.place(flat), dict(zip(weights, views, strict=True))
+        numbers = [weight.number for weight in weights]
+        return bucket.worker.device.place(flat), dict(zip(numbers, views, strict=True))

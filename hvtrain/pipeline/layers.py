@@ -14,14 +14,14 @@ from hvtrain.pipeline.channels.base import Label
 from hvtrain.pipeline.channels.router import Router
 from hvtrain.pipeline.partition.placement import Placement
 from hvtrain.pipeline.passes import Pass
-from hvtrain.pipeline.randomness import drawing_from, python_randomness
-from hvtrain.pipeline.slots import all_slots, buffer_slots, copies_of, substituted
 from hvtrain.pipeline.stage import Activations, Cut, Stage
 from hvtrain.pipeline.stored_losses import Stored, StoredLosses
 from hvtrain.pipeline.tied import TiedWeights
 from hvtrain.pipeline.unmodified.caches import caches_off, configs_of
+from hvtrain.randomness import PYTHON_STREAMS, Randomness
 from hvtrain.trace.observer import Crossing
 from hvtrain.tree import flatten, opaque_holder, unflatten
+from hvtrain.weights.slots import all_slots, buffer_slots, copies_of, substituted
 
 
 class LayerStage(Stage):
@@ -36,7 +36,7 @@ class LayerStage(Stage):
         self._buffers = [slot for slot in buffer_slots(roots) if index in holders[slot.tensor]]
         held = [slot for slot in all_slots(roots) if index in holders[slot.tensor]]
         self._stored = StoredLosses(placement.model, self._layers)
-        self._borrowed = [slot for slot in held if placement.home[slot.tensor] != index]
+        self._borrowed = [slot for slot in held if placement.held[slot.tensor].stage != index]
         self._configs = configs_of(placement.model)
 
     @contextmanager
@@ -118,10 +118,10 @@ class LayerStage(Stage):
         # The second run gets the buffers as the first found them, and its updates are dropped.
         borrowed = [slot for slot in self._borrowed if slot not in self._buffers]
         stand_ins = copies_of(self._buffers) + [slot.tensor for slot in borrowed]
-        randomness = python_randomness()
+        randomness = Randomness(PYTHON_STREAMS)
 
         def recompute() -> None:
-            with substituted(self._buffers + borrowed, stand_ins), drawing_from(randomness):
+            with substituted(self._buffers + borrowed, stand_ins), randomness.repeated():
                 self._compute(microbatch, saved)
 
         return recompute

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from hvtrain.errors import InputError
-from hvtrain.optim.levels import widen
 from hvtrain.pipeline.batches import Microbatch
 from hvtrain.pipeline.label_counts import LabelCounts, loss_in
 from hvtrain.tree import flatten, plain_values, tensor_names, unflatten, without_objects
+from hvtrain.weights.levels import widen
 
 
 class Outputs:

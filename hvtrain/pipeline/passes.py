@@ -1,16 +1,28 @@
 """What a pipeline is asked to do in one pass over some micro-batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from hvtrain.devices.stopwatch import Stopwatch
-from hvtrain.optim.buckets import GradientBuckets
-from hvtrain.optim.levels import OptLevel
 from hvtrain.pipeline.batches import Microbatch
 from hvtrain.trace.observer import Observer
+from hvtrain.weights.levels import OptLevel
+
+
+class Reduction(Protocol):
+    """Sums the gradients over their copies. The pipeline only tells it when they are complete."""
+
+    def arm(self, stage: int, lent: Iterable[Tensor]) -> None:
+        """Before the stage's last backward pass. Other stages will add to those that are `lent`."""
+
+    def reduce(self, stage: int) -> None:
+        """After the stage's last backward pass."""
+
+    def finish(self) -> None:
+        """Once the rank's transfers have finished, even if the pass has failed."""
 
 
 @dataclass
@@ -26,7 +38,7 @@ class Pass:
     seed: tuple[int, int, int]  # the run's, the step and the replica
     observer: Observer = field(default_factory=Observer)
     training: bool = False
-    gradients: GradientBuckets | None = None  # to sum over the replicas
+    gradients: Reduction | None = None
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     abandoned: bool = False  # compute nothing, and only finish the protocol
 

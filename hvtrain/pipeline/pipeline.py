@@ -17,7 +17,7 @@ from hvtrain.pipeline.outputs import Outputs
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.pretrained import load_model, refuse_generate, save_model
 from hvtrain.pipeline.proof.prover import Batching, Prover
-from hvtrain.pipeline.weights import Source
+from hvtrain.pipeline.whole_model import Source
 from hvtrain.trace.boundaries import BoundaryProbes
 from hvtrain.trace.readout import Readout
 from hvtrain.trace.transfer_report import transfer_report
@@ -182,8 +182,8 @@ class Pipeline:
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """This rank's parameters, under the model's own names."""
-        home = self.split_model.placement.home
-        return ((name, p) for name, p in self.model.named_parameters() if p in home)
+        held = self.split_model.placement.held
+        return ((name, p) for name, p in self.model.named_parameters() if p in held)
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """This rank's parameters, for its optimizer."""

@@ -14,13 +14,13 @@ from hvtrain.pipeline.channels.router import Edge, Router
 from hvtrain.pipeline.layers import LayerStage
 from hvtrain.pipeline.partition.placement import Placement
 from hvtrain.pipeline.passes import Pass
-from hvtrain.pipeline.randomness import preserved_randomness
 from hvtrain.pipeline.schedule.lowering import PASSES, Instruction, Op, lower, with_whole_forwards
 from hvtrain.pipeline.schedule.timeline import validate
 from hvtrain.pipeline.stage import Stage
 from hvtrain.pipeline.tied import TiedWeights
 from hvtrain.pipeline.unmodified.one_rank import one_rank_stages
 from hvtrain.pipeline.unmodified.replay import replay_stages
+from hvtrain.randomness import randomness_kept, streams_of
 
 _SENDERS = {Op.EXPECT_ACTIVATIONS: -1, Op.EXPECT_GRADIENTS: 1}  # relative to the receiving stage
 
@@ -94,8 +94,9 @@ class Runner:
     def _execute(self, program: deque[Instruction], current: Pass) -> None:
         """An instruction leaves the program once it is done."""
         stages = self._stages
+        devices = [stage.worker.device for stage in stages.values()]
         with ExitStack() as stack:
-            stack.enter_context(preserved_randomness(s.worker.device for s in stages.values()))
+            stack.enter_context(randomness_kept(streams_of(devices)))
             stack.enter_context(torch.set_grad_enabled(current.training))
             stack.enter_context(self._tied.lending(current.training))
             for stage in stages.values():

@@ -12,8 +12,6 @@ from hvtrain.comm.progress import Position
 from hvtrain.control.exceptions import Failure, headline
 from hvtrain.control.watchdog import set_up_guard
 from hvtrain.errors import InputError
-from hvtrain.optim.levels import LEVELS, OptLevel
-from hvtrain.optim.masters import MasterWeights
 from hvtrain.pipeline.channels.connect import Connector, choose_transport
 from hvtrain.pipeline.channels.router import Edge, Router
 from hvtrain.pipeline.modes import left_in_evaluation_mode
@@ -29,10 +27,12 @@ from hvtrain.pipeline.partition.layout import Layout
 from hvtrain.pipeline.partition.placement import Placement
 from hvtrain.pipeline.partition.profile import Profile, measure_layers, profile_model, same_weights
 from hvtrain.pipeline.passes import Pass
-from hvtrain.pipeline.proof.saved import Saved
 from hvtrain.pipeline.runner import Runner
 from hvtrain.pipeline.starting_weights import StartingWeights
-from hvtrain.pipeline.weights import WholeModel
+from hvtrain.pipeline.whole_model import WholeModel
+from hvtrain.weights.levels import LEVELS, OptLevel
+from hvtrain.weights.masters import MasterWeights
+from hvtrain.weights.saved import Saved
 
 
 class SplitModel:
@@ -99,7 +99,7 @@ class SplitModel:
             return Connector(mesh, self.layout, self._through_host).connect(transport)
 
     def profile(self, inputs: Any) -> Profile | None:
-        saved = Saved([], inputs, [self._device])  # the model may add to a cache among them
+        saved = Saved.take([], [self._device], inputs)  # the model may add to a cache among them
         try:
             return profile_model(self._copy(), inputs, self._device, self.precision)
         except Exception:  # the real pass will meet the same error, and say where it arose

@@ -17,9 +17,9 @@ from hvtrain.devices.worker import Worker
 from hvtrain.pipeline.channels.base import Label
 from hvtrain.pipeline.channels.router import Router
 from hvtrain.pipeline.passes import Pass
-from hvtrain.pipeline.randomness import seed_device
 from hvtrain.pipeline.split_backward import backward_inputs
 from hvtrain.pipeline.tied import TiedWeights
+from hvtrain.randomness import seed_device
 from hvtrain.trace.observer import Crossing
 from hvtrain.tree import flatten, tensor_names, unflatten
 

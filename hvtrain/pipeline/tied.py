@@ -12,8 +12,8 @@ from hvtrain.errors import InputError
 from hvtrain.internals import NormWithStatistics, version_of
 from hvtrain.pipeline.channels.router import Router
 from hvtrain.pipeline.partition.placement import Placement
-from hvtrain.pipeline.slots import buffer_slots
 from hvtrain.trace.observer import Crossing
+from hvtrain.weights.slots import buffer_slots
 
 
 @dataclass
@@ -44,7 +44,7 @@ class TiedWeights:
             self._loans = {}
 
     def borrow(self, tensor: Tensor, stage: int) -> Tensor:
-        if tensor not in self._placement.home:
+        if tensor not in self._placement.held:
             raise InputError(
                 f"Stage {stage} shares a buffer or parameter with another stage, and the model has "
                 "replaced it. Update it in place, or keep its module within one stage."
@@ -52,7 +52,7 @@ class TiedWeights:
         loan = self._loans[stage].get(tensor)
         stale = loan is None or loan.home_version != version_of(tensor)
         if loan is None or (stale and not tensor.requires_grad):
-            copy = self._move(tensor, tensor, self._placement.home[tensor], stage, "forward")
+            copy = self._move(tensor, tensor, self._placement.held[tensor].stage, stage, "forward")
             copy.requires_grad_(self._training and tensor.requires_grad)
             loan = _Loan(copy, version_of(tensor), version_of(copy))
             self._loans[stage][tensor] = loan
@@ -66,7 +66,7 @@ class TiedWeights:
         for tensor, loan in list(self._loans[stage].items()):
             if version_of(loan.copy) == loan.copy_version and not self._is_statistic(tensor):
                 continue
-            home = self._placement.home[tensor]
+            home = self._placement.held[tensor].stage
             edited = self._move(loan.copy, tensor, stage, home, "forward")
             with self._workers[home].active():
                 tensor.data.copy_(edited)  # .data: a pending backward pass may have saved it
@@ -81,7 +81,7 @@ class TiedWeights:
             for tensor, loan in loans.items():
                 if loan.copy.grad is None:
                     continue
-                home = self._placement.home[tensor]
+                home = self._placement.held[tensor].stage
                 # Each stage's own stream wrote its gradient, so each works on its own side.
                 with self._workers[stage].active():
                     dense = loan.copy.grad.to_dense()

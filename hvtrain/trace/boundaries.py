@@ -9,13 +9,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from hvtrain.bits import in_memory_order
+from hvtrain.bits import has_range, in_memory_order
 from hvtrain.devices.worker import Worker
 from hvtrain.trace.fingerprint import Fingerprinter, as_hex
 from hvtrain.trace.observer import Crossing, Names, Observer
 from hvtrain.trace.readout import Readout
 
-_RANGED_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _fingerprinters: WeakKeyDictionary[Worker, Fingerprinter] = WeakKeyDictionary()
 
 
@@ -88,10 +87,6 @@ class BoundaryProbes(Observer):
             limits = probe.limits
             for index, low, high in zip(probe.ranged, limits[::2], limits[1::2], strict=True):
                 yield crossing, index, low, high
-
-
-def has_range(tensor: Tensor) -> bool:
-    return tensor.dtype in _RANGED_TYPES and tensor.numel() > 0
 
 
 def has_norm(tensor: Tensor) -> bool:

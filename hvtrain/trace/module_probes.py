@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hvtrain.bits import has_range
 from hvtrain.comm.progress import Position, Progress
 from hvtrain.devices.worker import Worker
 from hvtrain.internals import current_node, no_function_modes, version_of
-from hvtrain.trace.boundaries import has_range
 from hvtrain.trace.readout import Readings, Readout
 from hvtrain.tree import flatten
 

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from hvtrain import internals
+from hvtrain.bits import has_range
 from hvtrain.comm.progress import Progress
 from hvtrain.devices.worker import Worker
 from hvtrain.internals import (
@@ -25,7 +26,6 @@ from hvtrain.internals import (
     no_dispatch,
     no_function_modes,
 )
-from hvtrain.trace.boundaries import has_range
 from hvtrain.trace.observer import Crossing, Names, Observer
 from hvtrain.tree import flatten
 

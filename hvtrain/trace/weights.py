@@ -2,40 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hvtrain.bits import as_flat, as_words
 from hvtrain.comm.backends.base import Ranks
 from hvtrain.devices.base import Device
 from hvtrain.devices.foreach import norms_of
-from hvtrain.internals import saved_buffers, stored_values
-from hvtrain.trace.boundaries import has_norm, has_range
+from hvtrain.internals import stored_values
+from hvtrain.trace.boundaries import has_norm
 from hvtrain.trace.fingerprint import Fingerprinter
 from hvtrain.trace.readout import Readings, Readout
+from hvtrain.weights.weight import Weight
 
 PRIME = 2**61 - 1
 _SAMPLE = 2048  # elements, or up to twice as many
 
 
-class Checked(NamedTuple):
-    number: int  # the same on every rank that holds it
-    name: str
-    role: str  # "parameter", "master weight" or "buffer"
-    tensor: Tensor
-    stage: int | None
-    device: Device
-    ranks: Ranks  # those whose copies must be equal
-
-    def describe(self) -> dict[str, Any]:
-        return {"number": self.number, "name": self.name, "role": self.role, "stage": self.stage}
-
-
 def measure_norms(
-    items: Iterable[Checked], readout: Readout, order: float = 2
-) -> Callable[[], list[tuple[Checked, float]]]:
+    items: Iterable[Weight], readout: Readout, order: float = 2
+) -> Callable[[], list[tuple[Weight, float]]]:
     """Call the result once the readout is fetched. Merely huge values may give infinity."""
     alike = defaultdict(list)
     for item in items:
@@ -59,7 +47,7 @@ def fingerprint_samples(tensors: Iterable[Tensor], device: Device, readout: Read
 
 
 def measure_drift(
-    items: Iterable[Checked], readout: Readout, rank: int, *, thorough: bool = False
+    items: Iterable[Weight], readout: Readout, rank: int, *, thorough: bool = False
 ) -> Callable[[], int]:
     """The result gives this rank's term of a sum that is 0 modulo PRIME when all copies are equal.
 
@@ -67,8 +55,8 @@ def measure_drift(
     """
     alike = defaultdict(list)
     for item in items:
-        if len(item.ranks) > 1:
-            alike[item.ranks, item.device].append(as_flat(item.tensor))
+        if item.copies.size > 1:
+            alike[item.copies.ranks, item.device].append(as_flat(item.tensor))
     found = []
     for (ranks, device), flats in alike.items():
         if thorough:
@@ -86,34 +74,16 @@ def measure_drift(
     return term
 
 
-def checksums(items: Iterable[Checked]) -> list[dict[str, Any]]:
+def checksums(items: Iterable[Weight]) -> list[dict[str, Any]]:
     """Each shared tensor's fingerprint. It waits for the device, so it is for a diagnosis."""
     return [
         item.describe() | {"checksum": Fingerprinter()(as_flat(item.tensor)).item()}
         for item in items
-        if len(item.ranks) > 1
+        if item.copies.size > 1
     ]
 
 
-def should_be_shared(model: nn.Module, buffers: Iterable[Checked], ranks: Ranks) -> list[Checked]:
-    """Those that are saved with the model, other than a norm layer's running statistics."""
-    statistics = ("running_mean", "running_var", "num_batches_tracked")
-    kept = {
-        f"{name}.{key}".lstrip(".")
-        for name, module in model.named_modules()
-        for key in saved_buffers(module)
-        if not key.endswith(statistics)
-    }
-    strided = (item for item in buffers if item.tensor.layout is torch.strided)
-    return [item._replace(ranks=ranks) for item in strided if item.name in kept]
-
-
-def is_mask(weight: Tensor) -> bool:
-    """It holds -inf, and no NaN or +inf, as a CRF's forbidden transitions do."""
-    return has_range(weight) and bool((weight.amin() == -torch.inf) & (weight.amax() < torch.inf))
-
-
-def confirm_nonfinite(suspects: Iterable[Checked]) -> list[dict[str, Any]]:
+def confirm_nonfinite(suspects: Iterable[Weight]) -> list[dict[str, Any]]:
     counted = ((item, int((~item.tensor.detach().isfinite()).sum())) for item in suspects)
     return [item.describe() | {"count": n, "of": item.tensor.numel()} for item, n in counted if n]
 

@@ -14,12 +14,11 @@ from hvtrain.control.exceptions import Failure, is_out_of_memory, own_error
 from hvtrain.errors import InputError
 from hvtrain.faults.origins import oversized_report
 from hvtrain.faults.races import vanished_report
-from hvtrain.faults.record import Contribution, Learner, Record, Repeated, Replayed, Size
+from hvtrain.faults.record import Contribution, Record, Repeated, Replayed, Size
 from hvtrain.faults.status import Flag, Row
 from hvtrain.pipeline.batches import MAX_SHRINK
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.proof.prover import NOT_A_COUNT
-from hvtrain.pipeline.proof.saved import Saved
 from hvtrain.report import Report, make_report, place_of
 from hvtrain.trace.boundaries import BoundaryProbes
 from hvtrain.trace.module_probes import ModuleProbes
@@ -31,6 +30,8 @@ from hvtrain.training.losses import Losses, Weighting
 from hvtrain.training.model_state import ModelState
 from hvtrain.training.whole_batch import run_twice
 from hvtrain.tree import flatten
+from hvtrain.weights.saved import Saved
+from hvtrain.weights.weight import Weight
 
 _HOST_PHASES = ("loading", "input", "between steps", "on_step", "optimizer")
 _EXAMPLES_NAMED = 5
@@ -50,7 +51,7 @@ class Attempt(Record):
         step: int,
         flags: Flag,
     ) -> None:
-        super().__init__(state.model.mesh, step, (), state.without_masks)
+        super().__init__(state.model.mesh, step, (), state.inventory.without_masks)
         self.batch = batch
         self.weighting = weighting
         self._state = state
@@ -64,7 +65,7 @@ class Attempt(Record):
         )
         self._checksum: Callable[[], int] = lambda: 0
         self._marks_before_replay: list[Size] = []
-        self.learners = state.learners
+        self.learners = state.inventory.trained
         self.devices = state.devices
 
     def run(self, trace: str) -> None:
@@ -93,8 +94,8 @@ class Attempt(Record):
         }
         self._state.update.edits.probe(readout)
         if trace != "off" and self.failure is None:
-            self.weights = self._state.checked
-            self.buffers = self._state.buffers.now()
+            self.weights = self._state.inventory.checked
+            self.buffers = self._state.inventory.buffers()
         if self.mesh.stages > 1 and self.failure is None:
             self._checksum = checksum_across_stages(self.batch.cuttings, self._model, self.readout)
 
@@ -271,10 +272,10 @@ class Attempt(Record):
                 marks.append(Size([2, 0, -weight.stage, -weight.number], place, norm))
         return marks
 
-    def gradient_of(self, learner: Learner) -> tuple[Tensor | None, float]:
+    def gradient_of(self, learner: Weight) -> tuple[Tensor | None, float]:
         return self._state.gradients[learner.number], self._state.update.factor
 
-    def got_gradient(self, learner: Learner) -> bool:
+    def got_gradient(self, learner: Weight) -> bool:
         return self.status.was_used(learner.number)
 
     def batch_tensors(self) -> list[Tensor]:
@@ -283,7 +284,7 @@ class Attempt(Record):
     @contextmanager
     def _from_the_start(self) -> Iterator[Saved]:
         """Around another run. Afterwards the model's state is as the first run left it."""
-        saved = Saved([*self._model.roots(), self.weighting.loss_fn], None, self.devices)
+        saved = Saved.take([*self._model.roots(), self.weighting.loss_fn], self.devices)
         self._state.restore()
         try:
             yield saved

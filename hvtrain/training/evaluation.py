@@ -25,8 +25,8 @@ from hvtrain.pipeline.label_counts import loss_in
 from hvtrain.pipeline.outputs import Outputs, sum_of
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.proof.prover import Prover
-from hvtrain.pipeline.randomness import derive_seed
 from hvtrain.pipeline.split_model import SplitModel
+from hvtrain.randomness import derive_seed
 from hvtrain.trace.boundaries import BoundaryProbes
 from hvtrain.trace.checksum import batch_checksum
 from hvtrain.trace.readout import Readings, Readout

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from hvtrain.devices.base import Device
 from hvtrain.errors import InputError
-from hvtrain.optim.levels import widen
 from hvtrain.pipeline.batches import Microbatch
 from hvtrain.pipeline.cutting import Cutting
 from hvtrain.pipeline.label_counts import count_labels, loss_in
@@ -19,6 +18,7 @@ from hvtrain.pipeline.proof.trials import Term
 from hvtrain.trace.observer import Observer
 from hvtrain.trace.readout import Readings, Readout
 from hvtrain.training.divisors import divisors_of
+from hvtrain.weights.levels import widen
 
 _NO_LOSS = "The model returned no loss. Put `labels` in the batch, or give the Trainer a loss_fn."
 

@@ -1,7 +1,6 @@
 """This rank's weights, masters, gradients and buffers, as a step sees them."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -9,21 +8,17 @@ from torch import Tensor
 from hvtrain.amp.optimizers import scaling_of
 from hvtrain.comm.group import Group
 from hvtrain.errors import InputError
-from hvtrain.faults.record import Learner, path_to
-from hvtrain.optim.buckets import Weight
-from hvtrain.optim.levels import OptLevel
-from hvtrain.optim.masters import MasterWeights
 from hvtrain.optim.several import Optimizers
 from hvtrain.optim.sharded import ShardedWeights
 from hvtrain.optim.update import Update
 from hvtrain.pipeline.modes import start_training
-from hvtrain.pipeline.randomness import python_randomness, set_python_randomness
 from hvtrain.pipeline.split_model import SplitModel
-from hvtrain.trace.weights import Checked, is_mask
 from hvtrain.training.arguments import require_own_parameters
-from hvtrain.training.buffers import Buffers
+from hvtrain.training.inventory import PlacedInventory
 from hvtrain.training.replicas import try_allreduce, warm_up
 from hvtrain.training.structure import Structure
+from hvtrain.weights.levels import OptLevel
+from hvtrain.weights.masters import MasterWeights
 
 
 class ModelState:
@@ -31,7 +26,7 @@ class ModelState:
         self.model = model
         self.optimizers = optimizers
         self.parameter_count = len(list(model.model.parameters()))
-        self._parameters = [weight.tensor for weight in model.placement.weights()]
+        self._parameters = [weight.tensor for weight in model.placement.parameters()]
         self.devices = [worker.device for worker in model.layout.distinct_workers()]
         self._structure = Structure(model.placement)
         self._built_for: Any = None
@@ -41,11 +36,10 @@ class ModelState:
         """Start all copies from the first rank's values, and cast them. Every rank calls this."""
         self._refuse_amp()
         model = self.model
-        placement = self.model.placement
         by_group: dict[Group, list[Tensor]] = defaultdict(list)
         # By name, since ranks may have registered their buffers in different orders.
-        for tensor in sorted(placement.home, key=placement.names.__getitem__):
-            by_group[placement.group_of(tensor)].append(tensor)
+        for weight in sorted(model.placement.held.values(), key=lambda weight: weight.name):
+            by_group[weight.copies].append(weight.tensor)
         groups = sorted(by_group, key=lambda group: group.ranks)
         if self.optimizers:
             try_allreduce(model.mesh, groups, [device.torch_device for device in self.devices])
@@ -86,44 +80,29 @@ class ModelState:
         require_own_parameters(optimizers, {*self._structure.parameters, *masters})
         for optimizer in optimizers:
             self.masters.adopt(optimizer)
-        weights = list(placement.weights())
-        update_for = signature, [self.masters.is_wider(weight.tensor) for weight in weights]
+        mesh = self.model.mesh
+        self.inventory = PlacedInventory(mesh, placement, self.masters, optimizers.param_groups)
+        weights = self.inventory.parameters
+        update_for = signature, [(id(w.updated), self.masters.is_wider(w.tensor)) for w in weights]
         if update_for != self._update_for:  # after a load, new buckets would double the gradients
-            self.update = Update(optimizers, self.masters, weights)
+            self.update = Update(optimizers, self.masters, weights, placement.layout.workers)
             self._update_for = update_for
         self.update.place_state()
-        self.checked = [item for weight in weights for item in self._checks_of(weight)]
-        self.buffers = Buffers(placement, first_number=2 * self.parameter_count)
         self.gradients = {
             weight.number: view
             for bucket in self.update.gradients.buckets
             for weight, view in zip(bucket.weights, bucket.views, strict=True)
         }
-        self.learners = self._learners([w for w in weights if w.tensor.requires_grad])
-        self._masks: set[int] | None = None
         self._built_for = signature
 
-    def remember(self) -> None:
-        """What a forward pass may change."""
-        self.buffers.save()
-        self._randomness = python_randomness()
-
     def restore(self) -> None:
-        self.buffers.restore()
-        set_python_randomness(self._randomness)
+        """Undo what the step's forward passes have changed."""
+        self.inventory.before_step.restore()
 
     def roll_back(self) -> None:
         """Leave no mark of the step."""
         self.restore()
         self.update.clear_gradients()
-
-    def without_masks(self, suspects: list[Checked]) -> list[Checked]:
-        """Leaves out the weights that were masks when first checked, and such buffers."""
-        if suspects and suspects[0].role == "buffer":
-            return self.buffers.without_masks(suspects)
-        if self._masks is None:
-            self._masks = {item.number for item in suspects if is_mask(item.tensor)}
-        return [item for item in suspects if item.number not in self._masks]
 
     def _refuse_amp(self) -> None:
         """The model would compute in float16, and no one would scale its loss."""
@@ -139,7 +118,7 @@ class ModelState:
         earlier = self.model.masters
         if not self.optimizers:
             return earlier
-        if level.master_weights and isinstance(earlier, ShardedWeights) == sharded:
+        if level.master_weights and earlier.are_shares == sharded:
             return earlier
         if sharded:
             return ShardedWeights(self._parameters, mesh.copies, mesh.here.replica)
@@ -148,32 +127,10 @@ class ModelState:
     def _publish_trained(self, *, changed: bool) -> None:
         """For the watchdog: ranks that reduce different parameters wait for each other for ever."""
         progress = self.model.mesh.progress
-        home = self.model.placement.home
+        held = self.model.placement.held
         if changed:
             named = dict(self.model.model.named_parameters())
-            marks = (str(int(p.requires_grad)) if p in home else "-" for p in named.values())
+            marks = (str(int(p.requires_grad)) if p in held else "-" for p in named.values())
             self._trained = list(named), "".join(marks)
         progress.parameter_names, table = self._trained
         progress.trained = progress.trained[0] + 1, table
-
-    def _learners(self, weights: list[Weight]) -> list[Learner]:
-        groups = {p: group for group in self.optimizers.param_groups for p in group["params"]}
-        learners = []
-        for weight in weights:
-            if weight.tensor.numel():
-                updated = self.masters.of(weight.tensor)
-                place = weight.stage, weight.worker.device, path_to(self.model.model, weight.name)
-                learners.append(
-                    Learner(weight.number, weight.name, *place, updated, groups.get(updated))
-                )
-        return learners
-
-    def _checks_of(self, weight: Weight) -> Iterator[Checked]:
-        place = weight.stage, weight.worker.device, weight.group.ranks
-        if self.masters.is_wider(weight.tensor):
-            master = self.masters.of(weight.tensor)
-            item = Checked(2 * weight.number, weight.name, "master weight", master, *place)
-            if isinstance(self.masters, ShardedWeights):  # no two replicas have the same share
-                item = item._replace(ranks=())
-            yield item
-        yield Checked(2 * weight.number + 1, weight.name, "parameter", weight.tensor, *place)

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from hvtrain.devices.base import Device
 from hvtrain.errors import InputError
-from hvtrain.pipeline.randomness import drawing_from, preserved_randomness, seed_device
+from hvtrain.randomness import python_seeded, randomness_kept, seed_device
 
 _STEPS = 12  # an adaptive step size takes a few to leave its first value
 _SHAPE = (8, 8)
@@ -45,8 +45,8 @@ def _couples_parameters(optimizer: Optimizer, device: Device) -> bool:
         with (
             suppress(Exception),  # it may need what only the real parameters have
             warnings.catch_warnings(action="ignore"),
-            preserved_randomness([device]),
-            drawing_from(0),
+            randomness_kept(device.generators()),
+            python_seeded(0),
         ):
             alone = _update_of_first(optimizer, build, device, parameters=1)
             again = _update_of_first(optimizer, build, device, parameters=1)

@@ -12,7 +12,6 @@ from hvtrain.faults.log import FaultLog
 from hvtrain.faults.status import Flag, StepStatus
 from hvtrain.pipeline.cutting import Cutting
 from hvtrain.pipeline.proof.prover import CannotCut, Prover
-from hvtrain.pipeline.proof.saved import Saved
 from hvtrain.pipeline.proof.trials import Objective, save
 from hvtrain.pipeline.proof.verdicts import UNKNOWN, Case, Verdict
 from hvtrain.pipeline.split_model import SplitModel
@@ -20,6 +19,7 @@ from hvtrain.report import make_report
 from hvtrain.training.attempt import Attempt
 from hvtrain.training.batch import Batch
 from hvtrain.training.losses import LossFunction, term_of
+from hvtrain.weights.saved import Saved
 
 _NOT_FINITE = Flag.NONFINITE_LOSS | Flag.NONFINITE_GRADIENT
 _OTHER_FAULTS = Flag.OUT_OF_MEMORY | Flag.TRANSFER_CHANGED | Flag.CLOSING

@@ -7,12 +7,12 @@ from typing import Any
 from hvtrain.checkpoint.contents import Checkpointer
 from hvtrain.checkpoint.data_position import DataPosition
 from hvtrain.checkpoint.identity import Identity
-from hvtrain.checkpoint.saved import Saved
-from hvtrain.data.randomness import capture_randomness, restore_randomness
+from hvtrain.checkpoint.reader import Checkpoint
+from hvtrain.randomness import capture_randomness, restore_randomness
 from hvtrain.training.limits import Limits
 from hvtrain.training.step import Stepper
 
-Check = Callable[[Saved], None]
+Check = Callable[[Checkpoint], None]
 
 
 class Resuming:
@@ -66,7 +66,7 @@ class Resuming:
     def _is_reached(self, limits: Limits) -> bool:
         return limits.are_reached(self._stepper.steps_done, self._data.epoch)
 
-    def _require_same_run(self, loader: Iterable[Any], limits: Limits, saved: Saved) -> None:
+    def _require_same_run(self, loader: Iterable[Any], limits: Limits, saved: Checkpoint) -> None:
         data = saved.part(saved.twin, "data")
         goes_on = not limits.are_reached(saved.summary["steps_done"], data["epoch"])
         difference = self._data.difference_from(data, loader, goes_on=goes_on)

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from hvtrain.checkpoint.contents import Checkpointer
 from hvtrain.checkpoint.files import Contents, Write
+from hvtrain.checkpoint.reader import Checkpoint
 from hvtrain.checkpoint.run_folder import RunFolder, find_checkpoint
-from hvtrain.checkpoint.saved import Saved
 from hvtrain.checkpoint.tensors import Snapshot
 from hvtrain.control.watchdog import start_watchdog
 from hvtrain.errors import TrainingFault
@@ -72,7 +72,7 @@ class Saving:
         if self._folder is not None:
             self._folder.go_on_from(found)
 
-    def resume(self, check: Callable[[Saved], None] | None = None) -> bool:
+    def resume(self, check: Callable[[Checkpoint], None] | None = None) -> bool:
         self._await_write()
         load = partial(self._checkpointer.load, check=check)
         if self._folder is None or not self._folder.resume(load):
@@ -182,7 +182,7 @@ class Saving:
         raise SystemExit(EXIT_PREEMPTED if preempted else 0)
 
     def _sample_weights(self) -> list[Tensor]:
-        weights = (weight.tensor for weight in self._checkpointer.model.placement.weights())
+        weights = (weight.tensor for weight in self._checkpointer.model.placement.parameters())
         trained = (weight for weight in weights if weight.requires_grad and weight.numel())
         return [sample_of(weight) for weight in islice(trained, _SAMPLED_WEIGHTS)]
 

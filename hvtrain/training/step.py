@@ -15,7 +15,6 @@ from hvtrain.faults.status import Flag, StepStatus
 from hvtrain.optim.scaling import LossScaling
 from hvtrain.pipeline.proof.prover import Prover
 from hvtrain.report import locate
-from hvtrain.trace.weights import should_be_shared
 from hvtrain.training.attempt import Attempt
 from hvtrain.training.batch import Batch, Loaded, cut_batch
 from hvtrain.training.losses import Group, LossFunction, Weighting, average
@@ -169,12 +168,11 @@ class Stepper:
             state.refresh()
             checked = []
             if weights:
-                checked = state.checked
-            ranks = self._mesh.copies.ranks
-            evidence = Record(self._mesh, self.steps_done + 1, checked, state.without_masks)
-            evidence.shared_buffers = should_be_shared(
-                state.model.model, state.buffers.now(), ranks
+                checked = state.inventory.checked
+            evidence = Record(
+                self._mesh, self.steps_done + 1, checked, state.inventory.without_masks
             )
+            evidence.shared_buffers = state.inventory.shared_buffers()
             self._checks.agree(evidence)
             if report := self._checks.diagnose(evidence):
                 raise TrainingFault(self._faults.file(report, []))
@@ -208,7 +206,7 @@ class Stepper:
                 self._has_seen_data = True
                 model.settle(next((profile for _, profile in rows if profile), None))
         self._state.refresh()
-        self._state.remember()
+        self._state.inventory.remember()
         if not any(module.training for module in model.model.modules()):
             self._faults.warn_once(_EVALUATION_MODE)
 

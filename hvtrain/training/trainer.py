@@ -13,15 +13,13 @@ from torch.optim import Optimizer
 from hvtrain.checkpoint.contents import Checkpointer
 from hvtrain.checkpoint.data_position import DataPosition
 from hvtrain.checkpoint.identity import Identity
+from hvtrain.checkpoint.reader import Checkpoint
 from hvtrain.checkpoint.run_folder import RunFolder
-from hvtrain.checkpoint.saved import Saved
 from hvtrain.control.liveness import DEFAULT_TIMEOUT
 from hvtrain.control.watchdog import guard
 from hvtrain.data.plain import require_divided
-from hvtrain.data.randomness import randomness_kept
 from hvtrain.errors import InputError, require_choice, require_count, shared
 from hvtrain.faults.log import FaultLog
-from hvtrain.optim.levels import find_level
 from hvtrain.optim.scaler import LossScaler
 from hvtrain.optim.scaling import LossScaling
 from hvtrain.optim.several import Optimizers, Schedulers, as_list
@@ -29,6 +27,7 @@ from hvtrain.optim.sharded import require_shardable
 from hvtrain.pipeline.batches import Microbatches
 from hvtrain.pipeline.pipeline import Pipeline
 from hvtrain.pipeline.proof.prover import Prover
+from hvtrain.randomness import randomness_kept
 from hvtrain.training.arguments import check_numbers, check_parts, check_state
 from hvtrain.training.batch import Loaded
 from hvtrain.training.display import Scalars
@@ -50,6 +49,7 @@ from hvtrain.training.resuming import Resuming
 from hvtrain.training.saving import Saving
 from hvtrain.training.step import StepOptions, Stepper, StepResult
 from hvtrain.tree import map_tensors
+from hvtrain.weights.levels import find_level
 
 log = logging.getLogger("hvtrain")
 
@@ -325,7 +325,7 @@ class Trainer:
             self._resuming.cancel()
         return resumed
 
-    def _resume(self, check: Callable[[Saved], None] | None) -> bool:
+    def _resume(self, check: Callable[[Checkpoint], None] | None) -> bool:
         with self._guarded("loading a checkpoint"):
             resumed = self._saving.resume(check)
         self._state.forget_placement()

@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from hvtrain.amp.optimizers import scaling_of
 from hvtrain.errors import InputError
 from hvtrain.internals import uncompiled
-from hvtrain.watching.shards import is_sharded, local, reshard, sharded_modules
+from hvtrain.watching.shards import reshard, sharded_modules
+from hvtrain.weights.weight import is_sharded, local
 
 # By name, since none of them need be installed.
 _HIDE_THE_WEIGHTS = {"DeepSpeedEngine", "DeepSpeedOptimizerWrapper", "FullyShardedDataParallel"}

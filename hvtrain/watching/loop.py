@@ -35,6 +35,7 @@ from hvtrain.watching.calls import Calls
 from hvtrain.watching.copies import Copies
 from hvtrain.watching.divergence import LastUpdate
 from hvtrain.watching.hooks import Hook
+from hvtrain.watching.inventory import WatchedInventory
 from hvtrain.watching.milestones import Milestones
 from hvtrain.watching.own_gradients import OwnGradients
 from hvtrain.watching.passes import Passes
@@ -44,7 +45,6 @@ from hvtrain.watching.reports import for_own_loop
 from hvtrain.watching.step import Scale, Watched, WatchedStep
 from hvtrain.watching.streams import StreamChecks
 from hvtrain.watching.waits import Waits
-from hvtrain.watching.weights import Weights
 
 log = logging.getLogger("hvtrain")
 
@@ -138,11 +138,12 @@ class _Loop:
         self._calls = Calls(hooked, model, self._enter, self._leave)
         stages = Stages(model)
         self._passes = passes = Passes(model, stages)
-        weights = Weights(model, optimizer, stages, mesh.world.ranks if compare_replicas else ())
+        replicas = mesh.world if compare_replicas else mesh.alone
+        inventory = WatchedInventory(model, optimizer, stages, mesh, replicas)
         copies = Copies(stages, self._progress)
         replay = Replay(mesh, model, stages, passes, copies)
         recorders = passes, Backwards(model, passes), copies, replay, OwnGradients(model)
-        self._watched = Watched(mesh, model, stages, weights, *recorders)
+        self._watched = Watched(mesh, model, stages, inventory, *recorders)
         self._checks = Checks(on_finding=faults.on_finding)
         if check_streams is None and replay.sharded:
             check_streams = False  # the streams that it switches to are FSDP's, not the user's
@@ -339,8 +340,9 @@ class _Loop:
         if self._step == 1:
             return
         with unobserved():
-            weights = self._watched.weights
-            found = confirm_nonfinite(weights.without_masks(weights.parameters()))
+            inventory = self._watched.inventory
+            inventory.refresh()
+            found = confirm_nonfinite(inventory.without_masks(inventory.checked))
         if report := nonfinite_report(self._step - 1, [[]] * self._mesh.rank + [found]):
             raise fail_alone(for_own_loop(report), self._faults.output_dir)
 

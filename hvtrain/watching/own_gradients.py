@@ -13,7 +13,7 @@ from hvtrain.devices.choose import device_of
 from hvtrain.internals import stored_values
 from hvtrain.watching.passes import PASSES_KEPT
 from hvtrain.watching.probes import Probe, unobserved
-from hvtrain.watching.shards import is_sharded
+from hvtrain.weights.weight import is_sharded
 
 # Each costs a kernel. A fault in the backward pass shows in every layer before it too.
 _MOST_FOLLOWED = 64

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from hvtrain.bits import has_range
 from hvtrain.devices.choose import HOST
 from hvtrain.internals import version_of
-from hvtrain.pipeline.randomness import drawing_from, python_randomness
-from hvtrain.trace.boundaries import has_range
+from hvtrain.randomness import PYTHON_STREAMS, Randomness, streams_of
 from hvtrain.tree import flatten, snapshot, tensor_names, unflatten
 from hvtrain.watching.probes import Stages, unobserved
 
@@ -44,8 +44,8 @@ class KeptCall:
         self._inputs = [
             (t.detach(), version_of(t), t.requires_grad, t.detach().clone()) for t in tensors
         ]
-        self._random = [(generator, generator.get_state()) for generator in generators]
-        self._python_randomness = python_randomness()
+        self._random = Randomness(generators)
+        self._python_randomness = Randomness(PYTHON_STREAMS)
         self._autocast = {
             kind: torch.get_autocast_dtype(kind)
             for kind in ("cpu", "cuda")
@@ -74,10 +74,8 @@ class KeptCall:
     def surroundings(self) -> Iterator[None]:
         """The randomness and the autocasting of the original."""
         with ExitStack() as stack:
-            stack.enter_context(drawing_from(self._python_randomness))
-            for generator, state in self._random:
-                stack.callback(generator.set_state, generator.get_state())
-                generator.set_state(state)
+            stack.enter_context(self._python_randomness.repeated())
+            stack.enter_context(self._random.repeated())
             kinds = ["cpu"]
             if torch.cuda.is_available():
                 kinds.append("cuda")
@@ -89,8 +87,7 @@ class KeptCall:
 
     def note_draws(self) -> None:
         """Called as the pass ends."""
-        states = ((before, generator.get_state()) for generator, before in self._random)
-        self.drawn_from = b"".join(a.numpy().tobytes() for a, b in states if not a.equal(b))
+        self.drawn_from = b"".join(state.numpy().tobytes() for state in self._random.drawn_from())
 
     def given(self) -> list[Tensor]:
         """Its inputs as they were, not to be edited."""
@@ -111,12 +108,11 @@ class KeptCall:
         """A graph that the user keeps also keeps this object."""
         self.kept = False
         self._inputs = []
-        self._random = []
+        self._random = self._python_randomness = Randomness(())
         self.gradients = []
         self.targets = []
         self._structure = flatten(None)[1]
         self.highest = {}
-        self._python_randomness = None
 
 
 class Passes:
@@ -124,8 +120,7 @@ class Passes:
 
     def __init__(self, model: nn.Module, stages: Stages) -> None:
         self._model = model
-        devices = (HOST, *stages.devices)
-        self._generators = list({id(g): g for d in devices for g in d.generators()}.values())
+        self._generators = streams_of([HOST, *stages.devices])
         self.kept: deque[KeptCall] = deque()
         self.buffers: dict[str, Tensor] = {}  # as they were before the first pass
         self.count = 0  # of the calls of the whole model

@@ -13,7 +13,7 @@ from hvtrain.devices.foreach import grouped, norms_of
 from hvtrain.internals import no_dispatch_modes, no_function_modes
 from hvtrain.trace.boundaries import has_norm
 from hvtrain.trace.readout import Readings, Readout
-from hvtrain.watching.shards import local
+from hvtrain.weights.weight import local
 
 
 class Stages:

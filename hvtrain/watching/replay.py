@@ -12,7 +12,6 @@ from hvtrain.control.exceptions import describe_failure
 from hvtrain.devices.cuda_checker import CudaRaceChecker
 from hvtrain.devices.memory import UnorderedAccessError
 from hvtrain.internals import gradient_hooks, tensor_tables
-from hvtrain.pipeline.proof.saved import Saved
 from hvtrain.trace.observer import Observer
 from hvtrain.trace.origins import Origin, OriginTracker
 from hvtrain.tree import flatten
@@ -21,6 +20,7 @@ from hvtrain.watching.copies import Copies
 from hvtrain.watching.passes import KeptCall, Passes
 from hvtrain.watching.probes import Stages, unobserved
 from hvtrain.watching.shards import gradients_set_aside, sharded_modules
+from hvtrain.weights.saved import Saved
 
 
 class Replay:
@@ -145,7 +145,7 @@ class Replay:
     def _leaving_no_mark(self) -> Iterator[None]:
         """On what the model and its hooks keep in Python, such as counters and generators."""
         with unobserved():
-            saved = Saved([self.model], None, self._stages.devices)
+            saved = Saved.take([self.model], self._stages.devices)
         try:
             yield
         finally:

@@ -13,7 +13,6 @@ from hvtrain.faults.origins import oversized_report
 from hvtrain.faults.races import vanished_report
 from hvtrain.faults.record import (
     Contribution,
-    Learner,
     Record,
     Repeated,
     Replayed,
@@ -28,12 +27,12 @@ from hvtrain.watching import reports
 from hvtrain.watching.backwards import Backwards
 from hvtrain.watching.blame import blame_gradient, blame_loss
 from hvtrain.watching.copies import Copies
+from hvtrain.watching.inventory import WatchedInventory
 from hvtrain.watching.own_gradients import OwnGradients
 from hvtrain.watching.passes import Passes
 from hvtrain.watching.probes import Probe, Stages, gradient_norms, unobserved
 from hvtrain.watching.replay import Replay
-from hvtrain.watching.shards import local
-from hvtrain.watching.weights import Weights
+from hvtrain.weights.weight import Weight
 
 
 class Watched(NamedTuple):
@@ -42,7 +41,7 @@ class Watched(NamedTuple):
     mesh: Mesh
     model: nn.Module
     stages: Stages
-    weights: Weights
+    inventory: WatchedInventory
     passes: Passes
     backwards: Backwards
     copies: Copies
@@ -62,27 +61,28 @@ class WatchedStep(Record):
     own_loop = True
 
     def __init__(self, watched: Watched, step: int, scale: Scale | None) -> None:
-        weights = watched.weights
-        super().__init__(watched.mesh, step, weights.parameters(), weights.without_masks)
+        inventory = watched.inventory
+        inventory.refresh()
+        super().__init__(watched.mesh, step, inventory.checked, inventory.without_masks)
         self._watched = watched
         self.closing = scale is None
         self._scale = scale or Scale()
-        self.learners = weights.learners()
+        self.learners = inventory.trained
         self.devices = watched.stages.devices
         if self.closing:
-            self.shared_buffers = weights.shared_buffers()
+            self.shared_buffers = inventory.shared_buffers()
         else:
             self.shared_buffers = ()
 
     def probe(self) -> None:
         watched = self._watched
         scale = self._scale.value
-        self.buffers = watched.weights.buffers()
+        self.buffers = watched.inventory.buffers()
         if not self.closing and self.mesh.size > 1:
-            self.gradients = watched.weights.gradients()
+            self.gradients = watched.inventory.gradients()
         norms = []
         if not self.closing:
-            norms = gradient_norms(watched.weights.updated())
+            norms = gradient_norms(watched.inventory.updated())
         self._norms = [(probe.device, probe.read(self.readout)) for probe in norms]
         self._backwards = []
         if not self.closing:
@@ -141,7 +141,7 @@ class WatchedStep(Record):
         with unobserved():
             watched.copies.read(readout := Readout())
             readout.fetch()
-        spoilt = confirm_nonfinite(watched.weights.gradients())
+        spoilt = confirm_nonfinite(watched.inventory.gradients())
         unfed = any(not record.gradients for record in reached)
         gap = None
         if watched.passes.lost:
@@ -233,13 +233,10 @@ class WatchedStep(Record):
         _, _, after_backward = self._backwards[-1]
         return ScaledNorms(_norm(after_backward), _norm(self._before_unscaling), self.scale)
 
-    def gradient_of(self, learner: Learner) -> tuple[Tensor | None, float]:
-        gradient = self._watched.weights.held[learner.number].grad
-        if gradient is None:
-            return None, 1.0
-        return local(gradient), 1.0
+    def gradient_of(self, learner: Weight) -> tuple[Tensor | None, float]:
+        return self._watched.inventory.gradient_of(learner.updated), 1.0
 
-    def got_gradient(self, learner: Learner) -> bool:
+    def got_gradient(self, learner: Weight) -> bool:
         return self.gradient_of(learner)[0] is not None
 
     def batch_tensors(self) -> list[Tensor]:

@@ -258,7 +258,7 @@ OBJECT_COLLECTIVES = {
 }
 # Each of these writes a file, names an error, or talks to its own child process.
 IMPORT_PICKLE = {
-    "hvtrain/pipeline/weights.py",
+    "hvtrain/pipeline/whole_model.py",
     "hvtrain/uniter/data/workers.py",
     "hvtrain/uniter/tasks/retrieval.py",
     "hvtrain/uniter/tasks/ve.py",

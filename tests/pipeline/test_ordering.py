@@ -18,7 +18,7 @@ from hvtrain.devices.checker import checking
 from hvtrain.devices.choose import make_workers
 from hvtrain.devices.streams import Host, StreamRaceError
 from hvtrain.devices.worker import Link
-from hvtrain.optim.buckets import GradientBuckets, Weight
+from hvtrain.optim.buckets import GradientBuckets
 from hvtrain.pipeline.channels.base import Label
 from hvtrain.pipeline.channels.device import DeviceChannel
 from hvtrain.pipeline.channels.host import HostChannel
@@ -29,6 +29,7 @@ from hvtrain.trace.observer import Crossing, Observer
 from hvtrain.trace.readout import Readout
 from hvtrain.tree import SINGLE_TENSOR
 from hvtrain.watching.probes import Probe
+from hvtrain.weights.weight import Weight
 from tests.toys import WIDTH, LanguageModel, assert_trains_like_one_device, make_trainer, text_loss
 
 PACKAGE = Path(hvtrain.__file__).parent
@@ -94,7 +95,8 @@ def buckets():
     (worker,) = make_workers(["cpu"])
     tensor = nn.Parameter(worker.device.place(torch.ones(3)))
     group = SimpleNamespace(ranks=(0, 1), size=2, allreduce=lambda flat, _: lambda: flat.mul_(2))
-    gradients = GradientBuckets([Weight(0, "w", tensor, 0, worker, group, False)])
+    weight = Weight(0, "w", "parameter", tensor, 0, worker.device, group)
+    gradients = GradientBuckets([weight], {0: worker})
     with checking():
         gradients.begin()
         worker.enter()

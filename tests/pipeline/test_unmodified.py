@@ -93,7 +93,8 @@ def test_gradients_match_the_unsplit_model(name, stages, recompute):
         oracle.step(*halves)
         oracle.assert_same_gradients(trainer.pipe)
     oracle.assert_same_weights(trainer.pipe)
-    assert set(trainer.pipe.split_model.placement.home.values()) == set(range(stages))
+    held = trainer.pipe.split_model.placement.held.values()
+    assert {weight.stage for weight in held} == set(range(stages))
     trainer.pipe.eval()
     assert_close(trainer.pipe(inputs)["logits"], oracle.model.eval()(**inputs)["logits"], "", 1e-4)
 

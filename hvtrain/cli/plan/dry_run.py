@@ -10,7 +10,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from hvtrain.errors import InputError
 from hvtrain.internals import FakeTensorMode
-from hvtrain.optim.levels import OptLevel
 from hvtrain.pipeline.batches import call
 from hvtrain.tree import flatten, map_tensors
 from hvtrain.uniter.commands.preflight import update_shape
@@ -18,6 +17,7 @@ from hvtrain.uniter.data.sampler import Cut
 from hvtrain.uniter.data.source import Draw
 from hvtrain.uniter.model.network import Backbone, UniterModel
 from hvtrain.uniter.tasks.base import Task
+from hvtrain.weights.levels import OptLevel
 
 
 class StageCost(NamedTuple):

@@ -11,7 +11,6 @@ from torch import nn
 from hvtrain.cli.chrome_trace import MAX_ACTIONS
 from hvtrain.cli.plan.dry_run import DryRun, StageCost, largest_microbatches
 from hvtrain.errors import InputError
-from hvtrain.optim.levels import OptLevel, find_level
 from hvtrain.pipeline.partition.assign import PartitionOptions, partition_layers
 from hvtrain.pipeline.partition.balance import STATE_PER_WEIGHT, UnitCost, balance
 from hvtrain.pipeline.partition.layout import count_stages, microbatches_held, recomputed_stages
@@ -24,6 +23,7 @@ from hvtrain.uniter.config.options import Options
 from hvtrain.uniter.data.corpus import Shard
 from hvtrain.uniter.tasks.base import Task
 from hvtrain.uniter.tasks.registry import make_task
+from hvtrain.weights.levels import OptLevel, find_level
 
 _MASTER_BYTES = 4
 _WORTH_SAYING = 0.01  # of the devices' time

@@ -101,7 +101,7 @@ def _frozen(record: Record) -> list[str]:
         weights = record.weights
     else:
         weights = ()
-    return [item.name for item in weights if len(item.ranks) > 1 and not item.tensor.requires_grad]
+    return [item.name for item in weights if item.copies.size > 1 and not item.tensor.requires_grad]
 
 
 def _frozen_report(record: Record) -> Report:

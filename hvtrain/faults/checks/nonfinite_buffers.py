@@ -7,13 +7,13 @@ from hvtrain.faults.checks.nonfinite_weights import NonfiniteWeights
 from hvtrain.faults.record import Record
 from hvtrain.faults.status import Flag
 from hvtrain.report import Report
-from hvtrain.trace.weights import Checked
+from hvtrain.weights.weight import Weight
 
 
 class NonfiniteBuffers(NonfiniteWeights):
     order = 60
 
-    def tensors(self, record: Record) -> Sequence[Checked]:
+    def tensors(self, record: Record) -> Sequence[Weight]:
         return record.buffers
 
     def changed_in(self, record: Record) -> int:

@@ -8,14 +8,15 @@ from hvtrain.faults.check import Check, Numbers
 from hvtrain.faults.origins import SKIP_ADVICE
 from hvtrain.faults.record import Record
 from hvtrain.report import Report, make_report
-from hvtrain.trace.weights import Checked, confirm_nonfinite, measure_norms
+from hvtrain.trace.weights import confirm_nonfinite, measure_norms
+from hvtrain.weights.weight import Weight
 
 
 class NonfiniteWeights(Check):
     order = 20
     fields = "?"
 
-    def tensors(self, record: Record) -> Sequence[Checked]:
+    def tensors(self, record: Record) -> Sequence[Weight]:
         return record.weights
 
     def changed_in(self, record: Record) -> int:

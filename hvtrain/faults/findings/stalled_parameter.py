@@ -17,10 +17,11 @@ from torch import Tensor, nn
 
 from hvtrain.bits import as_flat, as_words
 from hvtrain.faults.check import Finding, Numbers
-from hvtrain.faults.record import Learner, Record
+from hvtrain.faults.record import Record
 from hvtrain.internals import no_function_modes
 from hvtrain.report import Report, make_report
-from hvtrain.trace.weights import Checked, measure_norms
+from hvtrain.trace.weights import measure_norms
+from hvtrain.weights.weight import Weight
 
 PERIOD = 11  # steps; a prime, so that it meets each of several tasks that take turns
 PATIENCE = 66  # steps
@@ -133,7 +134,7 @@ class StalledParameter(Finding):
         for item in self._chosen:
             gradient, self._factor = record.gradient_of(item)
             if gradient is not None:
-                gradients.append(Checked(0, item.name, "", gradient, None, item.device, ()))
+                gradients.append(item._replace(tensor=gradient))
             if self._is_sample and (item.group is None or item.updated.itemsize == 2):
                 bits = as_words(as_flat(item.updated), 8).sum()
                 self._bits[item.name] = record.readout.add(item.device, [bits])
@@ -174,7 +175,7 @@ class StalledParameter(Finding):
             self._acquit(name)
         self._leave_lists()
 
-    def _may_be_zero(self, item: Learner, dead_layers: set[nn.Module]) -> bool:
+    def _may_be_zero(self, item: Weight, dead_layers: set[nn.Module]) -> bool:
         # A bias before a norm, or on attention's keys, has no effect and so no gradient.
         if _is_bias(item) and item.module not in dead_layers:
             return True
@@ -182,7 +183,7 @@ class StalledParameter(Finding):
             self._idle.add(item.name)
         return item.name in self._idle or isinstance(item.module, nn.Embedding)
 
-    def _is_in_idle_expert(self, item: Learner) -> bool:
+    def _is_in_idle_expert(self, item: Weight) -> bool:
         """A mixture may run all its experts, and mask their outputs."""
         for members, member in pairwise(item.path):
             is_list = isinstance(members, nn.ModuleList | nn.ModuleDict)
@@ -198,7 +199,7 @@ class StalledParameter(Finding):
             for handle in self._lists.popitem()[1].handles:
                 handle.remove()
 
-    def _follow_gradient(self, item: Learner, size: float | None) -> None:
+    def _follow_gradient(self, item: Weight, size: float | None) -> None:
         if self._revivals[item.name] >= 2:
             return
         if item.name not in self._suspects and not isinstance(item.module, torch.jit.ScriptModule):
@@ -222,7 +223,7 @@ class StalledParameter(Finding):
         else:
             self._convict(item, "tiny")
 
-    def _follow_weight(self, item: Learner) -> None:
+    def _follow_weight(self, item: Weight) -> None:
         if item.name not in self._bits or not item.updated.numel():
             return
         [bits] = self._bits[item.name]
@@ -239,7 +240,7 @@ class StalledParameter(Finding):
             suspect.hook.remove()
             self._revivals[name] += suspect.steps > 0  # one that comes and goes is rarely used
 
-    def _convict(self, item: Learner, cause: str) -> None:
+    def _convict(self, item: Weight, cause: str) -> None:
         self._acquit(item.name)
         self._reported.add(item.name)
         self._stalled[item.name] = [cause, item.stage, str(item.updated.dtype).split(".")[-1]]
@@ -273,11 +274,11 @@ class StalledParameter(Finding):
         )
 
 
-def _is_bias(item: Learner) -> bool:
+def _is_bias(item: Weight) -> bool:
     return "bias" in item.name.rpartition(".")[2]
 
 
-def _rate(item: Learner) -> float:
+def _rate(item: Weight) -> float:
     """1 where it is unknown, or is a tensor, which would have to be waited for."""
     rate = (item.group or {}).get("lr")
     if isinstance(rate, int | float):

@@ -19,7 +19,7 @@ from hvtrain.pipeline.partition.split_points import (
     units_of,
     without_cuts_between_branches,
 )
-from hvtrain.pipeline.slots import tensor_names_of, tensors_of
+from hvtrain.weights.slots import tensor_names_of, tensors_of
 
 NamedLayers = list[tuple[str, nn.Module]]
 

@@ -15,10 +15,10 @@ from torch.overrides import TorchFunctionMode
 
 from hvtrain.comm.group import Group
 from hvtrain.devices.base import Device
-from hvtrain.optim.levels import OptLevel
 from hvtrain.pipeline.partition.profile import Profile, profile_model, same_weights
-from hvtrain.pipeline.slots import tensor_names_of
 from hvtrain.pipeline.unmodified.relocation import DEVICE
+from hvtrain.weights.levels import OptLevel
+from hvtrain.weights.slots import tensor_names_of
 
 _USUAL_IMAGE_SIZE = 224
 _SOUND_SAMPLES = 4000

@@ -10,11 +10,11 @@ from hvtrain.comm.group import Group
 from hvtrain.comm.mesh import Mesh
 from hvtrain.errors import InputError
 from hvtrain.internals import swap_contents
-from hvtrain.optim.buckets import Weight
-from hvtrain.optim.masters import flatten_recurrent_layers
 from hvtrain.pipeline.partition.assign import Partition
 from hvtrain.pipeline.partition.layout import Layout
-from hvtrain.pipeline.slots import buffer_slots, tensor_names_of, tensors_of
+from hvtrain.weights.masters import flatten_recurrent_layers
+from hvtrain.weights.slots import buffer_slots, tensor_names_of, tensors_of
+from hvtrain.weights.weight import Weight
 
 _MARKER = 0xA5
 
@@ -29,15 +29,12 @@ class Placement:
         self._mesh = mesh
         unnamed = dict.fromkeys(partition.holders, "a buffer of pipeline_layers()")
         self.names = unnamed | tensor_names_of(model)
-        self.home: dict[Tensor, int] = {}
-        for tensor, stages in partition.holders.items():
-            if own := [stage for stage in stages if stage in layout.workers]:
-                self.home[tensor] = own[0]
+        self.held = {weight.tensor: weight for weight in self._held_weights()}
         # By slot, because a module may replace its buffer with a new tensor.
-        self.buffer_homes = [
-            (slot, self.home[slot.tensor])
+        self.buffers = [
+            (slot, self.held[slot.tensor]._replace(role="buffer"))
             for slot in buffer_slots([model])
-            if slot.tensor in self.home
+            if slot.tensor in self.held
         ]
         self.layers: dict[int, list[nn.Module]] = {}
         if partition.layers:
@@ -48,11 +45,11 @@ class Placement:
         unloaded = []
         for tensor in self.partition.holders:
             tensor.grad = None
-            if tensor not in self.home:
+            if tensor not in self.held:
                 if not tensor.is_meta:
                     _replace(tensor, torch.empty_like(tensor, device="meta"))
                 continue
-            device = self.layout.workers[self.home[tensor]].device
+            device = self.held[tensor].device
             if tensor.is_meta:
                 _replace(tensor, _marked(torch.empty_like(tensor, device=device.torch_device)))
                 unloaded.append(tensor)
@@ -77,13 +74,27 @@ class Placement:
         """All the ranks that hold a copy."""
         return self._mesh.group(stage=map(self.layout.holder_of, self.partition.holders[tensor]))
 
-    def weights(self) -> Iterator[Weight]:
+    def parameters(self) -> Iterator[Weight]:
+        """Those that are held, under their present names, which change when adapters merge."""
         for number, (name, tensor) in enumerate(self.model.named_parameters()):
-            if (stage := self.home.get(tensor)) is not None:
-                group = self.group_of(tensor)
-                worker = self.layout.workers[stage]
-                tied = group.size > self._mesh.replicas
-                yield Weight(number, name, tensor, stage, worker, group, tied)
+            if tensor in self.held:
+                yield self.held[tensor]._replace(number=number, name=name)
+
+    def _held_weights(self) -> Iterator[Weight]:
+        workers = self.layout.workers
+        for number, (tensor, stages) in enumerate(self.partition.holders.items()):
+            if own := [stage for stage in stages if stage in workers]:
+                copies = self.group_of(tensor)
+                yield Weight(
+                    number,
+                    self.names[tensor],
+                    "parameter" if isinstance(tensor, nn.Parameter) else "buffer",
+                    tensor,
+                    stage=own[0],
+                    device=workers[own[0]].device,
+                    copies=copies,
+                    is_tied=copies.size > self._mesh.replicas,
+                )
 
 
 def _marked(tensor: Tensor) -> Tensor:

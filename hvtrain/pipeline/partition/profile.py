@@ -19,12 +19,12 @@ from torch import Tensor, nn
 from hvtrain.devices.base import Device
 from hvtrain.errors import InputError
 from hvtrain.internals import base_of
-from hvtrain.optim.levels import OptLevel
 from hvtrain.pipeline.batches import call
-from hvtrain.pipeline.randomness import preserved_randomness
-from hvtrain.pipeline.slots import buffer_slots, substituted, tensor_names_of, tensors_of
 from hvtrain.pipeline.unmodified.relocation import Relocation
+from hvtrain.randomness import randomness_kept
 from hvtrain.tree import flatten, map_tensors
+from hvtrain.weights.levels import OptLevel
+from hvtrain.weights.slots import buffer_slots, substituted, tensor_names_of, tensors_of
 
 _REPEATS = 3  # the fastest counts, so the first serves as a warm-up
 
@@ -186,7 +186,7 @@ def _copy(layer: nn.Module, stand_ins: dict[int, Any]) -> nn.Module:
 
 @contextmanager
 def _trial(device: Device) -> Iterator[None]:
-    with preserved_randomness([device]), device.use(device.current_stream()):
+    with randomness_kept(device.generators()), device.use(device.current_stream()):
         yield
 
 

@@ -5,5 +5,5 @@ borrows the weights one module at a time (`whole.py`), while the other ranks len
 `questions.py` asks whether the model is cut rightly, whether the batch is, and whether the loss
 adds up. `prover.py` decides when to ask, and what follows from a no.
 
-Every run is free of dropout (`steady.py`), and whatever it changes is put back (`saved.py`).
+Every run is free of dropout (`steady.py`), and whatever it changes is put back (`Saved`).
 """

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from hvtrain.internals import current_node, no_function_modes
 from hvtrain.pipeline.proof.compare import distance
-from hvtrain.pipeline.proof.saved import address_of
 from hvtrain.tree import flatten
+from hvtrain.weights.saved import address_of
 
 _ELEMENTS = 128
 _PYTORCHS_OWN = set(vars(nn.Module()))

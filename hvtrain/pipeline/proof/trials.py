@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from hvtrain.control.exceptions import ends_the_job, headline, is_out_of_memory, own_error
 from hvtrain.devices.base import Device
-from hvtrain.optim.levels import OptLevel, widen
 from hvtrain.pipeline.batches import Microbatch, call
 from hvtrain.pipeline.cutting import Cutting, Span
 from hvtrain.pipeline.label_counts import LabelCounts, loss_in
@@ -21,7 +20,6 @@ from hvtrain.pipeline.proof.choices import Choices
 from hvtrain.pipeline.proof.compare import Sample, sample_of, tolerance_for
 from hvtrain.pipeline.proof.lending import Lending, layers_of, modules_of
 from hvtrain.pipeline.proof.marks import Marker, Marks, digest_of, state_of
-from hvtrain.pipeline.proof.saved import Saved
 from hvtrain.pipeline.proof.steady import (
     CannotRun,
     Conditions,
@@ -36,6 +34,8 @@ from hvtrain.pipeline.unmodified.caches import caches_off, configs_of
 from hvtrain.trace.boundaries import BoundaryProbes
 from hvtrain.trace.readout import Readout
 from hvtrain.tree import Structure, flatten, map_tensors, tensor_names, without_objects
+from hvtrain.weights.levels import OptLevel, widen
+from hvtrain.weights.saved import Saved
 
 _NO_MEMORY = "no memory"
 
@@ -415,7 +415,7 @@ def save(model: SplitModel, parts: Sequence[Microbatch], objective: Objective | 
     """All that a pass over these micro-batches may change."""
     roots = [*modules_of(model), objective and objective.loss_fn]
     devices = [worker.device for worker in model.layout.distinct_workers()]
-    return Saved(roots, [part[:2] for part in parts], devices)
+    return Saved.take(roots, devices, [part[:2] for part in parts])
 
 
 def _as_leaf(tensor: Tensor) -> Tensor:

@@ -19,12 +19,12 @@ from torch.overrides import TorchFunctionMode
 
 from hvtrain.devices.base import Device
 from hvtrain.internals import editable, no_function_modes, tensor_tables
-from hvtrain.optim.levels import widen
 from hvtrain.pipeline.proof.lending import Lending, Place, weights_of
-from hvtrain.pipeline.proof.saved import address_of
 from hvtrain.pipeline.proof.steady import CannotRun, Conditions, is_edit, jittered
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.tree import ATOMS, flatten, unflatten
+from hvtrain.weights.levels import widen
+from hvtrain.weights.saved import address_of
 
 _IS_WEIGHT = "_hvtrain_weight"  # on a borrowed weight, and on what is made of weights alone
 _LEAF_NAME = "_hvtrain_leaf"
@@ -59,7 +59,7 @@ class Whole(TorchFunctionMode):
         }
         self._holders = {module for module, _ in self._weights}
         self._places = {id(tensor): place for place, tensor in self._weights.items()}
-        self._homes = {id(t): workers[stage].device for t, stage in model.placement.home.items()}
+        self._homes = {id(t): weight.device for t, weight in model.placement.held.items()}
         self._kept: dict[int, Tensor] = {}  # by the id of the weight that each stands for
         self._calls: list[tuple[nn.Module, dict[str, Tensor]]] = []
         self._leaves: Counter[str] = Counter()

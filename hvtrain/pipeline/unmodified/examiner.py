@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hvtrain.internals import no_function_modes, python_references
-from hvtrain.pipeline.slots import tensors_of
 from hvtrain.pipeline.unmodified.calls import Operands
 from hvtrain.pipeline.unmodified.python_state import state_within_reach, surroundings
 from hvtrain.tree import ATOMS, flatten
+from hvtrain.weights.slots import tensors_of
 
 # Calls that reach beyond a block: into the graph around it, or to memory that NumPy can edit.
 GRAPH_CALLS = frozenset({"register_hook", "retain_grad", "grad", "backward"})

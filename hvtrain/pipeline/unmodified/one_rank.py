@@ -17,8 +17,6 @@ from hvtrain.pipeline.batches import call
 from hvtrain.pipeline.channels.router import Router
 from hvtrain.pipeline.partition.placement import Placement
 from hvtrain.pipeline.passes import Pass
-from hvtrain.pipeline.randomness import drawing_from, python_randomness
-from hvtrain.pipeline.slots import all_slots, buffer_slots, copies_of, substituted
 from hvtrain.pipeline.stage import Stage
 from hvtrain.pipeline.tied import TiedWeights
 from hvtrain.pipeline.unmodified.blocks import Blocks
@@ -27,8 +25,10 @@ from hvtrain.pipeline.unmodified.checkpoints import require_outside_checkpoint
 from hvtrain.pipeline.unmodified.examiner import Arguments
 from hvtrain.pipeline.unmodified.relocation import Relocation
 from hvtrain.pipeline.unmodified.scope import Forward, StageScope, set_stage, stage_of
+from hvtrain.randomness import PYTHON_STREAMS, Randomness
 from hvtrain.trace.observer import Crossing
 from hvtrain.tree import flatten, map_tensors, snapshot
+from hvtrain.weights.slots import all_slots, buffer_slots, copies_of, substituted
 
 
 def one_rank_stages(
@@ -58,7 +58,7 @@ class FirstStage(Stage):
         self._progress = progress
         self._last = later[max(later)]
         self._recomputed = placement.layout.recomputed
-        self._homes = {id(tensor): stage for tensor, stage in placement.home.items()}
+        self._homes = {id(tensor): weight.stage for tensor, weight in placement.held.items()}
         model = placement.model
         self._blocks = Blocks(model, placement.partition.entries, self_contained=True)
         self._configs = configs_of(model)
@@ -129,7 +129,8 @@ class FirstStage(Stage):
 
     def _bring_buffers_home(self) -> None:
         """A module may have replaced its buffer with a tensor that another stage made."""
-        for serial, (slot, home) in enumerate(self._placement.buffer_homes):
+        for serial, (slot, buffer) in enumerate(self._placement.buffers):
+            home = buffer.stage
             made_on = stage_of(slot.tensor)
             if made_on is not None and made_on != home:
                 crossing = Crossing(made_on, home, None, "forward", -1 - serial)
@@ -180,14 +181,14 @@ class FirstStage(Stage):
         stand_ins = copies_of(buffers)
         as_first_found = snapshot(arguments)
         first = [arguments]
-        randomness = python_randomness()
+        randomness = Randomness(PYTHON_STREAMS)
 
         def run(*_: Any) -> Any:
             if first:
                 return self._run_block(scope, block, first.pop(), self._mode)
             with (
                 substituted(buffers, stand_ins),
-                drawing_from(randomness),
+                randomness.repeated(),
                 Relocation(scope) as mode,
             ):
                 return self._run_block(scope, block, snapshot(as_first_found), mode)

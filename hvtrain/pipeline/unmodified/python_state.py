@@ -3,14 +3,11 @@
 import contextvars
 import logging
 import random
-import sys
-import sysconfig
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from itertools import islice
-from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -20,10 +17,6 @@ from torch import Tensor, nn
 from hvtrain.internals import CALL_SLOT, hooks_of, version_of
 from hvtrain.tree import ATOMS
 
-_LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(Path(__file__).parents[2]),
-)
 _PYTORCHS_OWN = {*vars(nn.Module()), CALL_SLOT} - {"training"}
 _LARGEST_CONTAINER = 64  # of a longer one, only the length is noted
 _MOST_REACHED = 10_000  # values
@@ -142,15 +135,6 @@ def preserved_attributes(roots: Iterable[nn.Module]) -> Iterator[None]:
                 own.extend(before)
             else:
                 own.update(before)
-
-
-@cache
-def is_own(module_name: str | None) -> bool:
-    """Whether the module is the program's, and not a library's."""
-    if module_name == "__main__" or module_name not in sys.modules:
-        return True
-    path = getattr(sys.modules[module_name], "__file__", None)
-    return path is not None and not path.startswith(_LIBRARIES) and "site-packages" not in path
 
 
 def _within_reach(roots: Iterable[Any]) -> Iterator[Any]:

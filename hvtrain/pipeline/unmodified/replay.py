@@ -23,8 +23,6 @@ from hvtrain.pipeline.channels.router import Router
 from hvtrain.pipeline.layers import LayerStage
 from hvtrain.pipeline.partition.placement import Placement
 from hvtrain.pipeline.passes import Pass
-from hvtrain.pipeline.randomness import derive_seed, drawing_from
-from hvtrain.pipeline.slots import all_slots
 from hvtrain.pipeline.stage import Activations, Cut, Stage
 from hvtrain.pipeline.tied import TiedWeights
 from hvtrain.pipeline.unmodified.blocks import Blocks
@@ -37,8 +35,10 @@ from hvtrain.pipeline.unmodified.forward import (
 )
 from hvtrain.pipeline.unmodified.python_state import attributes, changes
 from hvtrain.pipeline.unmodified.stale import StaleValues
+from hvtrain.randomness import derive_seed, python_seeded
 from hvtrain.trace.observer import Crossing
 from hvtrain.tree import flatten, order_by_name, unflatten
+from hvtrain.weights.slots import all_slots
 
 
 def replay_stages(placement: Placement, router: Router, tied: TiedWeights) -> dict[int, Stage]:
@@ -133,7 +133,7 @@ class ReplayStage(LayerStage):
             forward.watch(tensor, f"'{name}', which another rank holds too")
         with ExitStack() as stack:
             # Every stage runs the same Python code, and must draw the same numbers in it.
-            stack.enter_context(drawing_from(derive_seed(*current.seed, microbatch)))
+            stack.enter_context(python_seeded(derive_seed(*current.seed, microbatch)))
             stack.enter_context(current.observer.inside(""))
             stack.enter_context(current.precision.autocast(self.worker.device.torch_device.type))
             if self._follows_own_stage:

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from hvtrain.internals import version_of
-from hvtrain.pipeline.unmodified.python_state import is_own
 from hvtrain.tree import ATOMS
+from hvtrain.weights.saved import is_own
 
 _LOADS = {"LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD"}
 _STORES = {"STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"}

@@ -12,12 +12,12 @@ from hvtrain.comm.grid import Grid, Place
 from hvtrain.comm.mesh import Mesh
 from hvtrain.errors import DamagedCheckpointError
 from hvtrain.manifest import read_manifest, verify_files
-from hvtrain.pipeline.weights import Safetensors
+from hvtrain.pipeline.whole_model import Safetensors
 
 BY_NAME = ("optimizer", "buffers", "extras")  # the parts that are plain JSON objects
 
 
-class Saved:
+class Checkpoint:
     def __init__(self, folder: Path, summary: dict[str, Any], mesh: Mesh) -> None:
         self.folder = folder
         self.summary = summary
@@ -59,7 +59,7 @@ class Saved:
         return Safetensors([self.folder / name for name in names if name.startswith(prefixes)])
 
 
-def open_checkpoint(mesh: Mesh, folder: Path) -> Saved:
+def open_checkpoint(mesh: Mesh, folder: Path) -> Checkpoint:
     """All ranks call this. Every file is checked, each by one rank.
 
     A file of frozen weights may be damaged, because the program may still have them.
@@ -74,7 +74,7 @@ def open_checkpoint(mesh: Mesh, folder: Path) -> Saved:
                 if "fingerprint" not in entry:
                     raise
                 damaged[name] = str(error)
-    saved = Saved(folder, summary, mesh)
+    saved = Checkpoint(folder, summary, mesh)
     for found in mesh.world.gather(damaged):
         saved.damaged |= found
     return saved

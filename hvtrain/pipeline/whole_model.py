@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from hvtrain.comm.group import Group
 from hvtrain.errors import InputError
 from hvtrain.manifest import MANIFEST, read_manifest, verify_files
-from hvtrain.optim.masters import MasterWeights
 from hvtrain.pipeline.partition.placement import Placement
+from hvtrain.weights.masters import MasterWeights
 
 Source = Mapping[str, Any] | str | PathLike[str]
 log = logging.getLogger("hvtrain")

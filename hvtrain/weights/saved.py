@@ -1,29 +1,37 @@
-"""Remembers what a trial may change, and puts it back.
+"""Remembers what a pass may change, and puts it back.
 
 That is the modules' attributes and buffers, the objects in a batch, every random stream, and what
 the program's own hooks and loss function hold or name. So a hook that counts its calls, or a loss
-that keeps a queue, is left as if the trial had never run.
+that keeps a queue, is left as if the pass had never run.
 """
 
 import random
+import sys
+import sysconfig
 import threading
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from queue import Queue
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hvtrain.devices.base import Device
+from hvtrain.devices.foreach import copy_all
 from hvtrain.internals import no_dispatch, no_function_modes, tensor_tables
-from hvtrain.pipeline.unmodified.python_state import is_own
+from hvtrain.randomness import PYTHON_STREAMS, STREAM_TYPES, Randomness, streams_of
 from hvtrain.tree import ATOMS, flatten
+from hvtrain.weights.slots import Slot
 
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    str(Path(__file__).parents[1]),
+)
 _CONTAINERS = {dict, OrderedDict, defaultdict, Counter, list, set, deque}
 _OF_THREADS = (threading.Thread, threading.Condition, threading.Event, Queue)
 _MOST_OPENED = 256  # items of one container; a longer one is put back, but not looked into
@@ -32,23 +40,62 @@ _COPIED_BYTES = 2**20  # a larger tensor, unless it is a buffer, is copied only 
 
 
 class Saved:
-    """`roots` are modules and callables. Of `batch`, even a library's objects are looked into."""
+    """`take` finds all that is within reach. Each step can afford only `take_buffers`."""
 
-    def __init__(self, roots: Iterable[Any], batch: Any, devices: Iterable[Device]) -> None:
+    def __init__(self) -> None:
         self._containers: list[tuple[Any, Any]] = []
+        self._in_batch = 0  # how many of the first containers are the batch's
         self._variables: list[Callable[[], None]] = []
+        self._buffers: list[tuple[Slot, Tensor, Tensor]] = []  # each with its tensor, and a copy
         self._values: dict[int, tuple[Tensor, Tensor]] = {}
         self._uncopied: dict[int, list[Tensor]] = {}  # by the address of their memory
-        self._streams: list[Any] = [random, np.random]
-        self._streams += [generator for device in devices for generator in device.generators()]
+        self._streams: list[Any] = [*PYTHON_STREAMS]
+        self._randomness = Randomness(())
+        self._seen: dict[int, Any] = {}
+
+    @classmethod
+    def take(cls, roots: Iterable[Any], devices: Iterable[Device], batch: Any = None) -> "Saved":
+        """`roots` are modules and callables. Of `batch`, even a library's objects are opened."""
+        saved = cls()
+        saved._streams += streams_of(devices)
         # A pass works on copies of the batch's own tensors, so those need none here.
-        self._seen: dict[int, Any] = {id(tensor): tensor for tensor in flatten(batch)[0]}
-        self._walk([batch], opens_libraries=True)
-        self._in_batch = len(self._containers)
-        self._walk(roots, opens_libraries=False)
-        self._states = [_state_of(stream) for stream in self._streams]
+        saved._seen = {id(tensor): tensor for tensor in flatten(batch)[0]}
+        saved._walk([batch], opens_libraries=True)
+        saved._in_batch = len(saved._containers)
+        saved._walk(roots, opens_libraries=False)
+        saved._randomness = Randomness(saved._streams)
+        return saved
+
+    @torch.no_grad()
+    def take_buffers(self, slots: list[Slot]) -> None:
+        """Only these, and Python's randomness. The memory of the call before is used again."""
+        earlier = {index: copy for index, (_, _, copy) in enumerate(self._buffers)}
+        self._buffers = []
+        copies = []
+        tensors = []
+        for index, slot in enumerate(slots):
+            tensor = slot.tensor
+            copy = earlier.pop(index, None)
+            if copy is not None and _kind(copy) == _kind(tensor):
+                copies.append(copy)
+                tensors.append(tensor)
+            else:
+                copy = tensor.clone()
+            self._buffers.append((slot, tensor, copy))
+        copy_all(copies, tensors)
+        self._randomness = Randomness(self._streams)
+
+    def buffer(self, index: int) -> Tensor:
+        """The value that one of those slots had."""
+        return self._buffers[index][2]
 
     def restore(self) -> None:
+        for slot, tensor, copy in self._buffers:
+            slot.table[slot.key] = tensor
+            if tensor.shape != copy.shape:  # it was resized in place, as an observer's is
+                tensor.data = torch.empty_like(copy)
+        # Changed or not, because to compare them would wait for the device.
+        copy_all([tensor for _, tensor, _ in self._buffers], [copy for *_, copy in self._buffers])
         for container, before in self._containers:
             if (container or before) and not _is_same(container, before):
                 container.clear()
@@ -63,8 +110,7 @@ class Saved:
                 tensor.data = before.clone()
             elif not torch.equal(tensor, before):  # batch norm's updates leave no other sign
                 tensor.data.copy_(before)
-        for stream, state in zip(self._streams, self._states, strict=True):
-            _set_state(stream, state)
+        self._randomness.restore()
 
     def before_write(self, tensor: Tensor) -> None:
         """Call this before an operation edits `tensor` in place."""
@@ -75,8 +121,7 @@ class Saved:
     def has_drawn(self) -> bool:
         """Whether any random stream has moved."""
         with no_dispatch():  # bookkeeping on the host, of no concern to the race checker
-            now = [_state_of(stream) for stream in self._streams]
-            return not all(map(_is_same_state, now, self._states))
+            return bool(self._randomness.drawn_from())
 
     def batch_has_changed(self) -> bool:
         return not all(_is_same(*pair) for pair in self._containers[: self._in_batch])
@@ -95,7 +140,7 @@ class Saved:
             return self._open_container(value)
         if isinstance(value, Tensor):
             self._note_tensor(value)
-        elif isinstance(value, _STREAMS) and not isinstance(value, random.SystemRandom):
+        elif isinstance(value, STREAM_TYPES) and not isinstance(value, random.SystemRandom):
             self._streams.append(value)
         elif isinstance(value, FunctionType):
             if is_own(value.__module__):
@@ -169,6 +214,15 @@ class Saved:
             self._values[id(tensor)] = tensor, tensor.detach().clone()
 
 
+@cache
+def is_own(module_name: str | None) -> bool:
+    """Whether the module is the program's, and not a library's."""
+    if module_name == "__main__" or module_name not in sys.modules:
+        return True
+    path = getattr(sys.modules[module_name], "__file__", None)
+    return path is not None and not path.startswith(_LIBRARIES) and "site-packages" not in path
+
+
 def address_of(tensor: Tensor) -> int:
     """That of its memory; 0 if it has none of its own."""
     if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested:
@@ -179,36 +233,8 @@ def address_of(tensor: Tensor) -> int:
         return 0
 
 
-_STREAMS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
-
-
-def _state_of(stream: Any) -> Any:
-    if isinstance(stream, np.random.Generator):
-        return stream.bit_generator.state
-    if hasattr(stream, "getstate"):
-        return stream.getstate()
-    return stream.get_state()
-
-
-def _set_state(stream: Any, state: Any) -> None:
-    if isinstance(stream, np.random.Generator):
-        stream.bit_generator.state = state
-    elif hasattr(stream, "setstate"):
-        stream.setstate(state)
-    else:
-        stream.set_state(state)
-
-
-def _is_same_state(first: Any, second: Any) -> bool:
-    if isinstance(first, Tensor):
-        return torch.equal(first, second)
-    if isinstance(first, np.ndarray):
-        return np.array_equal(first, second)
-    if isinstance(first, dict):
-        return all(_is_same_state(first[key], second[key]) for key in first)
-    if isinstance(first, tuple) and not isinstance(first[0], int):
-        return all(map(_is_same_state, first, second))
-    return first == second
+def _kind(tensor: Tensor) -> object:
+    return tensor.shape, tensor.dtype, tensor.device, tensor.layout
 
 
 def _is_same(container: Any, before: Any) -> bool:

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from hvtrain.devices.foreach import copy_all
-from hvtrain.optim.levels import HALF_TYPES, OptLevel, widen
+from hvtrain.weights.levels import HALF_TYPES, OptLevel, widen
 
 
 class MasterWeights:
     """The tensors that the optimizer updates in place of the model's. At first there are none."""
+
+    are_shares = False  # whether each replica has only a part of each
 
     def __init__(self) -> None:
         self._masters: dict[Tensor, nn.Parameter] = {}
