@@ -13,6 +13,16 @@ def has_range(tensor: Tensor) -> bool:
     return tensor.dtype in _RANGED_TYPES and tensor.numel() > 0
 
 
+def address_of(tensor: Tensor) -> int:
+    """That of its memory; 0 if it has none of its own."""
+    if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested:
+        return 0
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:  # a wrapper, such as vmap's
+        return 0
+
+
 def has_storage(tensor: Tensor) -> bool:
     """Sparse and nested tensors have none of their own, nor has one that `torch.func` wraps."""
     is_wrapped = torch.func.debug_unwrap(tensor, recurse=False) is not tensor

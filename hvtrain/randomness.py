@@ -23,11 +23,11 @@ class Randomness:
     """The states that these streams have now."""
 
     def __init__(self, streams: Iterable[Any]) -> None:
-        self._states = [(stream, _state_of(stream)) for stream in streams]
+        self._states = [(stream, state_of(stream)) for stream in streams]
 
     def restore(self) -> None:
         for stream, state in self._states:
-            _set_state(stream, state)
+            set_state(stream, state)
 
     @contextmanager
     def repeated(self) -> Iterator[None]:
@@ -38,7 +38,7 @@ class Randomness:
 
     def drawn_from(self) -> list[Any]:
         """The noted states of the streams that have moved since."""
-        return [state for stream, state in self._states if not _is_same(state, _state_of(stream))]
+        return [state for stream, state in self._states if not _is_same(state, state_of(stream))]
 
 
 @contextmanager
@@ -129,7 +129,7 @@ def restore_randomness(saved: dict[str, Any], generators: Iterable[torch.Generat
             generator.set_state(state)
 
 
-def _state_of(stream: Any) -> Any:
+def state_of(stream: Any) -> Any:
     if isinstance(stream, np.random.Generator):
         return stream.bit_generator.state
     if hasattr(stream, "getstate"):
@@ -137,7 +137,7 @@ def _state_of(stream: Any) -> Any:
     return stream.get_state()
 
 
-def _set_state(stream: Any, state: Any) -> None:
+def set_state(stream: Any, state: Any) -> None:
     if isinstance(stream, np.random.Generator):
         stream.bit_generator.state = state
     elif hasattr(stream, "setstate"):

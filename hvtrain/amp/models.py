@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from hvtrain.amp.casts import autocast
 from hvtrain.comm.group import Group
-from hvtrain.internals import REPLICATE, replica_for_data_parallel, running_ddp, tensor_tables
+from hvtrain.internals import REPLICATE, replica_for_data_parallel, running_ddp
 from hvtrain.tree import map_tensors
 from hvtrain.weights.levels import HALF_TYPES, OptLevel, widen
 from hvtrain.weights.masters import MasterWeights
+from hvtrain.weights.slots import weights_of
 
 
 class CastModels:
@@ -39,7 +40,7 @@ class CastModels:
             self._cast_calls(model, model.forward)
             vars(model)[REPLICATE] = partial(self._replicate, model)
         for module in together.modules():
-            if any(tensor.dtype in HALF_TYPES for _, tensor in _own_tensors(module)):
+            if any(tensor.dtype in HALF_TYPES for tensor in weights_of(module).values()):
                 # Through the base class, which TorchScript does not block.
                 nn.Module.register_state_dict_post_hook(module, partial(self._save))
                 nn.Module.register_load_state_dict_pre_hook(module, self._load)
@@ -96,7 +97,7 @@ class CastModels:
         return map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, output)
 
     def _save(self, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-        for name, tensor in _own_tensors(module):
+        for name, tensor in weights_of(module).items():
             if prefix + name in state:
                 master = self.masters.of(tensor)
                 if master is not tensor and _agree(tensor, master):
@@ -106,16 +107,11 @@ class CastModels:
 
     @torch.no_grad()
     def _load(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-        for name, tensor in _own_tensors(module):
+        for name, tensor in weights_of(module).items():
             saved = state.get(prefix + name)
             master = self.masters.of(tensor)
             if master is not tensor and isinstance(saved, Tensor) and saved.shape == master.shape:
                 master.copy_(saved)
-
-
-def _own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
-    tensors = [item for table in tensor_tables(module) for item in table.items()]
-    return [(name, tensor) for name, tensor in tensors if tensor is not None]
 
 
 def _agree(weight: Tensor, master: Tensor) -> bool:

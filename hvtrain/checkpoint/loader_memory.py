@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+from hvtrain.randomness import STREAM_TYPES, set_state, state_of
+
 _DEPTH = 6
 _WIDEST_CONTAINER = 64
 _LONGEST_ORDER = 2**22
@@ -31,8 +32,8 @@ class LoaderMemory:
         found = {}
         for path, (_, _, value) in self._places().items():
             first = self._first.get(path)
-            if isinstance(value, _GENERATORS):
-                found[path] = ["generator", _generator_state(value)]
+            if isinstance(value, STREAM_TYPES):
+                found[path] = ["generator", state_of(value)]
             elif type(value) is int:
                 found |= {} if type(first) is int and value == first else {path: ["count", value]}
             elif orders and (order := _new_order(first, value)) is not None:
@@ -44,8 +45,8 @@ class LoaderMemory:
         for path, (table, key, value) in self._places().items():
             kind, state = saved.get(path, (None, None))
             first = self._first.get(path, ())
-            if kind == "generator" and isinstance(value, _GENERATORS):
-                _set_generator_state(value, state)
+            if kind == "generator" and isinstance(value, STREAM_TYPES):
+                set_state(value, state)
             elif kind == "count" and type(value) is int:
                 table[key] = state
             elif kind == "order" and hasattr(first, "__len__") and len(first) == len(state):
@@ -69,7 +70,7 @@ def _walk(path: str, node: Any, depth: int, seen: set[int]) -> Iterator[tuple[st
         is_data = _is_data(node)
     for key, value in list(table.items()):
         name = f"{path}.{key}"
-        if isinstance(value, _GENERATORS):
+        if isinstance(value, STREAM_TYPES):
             yield from (
                 () if isinstance(value, random.SystemRandom) else [(name, (table, key, value))]
             )
@@ -107,18 +108,3 @@ def _new_order(first: Any, now: Any) -> Tensor | None:
         if places and all(id(item) in places for item in now):
             return torch.tensor([places[id(item)] for item in now], device="cpu")
     return None
-
-
-def _generator_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)

@@ -64,9 +64,8 @@ class Update:
             place = weight.device.place
             for tensor in (weight.tensor, weight.updated):
                 tensor.data = place(tensor.data)
-            for state in (
-                optimizer.state.get(weight.updated, {}) for optimizer in self._optimizers
-            ):
+            for optimizer in self._optimizers:
+                state = optimizer.state.get(weight.updated, {})
                 for key, value in state.items():
                     if isinstance(value, Tensor) and not (value.is_cpu and key == "step"):
                         state[key] = place(value)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hvtrain.bits import address_of
 from hvtrain.errors import InputError
 from hvtrain.internals import editable
 from hvtrain.pipeline.batches import call
@@ -128,19 +129,13 @@ class LayerStage(Stage):
 
     def _unshared(self, cut: Cut) -> Cut:
         """The next micro-batch may update a buffer while this one's copy of it is pending."""
-        updated = {_address(slot.tensor) for slot in self._buffers}
+        updated = {address_of(slot.tensor) for slot in self._buffers}
         tensors = []
         for tensor in cut.tensors:
-            if _address(tensor) in updated:
+            if address_of(tensor) in updated:
                 tensor = tensor.clone()
             tensors.append(tensor)
         return cut._replace(tensors=tensors)
-
-
-def _address(tensor: Tensor) -> int | None:
-    if tensor.layout is not torch.strided:
-        return None
-    return tensor.untyped_storage().data_ptr()
 
 
 def _nothing_saved() -> Any:

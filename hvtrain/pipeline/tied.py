@@ -103,4 +103,4 @@ class TiedWeights:
 
     def _move(self, value: Tensor, of: Tensor, source: int, target: int, phase: str) -> Tensor:
         crossing = Crossing(source, target, None, phase, next(self._serials))
-        return self._router.move(crossing, value, self._placement.names[of])
+        return self._router.move(crossing, value, self._placement.held[of].name)

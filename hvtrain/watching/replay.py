@@ -11,7 +11,7 @@ from hvtrain.comm.mesh import Mesh
 from hvtrain.control.exceptions import describe_failure
 from hvtrain.devices.cuda_checker import CudaRaceChecker
 from hvtrain.devices.memory import UnorderedAccessError
-from hvtrain.internals import gradient_hooks, tensor_tables
+from hvtrain.internals import gradient_hooks
 from hvtrain.trace.observer import Observer
 from hvtrain.trace.origins import Origin, OriginTracker
 from hvtrain.tree import flatten
@@ -21,6 +21,7 @@ from hvtrain.watching.passes import KeptCall, Passes
 from hvtrain.watching.probes import Stages, unobserved
 from hvtrain.watching.shards import gradients_set_aside, sharded_modules
 from hvtrain.weights.saved import Saved
+from hvtrain.weights.slots import all_slots, substituted
 
 
 class Replay:
@@ -167,12 +168,9 @@ class Replay:
             else:
                 stack.enter_context(self._leaving_no_mark())
                 twins |= {id(p): _stand_in(p, on_gradient) for p in model.parameters()}
-            for table in (table for module in model.modules() for table in tensor_tables(module)):
-                for key, tensor in list(table.items()):
-                    if id(tensor) in twins:
-                        stack.callback(table.__setitem__, key, tensor)
-                        table[key] = twins[id(tensor)]
-            yield
+            slots = [slot for slot in all_slots([model]) if id(slot.tensor) in twins]
+            with substituted(slots, [twins[id(slot.tensor)] for slot in slots]):
+                yield
 
 
 def _stand_in(parameter: Tensor, on_gradient: Callable[[Tensor], None]) -> Tensor:

@@ -21,6 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hvtrain.bits import address_of
 from hvtrain.devices.base import Device
 from hvtrain.devices.foreach import copy_all
 from hvtrain.internals import no_dispatch, no_function_modes, tensor_tables
@@ -221,16 +222,6 @@ def is_own(module_name: str | None) -> bool:
         return True
     path = getattr(sys.modules[module_name], "__file__", None)
     return path is not None and not path.startswith(_LIBRARIES) and "site-packages" not in path
-
-
-def address_of(tensor: Tensor) -> int:
-    """That of its memory; 0 if it has none of its own."""
-    if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested:
-        return 0
-    try:
-        return tensor.untyped_storage().data_ptr()
-    except RuntimeError:  # a wrapper, such as vmap's
-        return 0
 
 
 def _kind(tensor: Tensor) -> object:

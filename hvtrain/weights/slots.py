@@ -34,6 +34,12 @@ def tensors_of(roots: Sequence[nn.Module]) -> list[Tensor]:
     return list(dict.fromkeys(slot.tensor for slot in all_slots(roots)))
 
 
+def weights_of(module: nn.Module) -> dict[str, Tensor]:
+    """Its own parameters and buffers."""
+    tables = tensor_tables(module)
+    return {key: tensor for table in tables for key, tensor in table.items() if tensor is not None}
+
+
 def tensor_names_of(model: nn.Module) -> dict[Tensor, str]:
     return {tensor: name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
 

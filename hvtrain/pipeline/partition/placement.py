@@ -27,8 +27,6 @@ class Placement:
         self.partition = partition
         self.layout = layout
         self._mesh = mesh
-        unnamed = dict.fromkeys(partition.holders, "a buffer of pipeline_layers()")
-        self.names = unnamed | tensor_names_of(model)
         self.held = {weight.tensor: weight for weight in self._held_weights()}
         # By slot, because a module may replace its buffer with a new tensor.
         self.buffers = [
@@ -64,9 +62,9 @@ class Placement:
         for tensor in unloaded:
             if tensor in present and tensor.numel() and _is_still_marked(tensor):
                 raise InputError(
-                    f"'{self.names[tensor]}' was built on the meta device and has no value. Call "
-                    "pipe.load_state_dict(path) or initialise it, before the first step. A buffer "
-                    "that no file holds must be built off the meta device, as "
+                    f"'{self.held[tensor].name}' was built on the meta device and has no value. "
+                    "Call pipe.load_state_dict(path) or initialise it, before the first step. A "
+                    "buffer that no file holds must be built off the meta device, as "
                     "Pipeline.from_pretrained and accelerate.init_empty_weights() do."
                 )
 
@@ -82,12 +80,13 @@ class Placement:
 
     def _held_weights(self) -> Iterator[Weight]:
         workers = self.layout.workers
+        names = tensor_names_of(self.model)
         for number, (tensor, stages) in enumerate(self.partition.holders.items()):
             if own := [stage for stage in stages if stage in workers]:
                 copies = self.group_of(tensor)
                 yield Weight(
                     number,
-                    self.names[tensor],
+                    names.get(tensor, "a buffer of pipeline_layers()"),
                     "parameter" if isinstance(tensor, nn.Parameter) else "buffer",
                     tensor,
                     stage=own[0],

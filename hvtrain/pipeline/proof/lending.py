@@ -16,10 +16,10 @@ from hvtrain.bits import DTYPE_NAMES, DTYPES, as_flat, as_words
 from hvtrain.comm.backends.base import Wire
 from hvtrain.devices.base import Device
 from hvtrain.errors import InputError
-from hvtrain.internals import tensor_tables
 from hvtrain.pipeline.channels.plain import Reader, Writer, dump, load
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.tree import map_tensors
+from hvtrain.weights.slots import weights_of
 
 Place = tuple[nn.Module, str]  # where a module keeps a parameter or a buffer
 
@@ -150,12 +150,6 @@ class Lending:
     def _receive(self, rank: int, into: Tensor) -> None:
         with self._progress.waiting("receive", (rank,)):
             self._wires[rank].receive(into)()
-
-
-def weights_of(module: nn.Module) -> dict[str, Tensor]:
-    """Its own parameters and buffers."""
-    tables = tensor_tables(module)
-    return {key: tensor for table in tables for key, tensor in table.items() if tensor is not None}
 
 
 def modules_of(model: SplitModel) -> dict[nn.Module, str]:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hvtrain.bits import address_of
 from hvtrain.internals import current_node, no_function_modes
 from hvtrain.pipeline.proof.compare import distance
 from hvtrain.tree import flatten
-from hvtrain.weights.saved import address_of
 
 _ELEMENTS = 128
 _PYTORCHS_OWN = set(vars(nn.Module()))

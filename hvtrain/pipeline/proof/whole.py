@@ -17,14 +17,15 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from hvtrain.bits import address_of
 from hvtrain.devices.base import Device
 from hvtrain.internals import editable, no_function_modes, tensor_tables
-from hvtrain.pipeline.proof.lending import Lending, Place, weights_of
+from hvtrain.pipeline.proof.lending import Lending, Place
 from hvtrain.pipeline.proof.steady import CannotRun, Conditions, is_edit, jittered
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.tree import ATOMS, flatten, unflatten
 from hvtrain.weights.levels import widen
-from hvtrain.weights.saved import address_of
+from hvtrain.weights.slots import weights_of
 
 _IS_WEIGHT = "_hvtrain_weight"  # on a borrowed weight, and on what is made of weights alone
 _LEAF_NAME = "_hvtrain_leaf"

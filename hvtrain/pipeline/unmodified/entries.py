@@ -12,7 +12,7 @@ from hvtrain.pipeline.unmodified.calls import Call
 CONSTANT = "a constant"  # stands for the call that made a tensor outside this forward pass
 
 
-class Mark(Enum):
+class Cue(Enum):
     RUN = auto()  # the reader makes the call too: it involves no tensor, or has entries of its own
     CUT = auto()
     HANDLE = auto()

@@ -16,7 +16,7 @@ from hvtrain.pipeline.unmodified.blocks import Blocks
 from hvtrain.pipeline.unmodified.calls import Call, Operands, name_of
 from hvtrain.pipeline.unmodified.checkpoints import require_outside_checkpoint
 from hvtrain.pipeline.unmodified.edits import Edits
-from hvtrain.pipeline.unmodified.entries import Entry, Mark, Observed
+from hvtrain.pipeline.unmodified.entries import Cue, Entry, Observed
 from hvtrain.pipeline.unmodified.examiner import (
     GRAPH_CALLS,
     NUMPY_CALLS,
@@ -99,7 +99,7 @@ class Forward(TorchFunctionMode):
             self._earlier_generators += operands.generators
             on_meta = partial(_on_meta, func, args, kwargs)
             result = log.read(log.call_to_read(name, operands), on_meta)
-            if result is Mark.RUN:
+            if result is Cue.RUN:
                 return func(*args, **kwargs)
             return result
         if func not in METADATA:
@@ -111,7 +111,7 @@ class Forward(TorchFunctionMode):
         if operands.tensors or flatten(result)[0]:
             log.write(call, result)
         else:
-            log.write(call, Mark.RUN)
+            log.write(call, Cue.RUN)
         return result
 
     def call_as_one(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -153,7 +153,7 @@ class Forward(TorchFunctionMode):
         require_outside_checkpoint(stage)
         with no_function_modes():
             if not self.reading:
-                self.log.write(Call(f"stage {stage}"), Mark.CUT)
+                self.log.write(Call(f"stage {stage}"), Cue.CUT)
             elif self.log.read(Call(f"stage {stage}")) and not self.log.has_unread:
                 self._arrive()
             if not self.reading and stage > self._setting.stage:
@@ -198,10 +198,10 @@ class Forward(TorchFunctionMode):
         with no_function_modes():
             found = log.read(log.call_to_read(name, operands))
             if isinstance(found, Observed) and blocks.has_hooks(block):
-                found = Mark.RUN
+                found = Cue.RUN
             elif isinstance(found, Observed):
                 found = log.pass_over(found)
-        if found is Mark.RUN:
+        if found is Cue.RUN:
             self.before_reading_block(block)
             log.compares_settings = not self._setting.repeats_blocks  # its counters may be ahead
             result = blocks.call(block, arguments)
@@ -226,7 +226,7 @@ class Forward(TorchFunctionMode):
             call = log.call_to_write(name, operands)
         position = len(log.entries)
         count = log.count
-        log.write(call, Mark.RUN)
+        log.write(call, Cue.RUN)
         result, verdict, effects = blocks.run(block, arguments, self)
         if effects.hides_gradient:
             raise self.refusal(

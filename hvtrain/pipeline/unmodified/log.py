@@ -18,11 +18,11 @@ from torch.utils.hooks import RemovableHandle
 from hvtrain.errors import InputError
 from hvtrain.internals import python_references
 from hvtrain.pipeline.unmodified.calls import Call, Operands, checksum
-from hvtrain.pipeline.unmodified.entries import CONSTANT, Entry, Made, Mark, Nest, Observed
+from hvtrain.pipeline.unmodified.entries import CONSTANT, Cue, Entry, Made, Nest, Observed
 from hvtrain.pipeline.unmodified.reordering import MismatchError, Reordering
 from hvtrain.tree import ATOMS, flatten, unflatten
 
-_VALUES = (Mark, complex, torch.device, torch.layout, torch.memory_format, np.generic)
+_VALUES = (Cue, complex, torch.device, torch.layout, torch.memory_format, np.generic)
 _END = Entry(Call("the next stage"), None)
 
 
@@ -63,7 +63,7 @@ class Log:
             tensors, structure = flatten(result)
             return Nest([self._describe_tensor(tensor) for tensor in tensors], structure)
         if isinstance(result, RemovableHandle):
-            return Mark.HANDLE
+            return Cue.HANDLE
         if isinstance(result, np.ndarray):
             return result.copy()
         return repr(type(result))  # such as a `grad_fn`, of which only the presence matters
@@ -95,14 +95,14 @@ class Log:
     def read(self, call: Call, on_meta: Callable[[], Tensor] | None = None) -> Any:
         """What the call returned. `on_meta` makes it, for a partial sum that the log lacks."""
         result = self._find(call, on_meta)
-        if result is Mark.CUT:
+        if result is Cue.CUT:
             self._constants_read = {}  # the next writer has numbered its own
         return self._restore(result)
 
     def pass_over(self, block: Observed) -> Any:
-        """The result of a block whose calls are not to be made. Mark.RUN if they must be."""
+        """The result of a block whose calls are not to be made. Cue.RUN if they must be."""
         if self._reordering is not None:
-            return Mark.RUN
+            return Cue.RUN
         self._read = block.end
         return self._restore(block.result)
 
@@ -207,7 +207,7 @@ class Log:
             return unflatten(tensors, result.structure)
         if isinstance(result, np.ndarray):
             return result.copy()  # forward() may edit it, on each stage anew
-        if result is Mark.HANDLE:
+        if result is Cue.HANDLE:
             return RemovableHandle(OrderedDict())
         return result
 

@@ -24,7 +24,7 @@ from hvtrain.pipeline.unmodified.caches import caches_off, configs_of
 from hvtrain.pipeline.unmodified.checkpoints import require_outside_checkpoint
 from hvtrain.pipeline.unmodified.examiner import Arguments
 from hvtrain.pipeline.unmodified.relocation import Relocation
-from hvtrain.pipeline.unmodified.scope import Forward, StageScope, set_stage, stage_of
+from hvtrain.pipeline.unmodified.scope import SharedForward, StageScope, set_stage, stage_of
 from hvtrain.randomness import PYTHON_STREAMS, Randomness
 from hvtrain.trace.observer import Crossing
 from hvtrain.tree import flatten, map_tensors, snapshot
@@ -72,7 +72,7 @@ class FirstStage(Stage):
 
     def forward(self, microbatch: int) -> None:
         precision = self.current.precision
-        forward = Forward({0: self, **self._later}, self._homes, microbatch)
+        forward = SharedForward({0: self, **self._later}, self._homes, microbatch)
         self._scope = first = StageScope(self, forward)
         self._mode = Relocation(first)
         self.seed(microbatch)

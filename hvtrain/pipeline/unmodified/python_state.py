@@ -5,7 +5,7 @@ import logging
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from hvtrain.internals import CALL_SLOT, hooks_of, version_of
+from hvtrain.internals import CALL_SLOT, hooks_of
 from hvtrain.tree import ATOMS
 
 _PYTORCHS_OWN = {*vars(nn.Module()), CALL_SLOT} - {"training"}
@@ -85,56 +85,6 @@ def switches(modules: Iterable[nn.Module]) -> frozenset[Any]:
         for key, value in table.items()
         if isinstance(value, int | list | tuple) and value
     )
-
-
-def reachable_state(function: Any) -> list[Any]:
-    """A snapshot of what a callable holds or names, which differs once it has kept something."""
-    inner = function
-    given = []
-    if isinstance(function, partial):
-        inner = function.func
-        given = [function.args, function.keywords]
-    methods = [getattr(type(inner), name, None) for name in ("forward", "__call__")]
-    named = _named_by([getattr(inner, "__func__", inner), *methods], depth=3)
-    pending = deque([inner, getattr(inner, "__self__", None), *given, *named])
-    states = list[Any]()
-    seen = set[int]()
-    while pending and len(states) < _MOST_REACHED:
-        value = pending.popleft()
-        if isinstance(value, Tensor):
-            states.append((id(value), version_of(value)))
-        else:
-            states.append(_state(value, 0))
-        if id(value) not in seen and not isinstance(value, ModuleType | type | FunctionType):
-            seen.add(id(value))
-            items: Iterable[Any]
-            if isinstance(value, list | tuple):
-                items = value
-            elif isinstance(value, dict):
-                items = value.values()
-            else:
-                items = getattr(value, "__dict__", {}).values()
-            pending.extend(islice(items, _LARGEST_CONTAINER))
-    return states
-
-
-@contextmanager
-def preserved_attributes(roots: Iterable[nn.Module]) -> Iterator[None]:
-    """Undoes what a trial does to the modules' attributes, and to their lists and dicts."""
-    tables = [vars(module) for root in roots for module in root.modules()]
-    held = [value for table in tables for key, value in table.items() if key not in _PYTORCHS_OWN]
-    saved: list[tuple[Any, Any]] = [
-        (own, own.copy()) for own in tables + held if type(own) in (list, dict)
-    ]
-    try:
-        yield
-    finally:
-        for own, before in saved:
-            own.clear()
-            if type(own) is list:
-                own.extend(before)
-            else:
-                own.update(before)
 
 
 def _within_reach(roots: Iterable[Any]) -> Iterator[Any]:

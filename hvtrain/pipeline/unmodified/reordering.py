@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from hvtrain.pipeline.unmodified.calls import TENSOR, Call
-from hvtrain.pipeline.unmodified.entries import Entry, Made, Mark, Nest
+from hvtrain.pipeline.unmodified.entries import Cue, Entry, Made, Nest
 
 _IN_PLACE = {"add_": "+", "__iadd__": "+", "mul_": "*", "__imul__": "*"}
 _COMMUTATIVE = {
@@ -89,7 +89,7 @@ class _Graph:
             for position, made in enumerate(result.tensors):
                 if isinstance(made, Made) and (is_new_sum or made.number not in self.values):
                     self.values[made.number] = _Value(len(self.nodes), position)
-        if result is Mark.CUT:
+        if result is Cue.CUT:
             self._cuts += 1
         self.nodes.append(node._replace(result=result))
 

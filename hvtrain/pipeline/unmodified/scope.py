@@ -26,7 +26,7 @@ class _Copy(NamedTuple):
 
 
 @dataclass
-class Forward:
+class SharedForward:
     """What the stages of one forward pass share."""
 
     stages: dict[int, Stage]
@@ -38,7 +38,7 @@ class Forward:
 
 
 class StageScope:
-    def __init__(self, stage: Stage, forward: Forward) -> None:
+    def __init__(self, stage: Stage, forward: SharedForward) -> None:
         self.stage = stage.index
         self.forward = forward
         self.device = stage.worker.device.torch_device
