@@ -4,10 +4,10 @@ import json
 import logging
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hvtrain.runs import newest_run
 
@@ -15,6 +15,24 @@ REPORT_VERSION = 1
 
 Report = dict[str, Any]
 log = logging.getLogger("hvtrain")
+
+
+class Hint(NamedTuple):
+    """A sentence of advice that holds only where the user could still turn to `about`."""
+
+    text: str
+    about: str
+
+
+def advise(*sentences: str | Hint, ruled_out: Collection[str]) -> str:
+    """`ruled_out` names the settings that are on already, and what the loop does not have."""
+    fitting = []
+    for sentence in sentences:
+        if isinstance(sentence, str):
+            fitting.append(sentence)
+        elif sentence.about not in ruled_out:
+            fitting.append(sentence.text)
+    return " ".join(fitting)
 
 
 def make_report(

@@ -3,6 +3,7 @@
 import os
 import re
 import traceback
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.progress import Position
 from hvtrain.devices.memory import UnorderedAccessError
 from hvtrain.errors import InputError, PeerAbortedError, shared
-from hvtrain.report import Report, make_report, place_of
+from hvtrain.report import Hint, Report, advise, make_report, place_of
 
 # The host's allocator, CUDA's own, and those of cuBLAS, cuDNN and their like.
 _ALLOCATION_FAILURE = re.compile(
@@ -33,6 +34,7 @@ _LATE_ERRORS = (
     "A device reports errors late, so the traceback may show an innocent call; "
     "CUDA_LAUNCH_BLOCKING=1 makes it exact. "
 )
+RECOMPUTE_HINT = Hint("recompute=True saves most.", about="recompute=True")
 LEAK_ADVICE = (
     "Something keeps each step's tensors or their graph, so a smaller batch only puts the end off. "
     "Look for a loss or a metric that is stored or summed without .detach() or .item()."
@@ -122,7 +124,9 @@ def local_report(mesh: Mesh, error: BaseException) -> Report:
     return report
 
 
-def shared_report(world: Group, step: int, failure: Failure | None) -> Report | None:
+def shared_report(
+    world: Group, step: int, failure: Failure | None, ruled_out: Collection[str]
+) -> Report | None:
     """All ranks call this. One rank's bad input is raised on every rank, and is no fault."""
     error = own_error(failure)
     failures = world.gather(describe_failure(*failure) if failure and error else None)
@@ -135,7 +139,7 @@ def shared_report(world: Group, step: int, failure: Failure | None) -> Report | 
             message = f"On rank {first}: {message}"
         raise shared(InputError(message)) from error
     if found:
-        return _error_report(step, found)
+        return _error_report(step, found, ruled_out)
     return None
 
 
@@ -199,7 +203,9 @@ def race_report(step: int, rank: int, failure: dict[str, Any]) -> Report:
     )
 
 
-def _error_report(step: int, found: dict[int, dict[str, Any]]) -> Report:
+def _error_report(
+    step: int, found: dict[int, dict[str, Any]], ruled_out: Collection[str] = ()
+) -> Report:
     worst = {rank: f for rank, f in found.items() if not f["out_of_memory"]} or found
     rank, first = next(iter(worst.items()))
     if "race" in first:
@@ -214,7 +220,11 @@ def _error_report(step: int, found: dict[int, dict[str, Any]]) -> Report:
     elif first["out_of_memory"] and first["phase"] == "loading":
         advice = "The loader cannot be tried again. Give it smaller batches, and resume."
     elif first["out_of_memory"]:
-        advice = "Use more micro-batches or stages, or a smaller batch. recompute=True saves most."
+        advice = advise(
+            "Use more micro-batches or stages, or a smaller batch.",
+            RECOMPUTE_HINT,
+            ruled_out=ruled_out,
+        )
     return make_report(
         "out-of-memory" if first["out_of_memory"] else "rank-error",
         message,

@@ -1,16 +1,12 @@
-"""How a check is written, and how a step's checks share its one readout and its one allgather."""
+"""How a check is written, and which there are."""
 
-import struct
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from functools import reduce
-from operator import or_
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from hvtrain.discovery import collect
 from hvtrain.errors import InputError, require_choice
 from hvtrain.faults.record import Record
-from hvtrain.faults.status import ROW, Row, StepStatus
 from hvtrain.report import Report
 
 Numbers = tuple[Any, ...]
@@ -42,7 +38,7 @@ class Finding(Check):
     at_rest: ClassVar[bool] = False  # whether it looks at saves and evaluations, and at no step
 
     def doubts(self, record: Record, summaries: list[Numbers]) -> bool:
-        """Whether the Trainer is to run the step again before `diagnose`."""
+        """Whether the step should be tried anew. A loop that can do so asks before `diagnose`."""
         return False
 
     def close(self) -> None:
@@ -61,76 +57,11 @@ def check_on_finding(on_finding: Any) -> dict[str, str]:
     return dict(on_finding)
 
 
-_CheckT = TypeVar("_CheckT", bound=Check)
+def all_checks() -> list[Check]:
+    kinds = collect("hvtrain.faults.checks", "CHECK")
+    return [kind() for kind in sorted(kinds, key=lambda kind: kind.order)]
 
 
-class Checks:
-    """`parameters` is how many the whole model has, where the status must say which were used.
-
-    Without `on_finding`, no finding is looked for.
-    """
-
-    def __init__(self, parameters: int = 0, on_finding: Mapping[str, str] | None = None) -> None:
-        kinds = sorted(collect("hvtrain.faults.checks", "CHECK"), key=lambda kind: kind.order)
-        if on_finding is not None:
-            ignored = {kind for kind, action in on_finding.items() if action == "ignore"}
-            kinds += [own for own in collect(_FINDINGS, "CHECK") if set(own.kinds) - ignored]
-        self._checks: list[Check] = [kind() for kind in kinds]
-        self._fields = struct.Struct("<" + "".join(check.fields for check in self._checks))
-        self._bitmap_bytes = -(-parameters // 8)
-        self._summaries: list[Numbers] = []
-
-    def find(self, kind: type[_CheckT]) -> _CheckT:
-        return next(check for check in self._checks if type(check) is kind)
-
-    def agree(self, record: Record) -> StepStatus:
-        """Read each device once, and tell every rank what was found."""
-        for check in self._checks:
-            check.probe(record)
-        record.readout.fetch()
-        record.take_stock()
-        row = ROW.pack(*record.row())
-        row += self._fields.pack(*(n for check in self._checks for n in check.summarise(record)))
-        used = sum(1 << number for number in record.used).to_bytes(self._bitmap_bytes)
-        if record.own_loop:
-            last = "the end of watch"
-        else:
-            last = "the last check of the weights"
-        if record.closing:
-            call = last
-        else:
-            call = "the step's status"
-        rows = record.mesh.world.gather_bytes(row + used, call, agreed=not record.own_loop)
-        self._summaries = [self._fields.unpack_from(data, ROW.size) for data in rows]
-        used_anywhere = reduce(or_, (int.from_bytes(data[len(row) :]) for data in rows))
-        record.status = StepStatus([Row(*ROW.unpack_from(data)) for data in rows], used_anywhere)
-        return record.status
-
-    def diagnose(self, record: Record) -> Report | None:
-        """The first fault that a check finds in what was last agreed. All ranks get the same."""
-        faults = (c.diagnose(record, own) for c, own in self._each() if not isinstance(c, Finding))
-        return next(filter(None, faults), None)
-
-    def doubt(self, record: Record) -> bool:
-        return any(c.doubts(record, own) for c, own in self._each() if isinstance(c, Finding))
-
-    def findings(self, record: Record) -> list[Report]:
-        """For evidence in which `diagnose` found nothing, and no gradient overflowed."""
-        return [
-            report | {"fatal": False}
-            for check, summaries in self._each()
-            if isinstance(check, Finding) and check.at_rest == record.closing
-            if (report := check.diagnose(record, summaries))
-        ]
-
-    def close(self) -> None:
-        for check in self._checks:
-            if isinstance(check, Finding):
-                check.close()
-
-    def _each(self) -> Iterator[tuple[Check, list[Numbers]]]:
-        end = 0
-        for check in self._checks:
-            start = end
-            end = end + len(check.fields)
-            yield check, [numbers[start:end] for numbers in self._summaries]
+def wanted_findings(on_finding: Mapping[str, str]) -> list[Finding]:
+    ignored = {kind for kind, action in on_finding.items() if action == "ignore"}
+    return [finding() for finding in collect(_FINDINGS, "CHECK") if set(finding.kinds) - ignored]

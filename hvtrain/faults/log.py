@@ -1,7 +1,6 @@
 """Keep the evidence of a fault: the report, each stage's history, and the offending batch."""
 
 import logging
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,12 @@ from typing import Any
 import torch
 
 from hvtrain.comm.mesh import Mesh
+from hvtrain.control.exceptions import own_error
 from hvtrain.errors import TrainingFault
 from hvtrain.faults.check import check_on_finding
 from hvtrain.faults.history import History
 from hvtrain.faults.origins import blame_runaway
+from hvtrain.faults.record import Record
 from hvtrain.report import Report, strict_json, write_report
 from hvtrain.tree import flatten, tensor_names
 
@@ -32,7 +33,7 @@ class FaultLog:
         self.output_dir = output_dir
         self.on_finding = check_on_finding(on_finding)
         self.findings: list[Report] = []
-        self.in_use: list[str] = []  # settings that are on, as advice would spell them
+        self.ruled_out: list[str] = []  # what advice must not offer: the `about` of hints
         self.history = History()
         self._warned: set[str] = set()
 
@@ -52,6 +53,12 @@ class FaultLog:
             raise TrainingFault(self.file(finding | {"fatal": True}, batches()))
         if action != "ignore" and not is_known:
             self.file(finding, batches() if finding["kind"] == "spike" else [])
+
+    def file_fault(self, report: Report, record: Record) -> None:
+        """All ranks call this. It is raised, unless the run is to survive it."""
+        self.file(report, record.source.batches(), record.source.context())
+        if report["fatal"]:
+            raise TrainingFault(report) from own_error(record.failure)
 
     def file(
         self, report: Report, batches: list[Any], context: dict[str, Any] | None = None
@@ -77,7 +84,10 @@ class FaultLog:
             found = {str(rank): own[part] for rank, own in enumerate(gathered) if own[part]}
             if found:
                 report["evidence"][part] = found
-        self._fit_advice(report, next(filter(None, (own["runaway"] for own in gathered)), None))
+        runaway = next(filter(None, (own["runaway"] for own in gathered)), None)
+        if runaway is not None and report["fatal"]:
+            report["evidence"]["runaway"] = runaway
+            report["message"], report["advice"] = blame_runaway(report, runaway)
         if not report["fatal"]:
             self.findings = [*self.findings[-_FINDINGS_KEPT + 1 :], report]
         path = None
@@ -89,14 +99,6 @@ class FaultLog:
             log.error("The fault report is in %s; `hvtrain report` shows it.", path)
         mesh.world.barrier()  # a launcher kills rank 0 as soon as another rank exits
         return report
-
-    def _fit_advice(self, report: Report, runaway: dict[str, Any] | None) -> None:
-        if runaway is not None and report["fatal"]:
-            report["evidence"]["runaway"] = runaway
-            report["message"], report["advice"] = blame_runaway(report, runaway)
-        sentences = re.split(r"(?<=\.) (?=\S)", report["advice"])
-        fitting = (s for s in sentences if not any(setting in s for setting in self.in_use))
-        report["advice"] = " ".join(fitting)
 
     def _save_batches(self, report: Report, batches: list[Any]) -> str | None:
         if self.output_dir is None:

@@ -1,30 +1,34 @@
-"""From the origins that each rank's replay found to one report."""
+"""From the origins that each rank's rerun found to one report."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from hvtrain.comm.grid import Grid
-from hvtrain.report import Report, make_report
+from hvtrain.faults.record import Record, Rerun
+from hvtrain.report import Hint, Report, advise, make_report
 from hvtrain.trace.origins import Origin
 
-SKIP_ADVICE = " on_fault='skip' drops such a batch and goes on."
-_FORWARD_HINTS = {
+SKIP_HINT = Hint("on_fault='skip' drops such a batch and goes on.", about="on_fault='skip'")
+_ANOTHER_MODEL = Hint(
+    "If another model made it, watch that one too, and call it outside no_grad().", about="watch"
+)
+_FORWARD_ADVICE: dict[tuple[str, ...], str | Hint] = {  # by words in the operation's name
     ("log", "sqrt", "pow", "acos", "asin", "atanh"): "Clamp its input to the function's domain.",
     ("div", "reciprocal", "norm"): "Add an epsilon to the divisor.",
     ("exp",): "Subtract the maximum first, or use log_softmax or logsumexp.",
     ("softmax", "attention"): "Check for a row whose positions are all masked.",
-    ("nll_loss",): "If a micro-batch can have only ignored targets, return (sum, count).",
+    ("nll_loss",): Hint(
+        "If a micro-batch can have only ignored targets, return (sum, count).", about="loss_fn"
+    ),
 }
 
 
-def trace_back(
-    replays: Sequence[dict[str, Any]], symptom: str, grid: Grid
-) -> tuple[Origin, list[int]] | None:
-    """The earliest birth that led to `symptom` ("losses" or "gradients"), and its ranks."""
+def trace_back(reruns: Sequence[Rerun], grid: Grid) -> tuple[Origin, list[int]] | None:
+    """The earliest birth among the origins that the ranks found, and the ranks that saw it."""
     births = [
-        _birthplace(replays, rank, origin, grid)
-        for rank, replay in enumerate(replays)
-        for origin in replay[symptom]
+        _birthplace(reruns, rank, origin, grid)
+        for rank, rerun in enumerate(reruns)
+        for origin in rerun.origins
     ]
     if not births:
         return None
@@ -34,59 +38,59 @@ def trace_back(
     return first, sorted(set(alike))
 
 
-def origin_report(
-    step: int, ranks: list[int], origin: Origin, symptom: str, *, scaled: bool = False
-) -> Report:
-    cause = origin["cause"]
+def origin_report(record: Record, ranks: list[int], origin: Origin, *, scaled: bool) -> Report:
     value = origin["value"]
+    stage = origin["stage"]
     module = origin["module"] or None
     phase = origin["phase"]
-    if cause == "input":
+    evidence: dict[str, Any] = {"origin": origin}
+    advice: list[str | Hint]
+    if origin["cause"] == "input":
         kind = "bad-input"
-        module = None
         phase = "input"
-        message = f"{origin['name']} holds {value} before the model has touched it."
-        if examples := origin.get("examples"):
-            message += f" Such values are in {'; '.join(examples)}."
-        advice = "Fix the data or its preprocessing; the model is not at fault." + SKIP_ADVICE
-    elif cause == "weight":
+        evidence["input"] = origin["name"]
+        if "receiver" in origin:  # the module that was called with it
+            stage = None
+            module = origin["receiver"] or None
+            message = (
+                f"{origin['name']} holds {value}, and was computed by the code before this call."
+            )
+            advice = ["Check that code and its data.", _ANOTHER_MODEL]
+        else:
+            module = None
+            message = f"{origin['name']} holds {value} before the model has touched it."
+            if origin["examples"]:
+                message += f" Such values are in {'; '.join(origin['examples'])}."
+            remedy = "Fix the data or its preprocessing; the model is not at fault."
+            advice = [remedy, SKIP_HINT, _ANOTHER_MODEL]
+    elif origin["cause"] == "weight":
         kind = "nonfinite-update"
         module = origin["name"]
         message = f"'{module}' held {value} before this step began."
-        advice = "Check the initial weights and the optimizer's settings."
-    elif symptom == "losses":
+        advice = ["Check the initial weights and the optimizer's settings."]
+    elif record.status.spoilt_phase == "forward":
         kind = "nonfinite-forward"
         message = _describe(origin)
-        advice = _forward_advice(origin) + SKIP_ADVICE
+        advice = [_forward_advice(origin, record.ruled_out), SKIP_HINT]
     else:
         kind = "nonfinite-backward"
         message = f"The loss was finite. {_describe(origin)}"
         if scaled:
             message += " It does so at loss scale 1 too, so this is no overflow."
-        advice = _backward_advice(origin) + SKIP_ADVICE
+        advice = [_backward_advice(origin, record.ruled_out), SKIP_HINT]
+    if "model" in origin:
+        message += f" That is in {origin['model']}, the model of another watch block."
     return make_report(
         kind,
         message,
-        advice,
-        step=step,
+        advise(*advice, ruled_out=record.ruled_out),
+        step=record.step,
         ranks=ranks,
-        stage=origin["stage"],
+        stage=stage,
         microbatch=origin["microbatch"],
         module=module,
         phase=phase,
-        evidence={"origin": origin} | ({"input": origin["name"]} if cause == "input" else {}),
-    )
-
-
-def oversized_report(step: int, ranks: list[int], stage: int | None) -> Report:
-    return make_report(
-        "nonfinite-backward",
-        "each rank's gradients are finite, but so large that their sum or their norm overflows.",
-        "Training has diverged. Lower the learning rate, or scale the loss down." + SKIP_ADVICE,
-        step=step,
-        ranks=ranks,
-        stage=stage,
-        phase="backward",
+        evidence=evidence,
     )
 
 
@@ -107,15 +111,15 @@ def blame_runaway(report: Report, runaway: dict[str, Any]) -> tuple[str, str]:
 
 
 def _birthplace(
-    replays: Sequence[dict[str, Any]], rank: int, origin: Origin, grid: Grid
+    reruns: Sequence[Rerun], rank: int, origin: Origin, grid: Grid
 ) -> tuple[int, Origin]:
     replica = grid.select(replica=grid.place_of(rank).replica)
     while origin["cause"] == "arrival":
-        senders = [peer for peer in replica if origin["key"] in replays[peer]["sent"]]
+        senders = [peer for peer in replica if origin["key"] in reruns[peer].sent]
         if not senders:
             return rank, origin | {"cause": "operation", "operation": "a transfer", "inputs": []}
         rank = senders[0]
-        origin = replays[senders[0]]["sent"][origin["key"]]
+        origin = reruns[rank].sent[origin["key"]]
     return rank, origin
 
 
@@ -142,19 +146,24 @@ def _overflows_float16(origin: Origin) -> bool:
     return origin["output"]["dtype"] == "float16" and origin["value"] != "nan"
 
 
-def _forward_advice(origin: Origin) -> str:
-    hints = [
-        h for words, h in _FORWARD_HINTS.items() if any(w in origin["operation"] for w in words)
+def _forward_advice(origin: Origin, ruled_out: Collection[str]) -> str:
+    advice = [
+        sentence
+        for words, sentence in _FORWARD_ADVICE.items()
+        if any(word in origin["operation"] for word in words)
     ]
     if _overflows_float16(origin):
-        hints.append(
-            "float16 ends at 65504, and loss scaling cannot cure an overflow in the forward pass. "
-            "Compute this module in float32. Or use opt_level='bf16'."
-        )
-    return " ".join(hints) or "Check this operation's inputs, and the learning rate."
+        advice += [
+            "float16 ends at 65504, and loss scaling cannot cure an overflow in the forward pass.",
+            "Compute this module in float32.",
+            Hint("Or use opt_level='bf16'.", about="opt_level='bf16'"),
+        ]
+    if not advice:
+        return "Check this operation's inputs, and the learning rate."
+    return advise(*advice, ruled_out=ruled_out) or "Check this operation's inputs."
 
 
-def _backward_advice(origin: Origin) -> str:
+def _backward_advice(origin: Origin, ruled_out: Collection[str]) -> str:
     if origin["phase"] == "forward":
         return (
             "The forward pass discarded this value, as torch.where does, but its derivative still "
@@ -164,5 +173,6 @@ def _backward_advice(origin: Origin) -> str:
         "Some derivatives are infinite where the value is not, as sqrt's is at 0: add an epsilon."
     )
     if _overflows_float16(origin):
-        advice += " If the gradient is just too large for float16, use opt_level='bf16'."
+        remedy = "If the gradient is just too large for float16, use opt_level='bf16'."
+        return advise(advice, Hint(remedy, about="opt_level='bf16'"), ruled_out=ruled_out)
     return advice

@@ -20,6 +20,7 @@ class Flag(IntFlag):
     LOADED = auto()  # the loader gave a batch, if perhaps an empty one
     PROOF_DUE = auto()
     UNEVEN_TERMS = auto()  # the terms of the loss are means over numbers that are out of step
+    MORE_BATCHES = auto()  # an evaluation ended before this rank's loader did
     SYMPTOMS = ERROR | OUT_OF_MEMORY | TRANSFER_CHANGED | NONFINITE_LOSS | NONFINITE_GRADIENT
 
 
@@ -56,6 +57,13 @@ class StepStatus:
         self.loss = sum(row.loss for row in rows)
         self.count = sum(row.divisor for row in rows)
         self.squared_norm = sum(row.squared_norm for row in rows)
+
+    @property
+    def spoilt_phase(self) -> str:
+        """The pass to look into: the forward pass if a loss is not finite."""
+        if Flag.NONFINITE_LOSS in self.flags:
+            return "forward"
+        return "backward"
 
     def was_used(self, number: int) -> bool:
         return bool(self._used >> number & 1)

@@ -1,4 +1,4 @@
-"""`trace="module"`: the range of every module's output in every step, not only in a replay."""
+"""`trace="module"`: the range of every module's output in every step, not only in a rerun."""
 
 import math
 import weakref

@@ -1,4 +1,4 @@
-"""Follow each NaN and infinity back to the operation that made it. For replays: it is slow.
+"""Follow each NaN and infinity back to the operation that made it. For reruns: it is slow.
 
 Every non-finite tensor carries its origin, inherited from the operand that made it so. A mask's
 -inf therefore accuses no one unless it really reaches the loss or a gradient.

@@ -1,4 +1,4 @@
-"""One try at a step on this rank: its pass, and the evidence that it leaves."""
+"""One try at a step on this rank: its pass, and the record that it leaves."""
 
 import math
 from collections import defaultdict
@@ -7,19 +7,21 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
 from hvtrain.comm.progress import Position
 from hvtrain.control.exceptions import Failure, is_out_of_memory, own_error
 from hvtrain.errors import InputError
-from hvtrain.faults.origins import oversized_report
-from hvtrain.faults.races import vanished_report
-from hvtrain.faults.record import Contribution, Record, Repeated, Replayed, Size
+from hvtrain.faults.record import (
+    Contribution,
+    Record,
+    RecordSource,
+    Rerun,
+    Size,
+    take_seconds,
+)
 from hvtrain.faults.status import Flag, Row
 from hvtrain.pipeline.batches import MAX_SHRINK
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.proof.prover import NOT_A_COUNT
-from hvtrain.report import Report, make_report, place_of
 from hvtrain.trace.boundaries import BoundaryProbes
 from hvtrain.trace.module_probes import ModuleProbes
 from hvtrain.trace.observer import Observer
@@ -29,18 +31,14 @@ from hvtrain.training.batch import Batch, checksum_across_stages
 from hvtrain.training.losses import Losses, Weighting
 from hvtrain.training.model_state import ModelState
 from hvtrain.training.whole_batch import run_twice
-from hvtrain.tree import flatten
 from hvtrain.weights.saved import Saved
-from hvtrain.weights.weight import Weight
 
 _HOST_PHASES = ("loading", "input", "between steps", "on_step", "optimizer")
 _EXAMPLES_NAMED = 5
 
 
-class Attempt(Record):
+class Attempt(RecordSource):
     """`flags` are those that are known beforehand."""
-
-    closing = False
 
     def __init__(
         self,
@@ -51,27 +49,28 @@ class Attempt(Record):
         step: int,
         flags: Flag,
     ) -> None:
-        super().__init__(state.model.mesh, step, (), state.inventory.without_masks)
+        self._mesh = state.model.mesh
+        self._step = step
+        self._readout = Readout()
         self.batch = batch
         self.weighting = weighting
         self._state = state
         self._model = state.model
         self._gradients = state.update.gradients
-        self._seed = (seed, step, self.mesh.here.replica)
+        self._seed = (seed, step, self._mesh.here.replica)
         self._flags = flags
-        self.probes = BoundaryProbes(self.readout)
+        self.probes = BoundaryProbes(self._readout)
         self._module_probes = ModuleProbes(
-            self.mesh.progress, self._model.layout.workers, self.readout
+            self._mesh.progress, self._model.layout.workers, self._readout
         )
         self._checksum: Callable[[], int] = lambda: 0
-        self._marks_before_replay: list[Size] = []
-        self.learners = state.inventory.trained
-        self.devices = state.devices
+        self._sizes_before_rerun: list[Size] = []
 
-    def run(self, trace: str) -> None:
+    def run(self, trace: str) -> Record:
         """The schedule and the allreduce. Every rank runs one, even with no data."""
+        state = self._state
         model = self._model
-        readout = self.readout
+        readout = self._readout
         observer = Observer()
         if trace != "off":
             observer = self.probes
@@ -82,8 +81,7 @@ class Attempt(Record):
         attached = self._module_probes.attached(model.model, unseen=model.layout.cuts_forward)
         with attached if trace == "module" else nullcontext():
             self.failure = self._run(current) or self.batch.failure
-        self.mesh.progress.at("verdict")
-        self.used = self._gradients.used
+        self._mesh.progress.at("verdict")
         if last := model.layout.workers.get(model.layout.stages - 1):
             self.losses.defer(readout, last.device)
         self._norms = {b: readout.add(b.worker.device, [b.norm()]) for b in self._gradients.buckets}
@@ -92,25 +90,48 @@ class Attempt(Record):
             for bucket in self._gradients.buckets
             if bucket.group.size > 1 and trace != "off"
         }
-        self._state.update.edits.probe(readout)
+        state.update.edits.probe(readout)
+        if self._mesh.stages > 1 and self.failure is None:
+            self._checksum = checksum_across_stages(self.batch.cuttings, model, readout)
+        record = Record(
+            self._mesh,
+            self._step,
+            source=self,
+            readout=readout,
+            undoes_overflow=True,
+            devices=state.devices,
+            without_masks=state.inventory.without_masks,
+            learners=state.inventory.trained,
+            reduced=state.gradients,
+            gradient_factor=state.update.factor,
+            used=self._gradients.used,
+            first_batch=[part[:2] for part in self.batch.microbatches[:1]],
+        )
         if trace != "off" and self.failure is None:
-            self.weights = self._state.inventory.checked
-            self.buffers = self._state.inventory.buffers()
-        if self.mesh.stages > 1 and self.failure is None:
-            self._checksum = checksum_across_stages(self.batch.cuttings, self._model, self.readout)
+            record.weights = state.inventory.checked
+            record.buffers = state.inventory.buffers()
+        return record
 
-    def take_stock(self) -> None:
-        """The passes are timed on their devices, which the host runs ahead of."""
-        super().take_stock()
-        on_host = {work: spent for work, spent in self.seconds.items() if work[0] in _HOST_PHASES}
-        self.seconds = on_host | self._stopwatch.seconds()
-
-    def row(self) -> Row:
-        batch = self.batch
-        rank = self.mesh.rank
-        flags = self._flags
+    def complete(self, record: Record) -> None:
+        # The passes are timed on their devices, which the host runs ahead of.
+        spent = take_seconds(self._mesh.progress)
+        on_host = {work: spent[work] for work in spent if work[0] in _HOST_PHASES}
+        record.seconds = on_host | self._stopwatch.seconds()
         if self.failure is None and self.losses.has_false_count():
             self.failure = Failure(InputError(NOT_A_COUNT), Position("forward"))
+        record.failure = self.failure
+        rank_of = self._model.layout.rank_of
+        record.mismatches = [
+            found | {"order": _order(found), "sender": rank_of(found["source"], self._mesh.rank)}
+            for found in self.probes.mismatches()
+        ]
+        record.contribution = self.contribution()
+        record.row = self._row(record)
+
+    def _row(self, record: Record) -> Row:
+        batch = self.batch
+        rank = self._mesh.rank
+        flags = self._flags
         if error := own_error(self.failure):
             # A loader that has raised cannot be asked again: a generator would just be empty.
             can_retry = is_out_of_memory(error) and batch.failure is None
@@ -118,13 +139,8 @@ class Attempt(Record):
                 flags |= Flag.OUT_OF_MEMORY
             else:
                 flags |= Flag.ERROR
-        self.mismatches = [
-            found
-            | {"order": _order(found), "sender": self._model.layout.rank_of(found["source"], rank)}
-            for found in self.probes.mismatches()
-        ]
         symptoms = {
-            Flag.TRANSFER_CHANGED: self.mismatches,
+            Flag.TRANSFER_CHANGED: record.mismatches,
             Flag.NONFINITE_LOSS: self.losses.nonfinite(),
             Flag.HAS_METRICS: self.losses.metrics(),
             Flag.LOADED: batch.cuttings,
@@ -132,7 +148,7 @@ class Attempt(Record):
             Flag.NONFINITE_GRADIENT: not all(map(math.isfinite, self.stage_norms().values())),
         }
         return Row(
-            self.step,
+            self._step,
             flags | sum(flag for flag, present in symptoms.items() if present),
             len(batch.microbatches),
             batch.loss_id,
@@ -151,13 +167,25 @@ class Attempt(Record):
             squares[bucket.stage] += norm * norm
         return {stage: math.sqrt(square) for stage, square in squares.items()}
 
-    def replay(self, *, unscaled: bool = False) -> Replayed:
+    def rerun(self, *, follow: str | None = None, unscaled: bool = False) -> Rerun:
+        if follow is not None:
+            return self._follow(follow, unscaled)
+        again = Attempt(self._state, self.batch, self.weighting, self._seed[0], self._step, Flag(0))
+        again.probes.serialise = True  # so that a race cannot make two reruns differ
+        with self._gradients.set_aside(), self._from_the_start() as saved:
+            again.run("stage").readout.fetch()
+            if again.failure is not None:
+                return Rerun()
+            has_drawn = saved.has_drawn()
+            return Rerun(again.contribution(), again.sizes(), has_loss=True, has_drawn=has_drawn)
+
+    def _follow(self, phase: str, unscaled: bool) -> Rerun:
         probes = BoundaryProbes(readout := Readout())
         buckets = self._gradients.buckets
         is_own = all(b.group.size == 1 or b in self._own_norms for b in buckets)
-        if is_own and not self._marks_before_replay:
-            self._marks_before_replay = self.marks()
-        tracker = OriginTracker(self._model.model, self.mesh.progress, probes)
+        if is_own and not self._sizes_before_rerun:
+            self._sizes_before_rerun = self.sizes()  # the rerun overwrites the gradients
+        tracker = OriginTracker(self._model.model, self._mesh.progress, probes)
         if unscaled:
             weighting = replace(self.weighting, scale=1.0)
         else:
@@ -167,73 +195,34 @@ class Attempt(Record):
         with self._from_the_start(), tracker.tracking():
             failure = self._run(current)
         readout.fetch()
-        with self.mesh.progress.busy():
+        with self._mesh.progress.busy():
             examples = [name for part in self.batch.given for name in part.describe_nonfinite()]
-        return {
-            "error": failure and f"{type(failure.error).__name__}: {failure.error}",
-            "mismatches": probes.mismatches(),
-            "sent": tracker.sent,
-            "losses": [o for loss in losses.tensors.values() if (o := tracker.origin_of(loss))],
-            "gradients": [o for bucket in buckets if (o := tracker.origin_of(bucket.summable))],
-            "oversized": any(bucket.is_oversized() for bucket in buckets),
-            "examples": examples[:_EXAMPLES_NAMED],
-        }
-
-    def repeat(self) -> Repeated | None:
-        again = Attempt(self._state, self.batch, self.weighting, self._seed[0], self.step, Flag(0))
-        again.probes.serialise = True  # so that a race cannot make two repeats differ
-        with self._gradients.set_aside(), self._from_the_start() as saved:
-            again.run("stage")
-            again.readout.fetch()
-            if again.failure is not None:
-                return None
-            return Repeated(again.share(), again.marks(), saved.has_drawn())
-
-    def twice(self) -> tuple[float, float]:
-        current, losses = self._pass(self.weighting, Observer())
-        self._state.restore()
-        self._gradients.begin(reduce=False)
-        if self._run(current) is not None:
-            return super().twice()
-        first, second = (sum(map(float, run.tensors.values())) for run in (self.losses, losses))
-        return first, second
-
-    def explain(self, symptom: str, replays: list[Replayed], *, scaled: bool) -> Report | None:
-        if scaled:
-            return None
-        ranks, seen = self.first_sighting()
-        if symptom == "gradients" and any(found["oversized"] for found in replays):
-            return oversized_report(self.step, ranks, seen.get("stage"))
-        if symptom == "losses":
-            phase = "forward"
+        error = None
+        if failure is not None:
+            error = f"{type(failure.error).__name__}: {failure.error}"
+        if phase == "forward":
+            results = list(losses.tensors.values())
         else:
-            phase = "backward"
-        errors = [found["error"] for found in replays if found["error"]]
-        if errors:
-            return make_report(  # an error inside diagnosis must not hide the fault
-                f"nonfinite-{phase}",
-                f"the {phase} pass made a value that is not finite. The replay that would have "
-                f"named its cause failed with {errors[0]}",
-                "Run with trace='module' to see the module without a replay.",
-                step=self.step,
-                ranks=ranks,
-                evidence={"replay_error": errors[0]},
-                **place_of(seen | {"phase": phase}),
-            )
-        return vanished_report(self, ranks, symptom, seen)
+            results = [bucket.summable for bucket in buckets]
+        return Rerun(
+            origins=list(filter(None, map(tracker.origin_of, results))),
+            sent=tracker.sent,
+            examples=examples[:_EXAMPLES_NAMED],
+            mismatches=probes.mismatches(),
+            links=None,
+            sighting=self.sighting(),
+            error=error,
+            is_oversized=any(bucket.is_oversized() for bucket in buckets),
+        )
 
-    def first_sighting(self) -> tuple[list[int], dict[str, Any]]:
-        """Where the step's own probes first met a non-finite value, and on which ranks."""
-        own = min(self._sightings(), key=lambda seen: seen["order"], default=None)
-        found = {rank: seen for rank, seen in enumerate(self.mesh.world.gather(own)) if seen}
-        if not found:
-            return list(range(self.mesh.size)), {}
-        first = min(seen["order"] for seen in found.values())
-        ranks = [rank for rank, seen in found.items() if seen["order"] == first]
-        return ranks, found[ranks[0]]
+    def sighting(self) -> dict[str, Any] | None:
+        """Where the step's own probes first met a non-finite value on this rank."""
+        return min(self._sightings(), key=lambda seen: seen["order"], default=None)
+
+    def batches(self) -> list[Any]:
+        return self.batch.microbatches
 
     def context(self) -> dict[str, Any]:
-        """What a report's page needs in order to draw the step."""
         layout = self._model.layout
         return {
             "stages": layout.stages,
@@ -244,7 +233,7 @@ class Attempt(Record):
             "nonfinite_losses": self.losses.nonfinite(),
         }
 
-    def share(self) -> Contribution:
+    def contribution(self) -> Contribution:
         if self.failure is not None or not self.batch.rounds:
             return Contribution()
         norms = []
@@ -259,8 +248,8 @@ class Attempt(Record):
             return Contribution(loss, float(bool(self.losses.tensors)), norm)
         return Contribution(loss, count, norm * self.weighting.expected_count)
 
-    def marks(self) -> list[Size]:
-        marks = [
+    def sizes(self) -> list[Size]:
+        sizes = [
             Size(_order(seen := crossing._asdict()), _sent_by(seen, index), max(-low, high))
             for crossing, index, low, high in self.probes.ranges()
             if crossing.microbatch is not None and low > -math.inf
@@ -269,22 +258,13 @@ class Attempt(Record):
             [norms] = self._own_norms.get(bucket) or [bucket.own_norms().tolist()]
             for weight, norm in zip(bucket.weights, norms, strict=True):
                 place = {"stage": weight.stage, "module": weight.name, "phase": "backward"}
-                marks.append(Size([2, 0, -weight.stage, -weight.number], place, norm))
-        return marks
-
-    def gradient_of(self, learner: Weight) -> tuple[Tensor | None, float]:
-        return self._state.gradients[learner.number], self._state.update.factor
-
-    def got_gradient(self, learner: Weight) -> bool:
-        return self.status.was_used(learner.number)
-
-    def batch_tensors(self) -> list[Tensor]:
-        return flatten([part[:2] for part in self.batch.microbatches[:1]])[0]
+                sizes.append(Size([2, 0, -weight.stage, -weight.number], place, norm))
+        return sizes
 
     @contextmanager
     def _from_the_start(self) -> Iterator[Saved]:
         """Around another run. Afterwards the model's state is as the first run left it."""
-        saved = Saved.take([*self._model.roots(), self.weighting.loss_fn], self.devices)
+        saved = Saved.take([*self._model.roots(), self.weighting.loss_fn], self._state.devices)
         self._state.restore()
         try:
             yield saved
@@ -317,7 +297,7 @@ class Attempt(Record):
         """Their orders are causal: forward before backward, then along the stages."""
         sightings: list[dict[str, Any]] = []
         if seen := self._module_probes.first_nonfinite():
-            sightings.append(seen | {"order": [0, seen["microbatch"], seen["stage"], 0]})
+            sightings.append(seen | {"order": [0, seen["microbatch"] or 0, seen["stage"] or 0, 0]})
         for seen in self.probes.nonfinite():
             is_mask = seen["phase"] == "forward" and seen["max"] < math.inf
             if seen["microbatch"] is not None and not is_mask:
@@ -330,7 +310,7 @@ class Attempt(Record):
             if not math.isfinite(norm):  # the allreduce spreads it, so this is the last resort
                 sightings.append({"stage": stage, "phase": "backward", "order": [3, 0, -stage, 1]})
         sent_back = [seen for seen in sightings if seen["order"][0] == 1]
-        for order, place, size in sorted(self._marks_before_replay, key=lambda mark: mark.order):
+        for order, place, size in sorted(self._sizes_before_rerun, key=lambda size: size.order):
             if (name := str(place.get("module", ""))) and not math.isfinite(size):
                 module = name.rpartition(".")[0] or name
                 for seen in (seen for seen in sent_back if seen["stage"] == place["stage"]):

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from hvtrain.checkpoint.encoding import UnencodableError, decode, encode
 from hvtrain.comm.progress import Position
-from hvtrain.control.exceptions import Failure, own_error, shared_report
+from hvtrain.control.exceptions import Failure, own_error
 from hvtrain.data.loader import one_pass
-from hvtrain.errors import InputError, TrainingFault, shared
-from hvtrain.faults.checks.changed_transfer import transfer_report
-from hvtrain.faults.checks.different_work import unequal_batches
+from hvtrain.errors import InputError, shared
+from hvtrain.faults.judge import Judge
 from hvtrain.faults.log import FaultLog
+from hvtrain.faults.record import Record
+from hvtrain.faults.status import Flag, Row
 from hvtrain.pipeline.batches import Microbatch, Microbatches, as_pair
 from hvtrain.pipeline.cutting import Cutting
 from hvtrain.pipeline.label_counts import loss_in
@@ -91,7 +92,7 @@ class Evaluation(ABC):
             for module, training in modes.items():  # parents first, and by their own methods
                 if module.training != training:
                     module.train(training)
-        self._agree(faults)
+        self._judge(faults)
         return self._result()
 
     def _until_stopped(self, batches: Iterator[Any]) -> Iterator[Any]:
@@ -150,31 +151,44 @@ class Evaluation(ABC):
             self._read.append(_checksum_on_host(inputs, target))
         self._readout.fetch()
         self._failure = self._failure or failure
-        self._mismatches = self._mismatches or probes.mismatches()[:1]
+        if not self._mismatches:
+            self._mismatches = [found | {"order": 0} for found in probes.mismatches()[:1]]
 
-    def _agree(self, faults: FaultLog) -> None:
-        mesh = self._model.mesh
-        step = self._step
-        failure = self._failure
-        if failure:
-            failure = Failure(failure.error, failure.position._replace(phase="evaluation"))
-        report = shared_report(mesh.world, step, failure)
-        targets = batch_checksum([checksum() for checksum in self._checksums])
-        work = f"{self._microbatches} micro-batches, targets {targets:x}"
-        if self._has_more:
-            work += ", and more to come"
-        read = None if not self._read or None in self._read else sum(filter(None, self._read))
-        rows = mesh.world.gather([work, self._mismatches, self._is_interrupted, read])
-        works, mismatches, interruptions, reads = zip(*rows, strict=True)
-        report = report or unequal_batches(mesh, step, list(works))
-        for rank, of_rank in enumerate(mismatches):
-            for mismatch in of_rank:
-                report = report or transfer_report(step, rank, mismatch)
-        if report:
-            raise TrainingFault(faults.file(report, [])) from own_error(failure)
-        if any(interruptions):
+    def _judge(self, faults: FaultLog) -> None:
+        record = self._record()
+        judge = Judge(faults, findings=False)
+        status = judge.agree(record)
+        judge.conclude(record)
+        if Flag.STOP_REQUESTED in status.flags:
             raise InterruptedEvaluationError
-        if self.counts_examples and None not in reads and len(set(reads)) == 1:
+        if self.counts_examples:
+            self._require_divided()
+
+    def _record(self) -> Record:
+        """Of all the batches. None is kept, so nothing can be run again."""
+        record = Record(self._model.mesh, self._step, meeting="the end of an evaluation")
+        record.mismatches = self._mismatches
+        if self._failure is not None:
+            error, position = self._failure
+            record.failure = Failure(error, position._replace(phase="evaluation"))
+        facts = {
+            Flag.ERROR: own_error(self._failure) is not None,
+            Flag.TRANSFER_CHANGED: self._mismatches,
+            Flag.MORE_BATCHES: self._has_more,
+            Flag.STOP_REQUESTED: self._is_interrupted,
+        }
+        flags = sum(flag for flag, holds in facts.items() if holds)
+        targets = batch_checksum([checksum() for checksum in self._checksums])
+        record.row = Row(self._step, flags, self._microbatches, targets=targets)
+        return record
+
+    def _require_divided(self) -> None:
+        mesh = self._model.mesh
+        read = None
+        if self._read and None not in self._read:
+            read = sum(filter(None, self._read))
+        reads = mesh.world.gather(read)
+        if None not in reads and len(set(reads)) == 1:
             raise shared(InputError(_UNDIVIDED.format(replicas=mesh.replicas)))
 
 

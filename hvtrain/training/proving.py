@@ -7,15 +7,17 @@ more for it. If the proof changes how the batch is cut or weighed, the step runs
 from collections.abc import Hashable
 from functools import partial
 
+from hvtrain.control.exceptions import RECOMPUTE_HINT
 from hvtrain.errors import TrainingFault
 from hvtrain.faults.log import FaultLog
+from hvtrain.faults.record import Record
 from hvtrain.faults.status import Flag, StepStatus
 from hvtrain.pipeline.cutting import Cutting
 from hvtrain.pipeline.proof.prover import CannotCut, Prover
 from hvtrain.pipeline.proof.trials import Objective, save
 from hvtrain.pipeline.proof.verdicts import UNKNOWN, Case, Verdict
 from hvtrain.pipeline.split_model import SplitModel
-from hvtrain.report import make_report
+from hvtrain.report import advise, make_report
 from hvtrain.training.attempt import Attempt
 from hvtrain.training.batch import Batch
 from hvtrain.training.losses import LossFunction, term_of
@@ -48,15 +50,15 @@ class Proving:
             self._saved = save(self._model, batch.microbatches, self._objective)
         return self._saved is not None
 
-    def changes_the_step(self, attempt: Attempt) -> bool:
+    def changes_the_step(self, attempt: Attempt, record: Record) -> bool:
         """All ranks call this, once they have agreed on the status."""
         saved = self._saved
         self._saved = None
-        status = attempt.status
+        status = record.status
         prover = self.prover
         if not prover.batching.prove or not _calls_for_proof(status):
             return False
-        cuttings, case, note = self._to_prove(attempt)
+        cuttings, case, note = self._to_prove(attempt, record)
         own = prover.examine(cuttings, self._objective, case, note)
         # Replicas must cut and weigh alike, so each acts on the findings of all.
         findings = [
@@ -69,23 +71,23 @@ class Proving:
         try:
             has_changed = prover.decide(findings, must_cut=self._shrink > 1)
         except CannotCut as error:
-            raise self._does_not_fit(attempt, str(error)) from None
+            raise self._does_not_fit(record.step, str(error)) from None
         if has_changed and saved is not None:
             saved.restore()
         if not has_changed and not case.has_failed:
-            prover.accept(cuttings, attempt.step, note)
-            prover.accept(cuttings, attempt.step, self._note())
+            prover.accept(cuttings, record.step, note)
+            prover.accept(cuttings, record.step, self._note())
         return has_changed
 
     def _note(self, *, has_uneven_terms: bool = False) -> Hashable:
         """What makes a batch new to the proof, beside its kind."""
         return self._shrink, len(self._padded), has_uneven_terms
 
-    def _to_prove(self, attempt: Attempt) -> tuple[list[Cutting], Case, Hashable]:
+    def _to_prove(self, attempt: Attempt, record: Record) -> tuple[list[Cutting], Case, Hashable]:
         """Judged by the status alone, so that the ranks of a replica agree."""
         mesh = self._model.mesh
         batch = attempt.batch
-        status = attempt.status
+        status = record.status
         rows = [status.rows[rank] for rank in mesh.own_replica.ranks]
         if len({(row.microbatches, row.targets) for row in rows}) > 1:
             return [], Case(), self._note()  # they have read different batches
@@ -97,7 +99,7 @@ class Proving:
         if case.has_failed:
             has_failed_here = any(row.flags & Flag.SYMPTOMS for row in rows)
             return [c for c in batch.cuttings if c.is_cut and has_failed_here], case, note
-        due = self.prover.due(batch.cuttings, attempt.step, note)
+        due = self.prover.due(batch.cuttings, record.step, note)
         if any(row.flags & Flag.UNEVEN_TERMS for row in rows):
             # Only the last stage has seen the losses.
             found = mesh.own_replica.gather(attempt.losses.least_alike(batch.cuttings))
@@ -105,18 +107,22 @@ class Proving:
             uneven = batch.cuttings[number : number + 1]
             if due in ([], uneven):
                 note = self._note(has_uneven_terms=True)
-                due = self.prover.due(uneven, attempt.step, note)
+                due = self.prover.due(uneven, record.step, note)
                 case = case._replace(suspects=(suspects[0], suspects[1]))
         return due, case, note
 
-    def _does_not_fit(self, attempt: Attempt, problem: str) -> TrainingFault:
+    def _does_not_fit(self, step: int, problem: str) -> TrainingFault:
         report = make_report(
             "out-of-memory",
             f"the batch fits only in smaller micro-batches. {problem}",
-            "Use a smaller batch or more stages. recompute=True saves most. To have batch norm or "
-            "a router's balance loss taken for each micro-batch, choose a number with "
-            "microbatches=.",
-            step=attempt.step,
+            advise(
+                "Use a smaller batch or more stages.",
+                RECOMPUTE_HINT,
+                "To have batch norm or a router's balance loss taken for each micro-batch, choose "
+                "a number with microbatches=.",
+                ruled_out=self._faults.ruled_out,
+            ),
+            step=step,
             ranks=range(self._model.mesh.size),
         )
         return TrainingFault(self._faults.file(report, []))

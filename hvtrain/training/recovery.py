@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from hvtrain.control.exceptions import own_error, shared_report
-from hvtrain.errors import TrainingFault
+from hvtrain.faults.judge import failure_report
 from hvtrain.faults.log import FaultLog
+from hvtrain.faults.record import Record
 from hvtrain.faults.status import Flag
 from hvtrain.report import Report
-from hvtrain.training.attempt import Attempt
 
 _SKIPPABLE = ("bad-input", "nonfinite-forward", "nonfinite-backward", "out-of-memory")
 
@@ -24,12 +23,12 @@ class Recovery:
         self._shortage: Report | None = None  # of the step's first try
         self._dropped = 0
 
-    def shrinks(self, attempt: Attempt) -> bool:
-        """Whether the attempt ran out of memory, and is to be tried with less in flight."""
-        status = attempt.status
+    def shrinks(self, record: Record) -> bool:
+        """Whether the try ran out of memory, and is to be tried with less in flight."""
+        status = record.status
         is_short = status.flags & (Flag.OUT_OF_MEMORY | Flag.ERROR) == Flag.OUT_OF_MEMORY
         if is_short and self.shrink < max(row.max_shrink for row in status.rows):
-            self._shortage = self._shortage or _failure_report(attempt)
+            self._shortage = self._shortage or failure_report(record)
             self.shrink *= 2
             return True
         shortage = self._shortage
@@ -42,16 +41,16 @@ class Recovery:
                 self._note_retry(shortage, max(row.microbatches for row in status.rows))
         return False
 
-    def skip_or_raise(self, attempt: Attempt) -> None:
-        """For an attempt in which some rank raised an exception."""
-        report = _failure_report(attempt)
-        if Flag.ERROR in attempt.status.flags:
-            self._file(report, attempt)
+    def skip_or_raise(self, record: Record) -> None:
+        """For a try in which some rank raised an exception."""
+        report = failure_report(record)
+        if Flag.ERROR in record.status.flags:
+            self._log.file_fault(report, record)
         else:
             report["message"] += " The smallest micro-batches that are tried did not fit."
-            self.drop_or_raise(report, attempt)
+            self.drop_or_raise(report, record)
 
-    def drop_or_raise(self, report: Report, attempt: Attempt) -> None:
+    def drop_or_raise(self, report: Report, record: Record) -> None:
         """For a fault of the batch, which `on_fault="skip"` may leave out."""
         limit = 0
         # A buffer is put back with the rest of the step, unlike a weight that an update spoilt.
@@ -64,7 +63,7 @@ class Recovery:
         elif limit:
             report["message"] += f" {limit} batches have been dropped already, which is the limit."
             report["advice"] = "Fix the cause, or raise max_skips."
-        self._file(report, attempt)
+        self._log.file_fault(report, record)
 
     def state_dict(self) -> dict[str, Any]:
         return {"dropped": self._dropped, "shrink": [self.shrink, self._layout]}
@@ -90,17 +89,6 @@ class Recovery:
             )
         self._log.file(report, [])
 
-    def _file(self, report: Report, attempt: Attempt) -> None:
-        self._log.file(report, attempt.batch.microbatches, attempt.context())
-        if report["fatal"]:
-            raise TrainingFault(report) from own_error(attempt.failure)
-
 
 def _spoils_a_buffer(report: Report) -> bool:
     return report["kind"] == "nonfinite-update" and report["evidence"].get("role") == "buffer"
-
-
-def _failure_report(attempt: Attempt) -> Report:
-    report = shared_report(attempt.mesh.world, attempt.step, attempt.failure)
-    assert report is not None
-    return report

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from hvtrain.devices.stopwatch import Work
 from hvtrain.errors import InputError, TrainingFault, shared
-from hvtrain.faults.check import Checks
+from hvtrain.faults.judge import Judge
 from hvtrain.faults.log import FaultLog
-from hvtrain.faults.record import Record
-from hvtrain.faults.status import Flag, StepStatus
+from hvtrain.faults.record import Record, take_seconds
+from hvtrain.faults.status import Flag, Row, StepStatus
+from hvtrain.faults.untraced import first_sighting
 from hvtrain.optim.scaling import LossScaling
 from hvtrain.pipeline.proof.prover import Prover
 from hvtrain.report import locate
@@ -33,6 +34,7 @@ _NO_LABELS = (
     "{batches} had no target that counts, and so gave no update: all the labels are ignored, as "
     "-100 is. Check how the labels are masked, and whether truncation cuts the answers off."
 )
+_NO_USE_HERE = ("watch", "check_streams=True")  # what advice must not offer
 _MOST_WITHOUT_LABELS = 20  # steps in a row
 
 
@@ -95,12 +97,15 @@ class Stepper:
         self.scaling = scaling
         self._recovery = recovery
         self._faults = faults
-        on_finding = None
-        if options.trace != "off":
-            on_finding = faults.on_finding
-        self._checks = Checks(state.parameter_count, on_finding)
-        weakref.finalize(self, self._checks.close)
-        faults.in_use = [*state.model.settings_in_use(), f"trace={options.trace!r}"]
+        self._judge = Judge(
+            faults,
+            findings=options.trace != "off",
+            parameters=state.parameter_count,
+            in_lockstep=True,
+        )
+        weakref.finalize(self, self._judge.close)
+        in_use = [*state.model.settings_in_use(), f"trace={options.trace!r}"]
+        faults.ruled_out = [*in_use, *_NO_USE_HERE]
         self.steps_done = 0
         self.stop_requested = False
         self.was_loaded = False  # whether any rank's loader gave a batch for the latest step
@@ -117,15 +122,16 @@ class Stepper:
         batch = cut_batch(loaded, self._prover, recovery.shrink)
         self._prepare(batch)
         while True:
-            attempt = self._run(batch, wants_stop)  # forward, backward and the allreduce
-            status = self._checks.agree(attempt)  # one read from each device, and one allgather
+            attempt = self._attempt(batch, wants_stop)
+            record = attempt.run(self._options.trace)  # forward, backward and the allreduce
+            status = self._judge.agree(record)  # one read from each device, and one allgather
             if not (
-                recovery.shrinks(attempt)
-                or self._is_disproved(attempt)
-                or self._is_in_doubt(attempt)
+                recovery.shrinks(record)
+                or self._is_disproved(attempt, record)
+                or self._is_in_doubt(record)
             ):
                 break
-            del attempt  # its exception holds on to memory
+            del attempt, record  # an exception in them holds on to memory
             state.roll_back()
             batch = cut_batch(loaded, self._prover, recovery.shrink)
         self.stop_requested = Flag.STOP_REQUESTED in status.flags
@@ -133,27 +139,27 @@ class Stepper:
 
         if status.failed:  # some rank raised an exception
             state.roll_back()
-            recovery.skip_or_raise(attempt)
+            recovery.skip_or_raise(record)
             return self._count(
-                StepResult(attempt.step, None, None, attempt.weighting.scale, skipped=True)
+                StepResult(record.step, None, None, attempt.weighting.scale, skipped=True)
             )
         if not status.has_data:
             state.roll_back()
             return None
 
-        result, factor = self._unscale(attempt)
-        if report := self._checks.diagnose(attempt):
+        result, factor = self._unscale(attempt, record)
+        if report := self._judge.diagnose(record):
             state.roll_back()
-            recovery.drop_or_raise(report, attempt)
+            recovery.drop_or_raise(report, record)
         elif Flag.NONFINITE_GRADIENT in status.flags:
             state.roll_back()
-            self._lower_scale(attempt)
+            self._lower_scale(attempt, record)
         elif not (status.weighted or status.count):  # every target was ignored
             state.roll_back()
             self._note_missing_labels()
         else:
             self._without_labels = 0
-            self._note_findings(attempt, attempt.batch.microbatches)
+            self._note_findings(record)
             self._mesh.progress.at("optimizer")
             state.update.apply(factor, status.was_used)
             self.scaling.scalers[status.loss_id].update(overflow=False)
@@ -166,17 +172,21 @@ class Stepper:
         state.require_optimizer()
         with state.model.race_checked():
             state.refresh()
-            checked = []
-            if weights:
-                checked = state.inventory.checked
-            evidence = Record(
-                self._mesh, self.steps_done + 1, checked, state.inventory.without_masks
+            step = self.steps_done + 1
+            record = Record(
+                self._mesh,
+                step,
+                meeting="the last check of the weights",
+                closing=True,
+                shared_buffers=state.inventory.shared_buffers(),
+                without_masks=state.inventory.without_masks,
+                row=Row(step, Flag.CLOSING),
+                seconds=take_seconds(self._mesh.progress),
             )
-            evidence.shared_buffers = state.inventory.shared_buffers()
-            self._checks.agree(evidence)
-            if report := self._checks.diagnose(evidence):
-                raise TrainingFault(self._faults.file(report, []))
-            self._note_findings(evidence, [])
+            if weights:
+                record.weights = state.inventory.checked
+            self._judge.agree(record)
+            self._judge.conclude(record)
 
     def state_dict(self) -> dict[str, Any]:
         own = {"steps_done": self.steps_done, "seed": self.seed, "proof": self._prover.state_dict()}
@@ -210,7 +220,7 @@ class Stepper:
         if not any(module.training for module in model.model.modules()):
             self._faults.warn_once(_EVALUATION_MODE)
 
-    def _run(self, batch: Batch, wants_stop: bool) -> Attempt:
+    def _attempt(self, batch: Batch, wants_stop: bool) -> Attempt:
         options = self._options
         scaler = self.scaling.scalers[batch.loss_id]
         expected = self.scaling.expected_count(batch.loss_id)
@@ -230,9 +240,7 @@ class Stepper:
             flags |= Flag.SCALE_CAN_FALL
         if self._proving.prepare(batch, step, self._recovery.shrink):
             flags |= Flag.PROOF_DUE
-        attempt = Attempt(self._state, batch, weighting, self.seed, step, flags)
-        attempt.run(options.trace)
-        return attempt
+        return Attempt(self._state, batch, weighting, self.seed, step, flags)
 
     def _groups(self, batch: Batch) -> list[Group] | None:
         """The micro-batches whose outputs are joined for the loss, if any are."""
@@ -243,10 +251,10 @@ class Stepper:
             return as_loaded(batch)
         return None
 
-    def _is_disproved(self, attempt: Attempt) -> bool:
+    def _is_disproved(self, attempt: Attempt, record: Record) -> bool:
         """Whether to run again, since a proof has changed how the batch is cut or weighed."""
         try:
-            return self._proving.changes_the_step(attempt)
+            return self._proving.changes_the_step(attempt, record)
         except (InputError, TrainingFault):
             self._state.roll_back()
             raise
@@ -258,20 +266,18 @@ class Stepper:
             raise shared(InputError(_NO_LABELS.format(batches=batches)))
         self._faults.warn_once(_NO_LABELS.format(batches="A batch"))
 
-    def _is_in_doubt(self, attempt: Attempt) -> bool:
+    def _is_in_doubt(self, record: Record) -> bool:
         """Whether to run again after a spike, or after an overflow that a retry can cure."""
-        status = attempt.status
+        status = record.status
         if status.flags & Flag.SYMPTOMS:
             return self._count_overflowed(status) or self._retries_at_lower_scale(status)
-        return status.has_data and self._checks.doubt(attempt)
+        return status.has_data and self._judge.doubts(record)
 
-    def _note_findings(self, evidence: Record, batches: list[Any]) -> None:
+    def _note_findings(self, record: Record) -> None:
         try:
-            for finding in self._checks.findings(evidence):
-                self._faults.note(finding, lambda: batches)
-        except TrainingFault:
-            if not evidence.closing:
-                self._state.roll_back()
+            self._judge.note_findings(record)
+        except TrainingFault:  # the user has made one fatal
+            self._state.roll_back()
             raise
 
     def _count_overflowed(self, status: StepStatus) -> bool:
@@ -293,9 +299,9 @@ class Stepper:
             return True
         return False
 
-    def _unscale(self, attempt: Attempt) -> tuple[StepResult, float]:
+    def _unscale(self, attempt: Attempt, record: Record) -> tuple[StepResult, float]:
         """The result if the step is skipped, and the factor that unscales and clips otherwise."""
-        status = attempt.status
+        status = record.status
         scaling = self.scaling
         limit = self._options.grad_norm
         scale = scaling.scalers[status.loss_id].scale
@@ -310,26 +316,26 @@ class Stepper:
         loss = status.loss / divisor
         norm = math.sqrt(status.squared_norm) * factor
         norms = {stage: norm * factor for stage, norm in attempt.stage_norms().items()}
-        self._faults.history.record(attempt, loss, scale, norms, attempt.probes)
+        self._faults.history.record(record, loss, scale, norms, attempt.probes)
         clipping = 1.0
         if limit is not None:
             clipping = min(1.0, limit / (norm + 1e-6))  # as clip_grad_norm_
-        self.measured = Measured(attempt.rate(), norms, attempt.seconds)
-        result = StepResult(attempt.step, loss, norm, scale, True, self._metrics(attempt))
+        self.measured = Measured(record.rate(), norms, record.seconds)
+        result = StepResult(record.step, loss, norm, scale, True, self._metrics(attempt, record))
         return result, factor * clipping
 
-    def _metrics(self, attempt: Attempt) -> dict[str, float]:
+    def _metrics(self, attempt: Attempt, record: Record) -> dict[str, float]:
         """A second allgather, but only in a step that has some."""
-        if Flag.HAS_METRICS not in attempt.status.flags:
+        if Flag.HAS_METRICS not in record.status.flags:
             return {}
         return average(p for own in self._mesh.world.gather(attempt.losses.metrics()) for p in own)
 
-    def _lower_scale(self, attempt: Attempt) -> None:
-        scaler = self.scaling.scalers[attempt.status.loss_id]
+    def _lower_scale(self, attempt: Attempt, record: Record) -> None:
+        scaler = self.scaling.scalers[record.status.loss_id]
         scaler.update(overflow=True)
-        ranks, seen = attempt.first_sighting()
+        ranks, seen = first_sighting(self._mesh.world.gather(attempt.sighting()))
         if self._mesh.rank == 0:
-            where = locate(attempt.step, ranks if len(ranks) == 1 else [], seen.get("stage"))
+            where = locate(record.step, ranks if len(ranks) == 1 else [], seen.get("stage"))
             log.info("%s: gradient overflow; skipped, loss scale now %g", where, scaler.scale)
 
     def _count(self, result: StepResult) -> StepResult:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from hvtrain.amp.optimizers import scaling_of
@@ -19,11 +20,11 @@ from hvtrain.control.liveness import DEFAULT_TIMEOUT
 from hvtrain.control.watchdog import fail_alone, guard, start_watchdog
 from hvtrain.devices.memory import UnorderedAccessError
 from hvtrain.devices.patching import intercepted
-from hvtrain.errors import TrainingFault
-from hvtrain.faults.check import Checks
 from hvtrain.faults.checks.nonfinite_values import NonfiniteValues
 from hvtrain.faults.checks.nonfinite_weights import nonfinite_report
+from hvtrain.faults.judge import Judge
 from hvtrain.faults.log import FaultLog
+from hvtrain.faults.record import LastUpdate
 from hvtrain.faults.status import Flag
 from hvtrain.internals import current_node, scale_of
 from hvtrain.job import current_job
@@ -33,7 +34,6 @@ from hvtrain.watching.arguments import require_watchable, unwrap, unwrap_optimiz
 from hvtrain.watching.backwards import Backwards
 from hvtrain.watching.calls import Calls
 from hvtrain.watching.copies import Copies
-from hvtrain.watching.divergence import LastUpdate
 from hvtrain.watching.hooks import Hook
 from hvtrain.watching.inventory import WatchedInventory
 from hvtrain.watching.milestones import Milestones
@@ -41,12 +41,21 @@ from hvtrain.watching.own_gradients import OwnGradients
 from hvtrain.watching.passes import Passes
 from hvtrain.watching.probes import Stages, unobserved
 from hvtrain.watching.replay import Replay
-from hvtrain.watching.reports import for_own_loop
+from hvtrain.watching.settings import settings_of
 from hvtrain.watching.step import Scale, Watched, WatchedStep
 from hvtrain.watching.streams import StreamChecks
 from hvtrain.watching.waits import Waits
 
 log = logging.getLogger("hvtrain")
+
+# What advice must not offer, since only the Trainer has it.
+_NO_USE_HERE = (
+    "on_fault='skip'",
+    "trace='module'",
+    "HVTRAIN_CHECK_STREAMS=1",
+    "checkpoints",
+    "loss_fn",
+)
 
 
 @contextmanager
@@ -87,8 +96,9 @@ def watch(
     if output_dir is not None:
         folder = Path(output_dir)
     faults = FaultLog(mesh, folder, on_finding)
+    faults.ruled_out = list(_NO_USE_HERE)
     if check_streams:
-        faults.in_use = ["check_streams=True"]
+        faults.ruled_out.append("check_streams=True")
     if not compare_replicas:  # an ensemble may well share its batches
         faults.on_finding.setdefault("duplicate-data", "ignore")
     with guard(mesh, limit, folder, given=timeout is not None):
@@ -104,7 +114,7 @@ def watch(
                 yield Watch(faults)
                 loop.judge(None)
         except UnorderedAccessError as error:
-            raise fail_alone(for_own_loop(local_report(mesh, error)), folder) from error
+            raise fail_alone(local_report(mesh, error), folder) from error
 
 
 class Watch:
@@ -133,7 +143,8 @@ class _Loop:
         self._optimizer = optimizer
         self._faults = faults
         self._progress = mesh.progress
-        self._last_update = LastUpdate(mesh.world, model, optimizer)
+        is_in_ddp = any(isinstance(module, DistributedDataParallel) for module in model.modules())
+        self._last_update = LastUpdate(is_in_ddp, synced=None, settings={})
         hooked, model = unwrap(model)
         self._calls = Calls(hooked, model, self._enter, self._leave)
         stages = Stages(model)
@@ -144,7 +155,7 @@ class _Loop:
         replay = Replay(mesh, model, stages, passes, copies)
         recorders = passes, Backwards(model, passes), copies, replay, OwnGradients(model)
         self._watched = Watched(mesh, model, stages, inventory, *recorders)
-        self._checks = Checks(on_finding=faults.on_finding)
+        self._judge = Judge(faults, findings=True)
         if check_streams is None and replay.sharded:
             check_streams = False  # the streams that it switches to are FSDP's, not the user's
         self._waits = Waits(self._progress)
@@ -182,7 +193,7 @@ class _Loop:
                 stack.callback(scaling.on_skip.remove, self._amp_skip)
             attach(self._watched.copies.attached())
             attach(self._watched.own_gradients.attached())
-            attach(closing(self._checks))
+            attach(closing(self._judge))
             attach(self._waits.marked())
             attach(self._milestones.followed())
             if any(device.torch_device.type == "cuda" for device in self._watched.stages.devices):
@@ -198,35 +209,26 @@ class _Loop:
             self._milestones.await_all(self._waits.on_devices())
             self._progress.at("verdict")
             with unobserved():
-                evidence = WatchedStep(watched, self._step, scale)
-                evidence.probe()
-                status = self._checks.agree(evidence)
+                step = WatchedStep(watched, self._step, scale)
+                record = step.record(self._last_update)
+                status = self._judge.agree(record)
             if scale is not None:
-                self._faults.history.record(evidence, evidence.loss, evidence.scale, evidence.norms)
-            if report := self._checks.diagnose(evidence):
-                report = for_own_loop(self._last_update.explain(report))
-                raise TrainingFault(self._faults.file(report, self._batches()))
-            if not status.flags & Flag.SYMPTOMS:
-                for finding in self._checks.findings(evidence):
-                    self._faults.note(finding, self._batches)
+                self._faults.history.record(record, step.loss, step.scale, step.norms)
+            self._judge.conclude(record)
             if self._mesh.size > 1:
-                self._last_update.record(evidence.scale, self._waits.ddp_synced)
+                self._last_update = self._last_update._replace(
+                    synced=self._waits.ddp_synced, settings=settings_of(self._optimizer, step.scale)
+                )
             if Flag.NONFINITE_GRADIENT in status.flags and self._mesh.rank == 0:
-                log.info("step %d: gradient overflow at loss scale %g", self._step, evidence.scale)
+                log.info("step %d: gradient overflow at loss scale %g", self._step, step.scale)
         finally:
             self._reducing = False
             self._waits.ddp_synced = None
             watched.passes.clear()
             watched.backwards.clear()
-            watched.own_gradients.take()  # those of a replay
+            watched.own_gradients.take()  # those of a rerun
         self._judged = True
         self._progress.at("update")
-
-    def _batches(self) -> list[Any]:
-        with unobserved():
-            return [
-                (record.call(record.inputs()[0]), record.targets) for record in self._passes.kept
-            ]
 
     def _begin_step(self) -> None:
         self._progress.step = self._step
@@ -272,7 +274,7 @@ class _Loop:
             self._milestones.pass_issued()
 
         self._progress.at("backward", None, max(0, self._passes.count - 1))
-        doubts = self._checks.find(NonfiniteValues).doubts_overflow()
+        doubts = self._judge.find(NonfiniteValues).doubts_overflow()
         scale = None
         if doubts:
             scale = float(self._scale().value)
@@ -343,8 +345,9 @@ class _Loop:
             inventory = self._watched.inventory
             inventory.refresh()
             found = confirm_nonfinite(inventory.without_masks(inventory.checked))
-        if report := nonfinite_report(self._step - 1, [[]] * self._mesh.rank + [found]):
-            raise fail_alone(for_own_loop(report), self._faults.output_dir)
+        by_rank: list[list[Any]] = [[]] * self._mesh.rank + [found]
+        if report := nonfinite_report(self._step - 1, by_rank, self._faults.ruled_out):
+            raise fail_alone(report, self._faults.output_dir)
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from hvtrain.faults.check import Check, Numbers
-from hvtrain.faults.races import race_advice
-from hvtrain.faults.record import Record
+from hvtrain.faults.races import find_race, race_advice
+from hvtrain.faults.record import Record, Rerun
 from hvtrain.faults.status import Flag
 from hvtrain.report import Report
 from hvtrain.trace.transfer_report import transfer_report
@@ -22,21 +22,24 @@ class ChangedTransfer(Check):
         world = record.mesh.world
         found = [(r, one) for r, own in enumerate(world.gather(record.mismatches)) for one in own]
         rank, first = min(found, key=lambda pair: pair[1]["order"])
-        again = world.gather(record.replay())[rank]
-        recurs: bool | None = _link(first) in map(_link, again["mismatches"])
-        if not recurs and "links" in again and _link(first) not in again["links"]:
-            recurs = None  # the copy is outside the model, so the replay did not repeat it
+        own = record.source.rerun(follow=record.status.spoilt_phase)
+        again = Rerun(*world.gather(own)[rank])
+        recurs: bool | None = _link(first) in map(_link, again.mismatches)
+        if not recurs and again.links is not None and _link(first) not in again.links:
+            recurs = None  # the rerun did not repeat this transfer
         del first["order"]
-        if recurs is False and (race := record.find_race()):
+        if recurs is False and (race := find_race(record)):
             return race
-        report = transfer_report(record.step, rank, first, first.pop("sender", None))
+        report = transfer_report(
+            record.step, rank, first, first.pop("sender", None), record.ruled_out
+        )
         report["evidence"]["recurs_when_serialised"] = recurs
         if recurs:
             report["message"] += _RECURS
         elif recurs is not None:
             report["kind"] = "stream-race"
             report["message"] += _VANISHES
-            report["advice"] = race_advice(own_loop=bool(first.get("devices")))
+            report["advice"] = race_advice(record)
         return report
 
 

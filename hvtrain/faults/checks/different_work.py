@@ -12,7 +12,7 @@ _DATA_ADVICE = (
     "The ranks of one replica must read the same batches. Use job.loader, or divide and seed the "
     "data by job.replica, not by job.rank."
 )
-_OWN_LOOP_ADVICE = (
+_SKIP_ADVICE = (
     "Every rank must take the same steps: agree on a skip with an allreduce before `continue` "
     "or `break`. Run a pass that is not for training under torch.no_grad() or model.eval()."
 )
@@ -24,8 +24,8 @@ class DifferentWork(Check):
     def diagnose(self, record: Record, summaries: list[Numbers]) -> Report | None:
         rows = dict(enumerate(record.status.rows))
         step = min(row.step for row in rows.values())
-        if record.own_loop:
-            return _own_loops(step, rows)
+        if record.may_skip_steps:
+            return _skipped_steps(step, rows)
         places = {}
         for rank, row in rows.items():
             if _closes(row):
@@ -37,7 +37,7 @@ class DifferentWork(Check):
             for rank, row in rows.items()
             if row.microbatches
         }
-        batches = [f"{r.microbatches} micro-batches, targets {r.targets:x}" for r in rows.values()]
+        batches = [_describe_batches(row) for row in rows.values()]
         return (
             _mismatch(step, places, _ORDER_ADVICE)
             or _mismatch(step, losses, _TASK_ADVICE)
@@ -51,7 +51,14 @@ def unequal_batches(mesh: Mesh, step: int, batches: list[str]) -> Report | None:
     return next(filter(None, (_mismatch(step, own, _DATA_ADVICE) for own in replicas)), None)
 
 
-def _own_loops(step: int, rows: dict[int, Row]) -> Report | None:
+def _describe_batches(row: Row) -> str:
+    text = f"{row.microbatches} micro-batches, targets {row.targets:x}"
+    if row.flags & Flag.MORE_BATCHES:
+        text += ", and more to come"
+    return text
+
+
+def _skipped_steps(step: int, rows: dict[int, Row]) -> Report | None:
     if len({(row.step, _closes(row), row.abandoned) for row in rows.values()}) == 1:
         return None
     fewest = min(row.abandoned for row in rows.values())
@@ -67,7 +74,7 @@ def _own_loops(step: int, rows: dict[int, Row]) -> Report | None:
     if skippers:
         message = f"{name_ranks(ranks)} ran a forward pass and skipped its reduction, so {message}"
     message += "; ".join(f"rank {rank} is at {place}" for rank, place in places.items())
-    return _report(step, ranks or list(places), message, _OWN_LOOP_ADVICE, places)
+    return _report(step, ranks or list(places), message, _SKIP_ADVICE, places)
 
 
 def _mismatch(step: int, places: dict[int, str], advice: str) -> Report | None:

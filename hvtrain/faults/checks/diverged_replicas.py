@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from hvtrain.faults.check import Check, Numbers
+from hvtrain.faults.checks.nonfinite_weights import NOT_SAVED_HINT
+from hvtrain.faults.divergence import narrow_down
 from hvtrain.faults.races import unrepeatable_report
 from hvtrain.faults.record import Record
-from hvtrain.report import Report, make_report, name_ranks
+from hvtrain.report import Report, advise, make_report, name_ranks
 from hvtrain.trace.fingerprint import as_hex
 from hvtrain.trace.weights import PRIME, checksums, measure_drift
 
@@ -16,7 +18,7 @@ _NOISE = 1e-5  # kernels that are not deterministic may move a result this much
 _DRIFTED = (
     "Something changed it on some ranks only: code under `if rank == 0`, a load or an edit outside "
     "the optimizer, or optimizer settings that differ by rank. If there is none, suspect that "
-    "rank's hardware. No checkpoint holds these values."
+    "rank's hardware."
 )
 _NEVER_BROADCAST = (
     "The ranks built or loaded different weights. Before the loop, call "
@@ -45,7 +47,7 @@ class DivergedReplicas(Check):
         ]
 
     def summarise(self, record: Record) -> Numbers:
-        frozen = zlib.crc32(" ".join(_frozen(record)).encode())
+        frozen = zlib.crc32(" ".join(record.frozen).encode())
         return *(term() for term in self._terms), frozen
 
     def diagnose(self, record: Record, summaries: list[Numbers]) -> Report | None:
@@ -53,35 +55,54 @@ class DivergedReplicas(Check):
         weights, gradients = (sum(terms) % PRIME != 0 for terms in sums)
         unreduced = self._gradients_differed
         self._gradients_differed = gradients
-        if not weights:
-            if len(set(frozen)) > 1:
-                return _frozen_report(record)
-            return None
-        step = record.step - 1
-        when = "since this step's update"
-        advice = _DRIFTED
-        if not record.own_loop:
-            step = record.step
-            when = "at the start of this step, and did not at the start of the one before"
-        elif step == 0:
-            when = "before the first step"
-            advice = _NEVER_BROADCAST
-        elif unreduced:
-            advice = _NEVER_REDUCED
-        report = _report(step, record.mesh.world.gather(checksums(record.weights)), when, advice)
-        may_be_sudden = advice is _DRIFTED and not record.closing and len(report["ranks"]) > 1
-        if may_be_sudden and (sudden := _changed_during_the_step(record, report)):
-            return sudden
-        if record.own_loop:
-            report["evidence"]["unreduced"] = unreduced  # from which `watch` narrows the cause down
-        if unreduced:
-            report["message"] += " Its gradient differed already: part of it was never reduced."
+        if weights:
+            return _divergence_report(record, unreduced=unreduced)
+        if len(set(frozen)) > 1:
+            return _frozen_report(record)
+        return None
+
+
+def _divergence_report(record: Record, *, unreduced: bool) -> Report:
+    """`unreduced` is whether the gradients of the step before differed too."""
+    drifted = advise(_DRIFTED, NOT_SAVED_HINT, ruled_out=record.ruled_out)
+    step = record.step - 1
+    when = "since this step's update"
+    advice = drifted
+    if record.last_update is None:  # so the update is not the cause
+        step = record.step
+        when = "at the start of this step, and did not at the start of the one before"
+    elif step == 0:
+        when = "before the first step"
+        advice = _NEVER_BROADCAST
+    elif unreduced:
+        advice = _NEVER_REDUCED
+    report = _report(step, record.mesh.world.gather(checksums(record.weights)), when, advice)
+    may_be_sudden = advice == drifted and not record.closing and len(report["ranks"]) > 1
+    if may_be_sudden and (sudden := _changed_during_the_step(record, report)):
+        return sudden
+    if record.last_update is None:
         return report
+    report["evidence"]["unreduced"] = unreduced
+    if unreduced:
+        report["message"] += " Its gradient differed already: part of it was never reduced."
+    if step == 0:
+        return report
+    return narrow_down(report, record.last_update, record.mesh.world)
+
+
+def _figure_twice(record: Record) -> tuple[float, float]:
+    """One of this rank's for the step, and for a rerun. A loss is steadier than a gradient."""
+    again = record.source.rerun()
+    if again.contribution is None:
+        return 0.0, 0.0
+    if again.has_loss:
+        return record.contribution.loss, again.contribution.loss
+    return record.contribution.gradient, again.contribution.gradient
 
 
 def _changed_during_the_step(record: Record, report: Report) -> Report | None:
     """With no majority, the copy at fault is the one whose replica no longer repeats the step."""
-    runs = record.mesh.world.gather(record.twice())
+    runs = record.mesh.world.gather(_figure_twice(record))
     place_of = record.mesh.place_of
     changed = {}  # by replica: whether by more than noise
     for rank, (first, second) in enumerate(runs):
@@ -92,20 +113,11 @@ def _changed_during_the_step(record: Record, report: Report) -> Report | None:
         return None
     text = f"'{report['module']}' changed there while the step ran, and differs from its copies."
     found = unrepeatable_report(record, ranks, text, report, report["evidence"])
-    return found | {"kind": report["kind"], "advice": _DRIFTED}
-
-
-def _frozen(record: Record) -> list[str]:
-    """Horovod sends zeros for a frozen weight and updates it anyway, so the copies stay equal."""
-    if record.own_loop and not record.closing:
-        weights = record.weights
-    else:
-        weights = ()
-    return [item.name for item in weights if item.copies.size > 1 and not item.tensor.requires_grad]
+    return found | {"kind": report["kind"], "advice": report["advice"]}
 
 
 def _frozen_report(record: Record) -> Report:
-    found = record.mesh.world.gather(_frozen(record))
+    found = record.mesh.world.gather(record.frozen)
     counts = Counter(name for names in found for name in set(names))
     odd = [item.name for item in record.weights if 0 < counts[item.name] < len(found)]
     ranks = [rank for rank, names in enumerate(found) if odd[0] in names]

@@ -20,8 +20,7 @@ class NonfiniteBuffers(NonfiniteWeights):
         return record.step - record.closing
 
     def diagnose(self, record: Record, summaries: list[Numbers]) -> Report | None:
-        is_undone = Flag.NONFINITE_GRADIENT in record.status.flags and not record.own_loop
-        if is_undone:
+        if record.undoes_overflow and Flag.NONFINITE_GRADIENT in record.status.flags:
             return None
         return super().diagnose(record, summaries)
 

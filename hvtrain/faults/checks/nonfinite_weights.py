@@ -1,15 +1,17 @@
 """Weights that an update has made NaN or infinite. They are seen at the start of the next step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from hvtrain.faults.check import Check, Numbers
-from hvtrain.faults.origins import SKIP_ADVICE
+from hvtrain.faults.origins import SKIP_HINT
 from hvtrain.faults.record import Record
-from hvtrain.report import Report, make_report
+from hvtrain.report import Hint, Report, advise, make_report
 from hvtrain.trace.weights import confirm_nonfinite, measure_norms
 from hvtrain.weights.weight import Weight
+
+NOT_SAVED_HINT = Hint("No checkpoint holds these values.", about="checkpoints")
 
 
 class NonfiniteWeights(Check):
@@ -40,10 +42,12 @@ class NonfiniteWeights(Check):
         if (True,) not in summaries:
             return None
         found = record.mesh.world.gather(confirm_nonfinite(self._suspects))
-        return nonfinite_report(self.changed_in(record), found)
+        return nonfinite_report(self.changed_in(record), found, record.ruled_out)
 
 
-def nonfinite_report(step: int, found: Sequence[list[dict[str, Any]]]) -> Report | None:
+def nonfinite_report(
+    step: int, found: Sequence[list[dict[str, Any]]], ruled_out: Collection[str]
+) -> Report | None:
     """`found` holds each rank's confirmed tensors, and `step` is the one that changed them."""
     everything = [item for items in found for item in items]
     if not everything:
@@ -51,15 +55,17 @@ def nonfinite_report(step: int, found: Sequence[list[dict[str, Any]]]) -> Report
     first = min(everything, key=lambda item: item["number"])
     if first["role"] == "buffer":
         when = "after this step's forward pass"
-        advice = "Check the range of its module's input." + SKIP_ADVICE
+        advice = advise("Check the range of its module's input.", SKIP_HINT, ruled_out=ruled_out)
     elif step == 0:
         when = "before the first step"
         advice = "Check the initialisation or the loaded weights."
     else:
         when = "after this step's update, although its gradient was finite"
-        advice = (
+        advice = advise(
             "Check the optimizer: eps=0, or an eps too small for float16, divides zero by zero, "
-            "and too high a rate overflows. No checkpoint holds these values."
+            "and too high a rate overflows.",
+            NOT_SAVED_HINT,
+            ruled_out=ruled_out,
         )
     return make_report(
         "nonfinite-update",

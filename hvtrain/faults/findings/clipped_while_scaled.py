@@ -34,7 +34,7 @@ class ClippedWhileScaled(Finding):
         if (True,) in summaries:
             self._is_reported = True
             return self._report(record, [rank for rank, [seen] in enumerate(summaries) if seen])
-        norms = record.scaled_norms()
+        norms = record.scaled_norms
         if norms is not None and _is_shrunk(norms, record.mesh.size):
             self._shrunk.append(norms)
         else:

@@ -7,6 +7,7 @@ from hvtrain.faults.check import Finding, Numbers
 from hvtrain.faults.record import Record
 from hvtrain.report import Report, make_report, name_ranks
 from hvtrain.trace.weights import PRIME, fingerprint_samples
+from hvtrain.tree import flatten
 
 PERIOD = 15
 SAMPLED = (0, 4, 11)  # unevenly, or a short epoch would show the same batch each time
@@ -38,10 +39,10 @@ class DuplicateData(Finding):
         self._prints = []
         self._state = b""
         if self._is_sample and not record.closing and record.mesh.here.stage == 0:
-            tensors = record.batch_tensors()
+            tensors = flatten(record.first_batch)[0]
             tensors = tensors[: _MOST_TENSORS - 1] + tensors[_MOST_TENSORS - 1 :][-1:]
             self._prints = fingerprint_samples(tensors, record.devices[0], record.readout)
-            self._state = record.randomness()
+            self._state = record.randomness
 
     def summarise(self, record: Record) -> Numbers:
         return sum(self._prints) % PRIME, crc32(self._state)

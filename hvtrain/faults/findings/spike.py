@@ -6,12 +6,13 @@ run tells a model that is random from a device that has erred.
 
 import math
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from statistics import median
 from typing import Any, NamedTuple
 
 from hvtrain.faults.check import Finding, Numbers
 from hvtrain.faults.races import is_random, unrepeatable_report
-from hvtrain.faults.record import Contribution, Record, Size
+from hvtrain.faults.record import Record, Size
 from hvtrain.report import Report, make_report, place_of
 
 WINDOW = 100  # steps
@@ -76,9 +77,7 @@ class Spike(Finding):
         self._report: Report | None = None
 
     def summarise(self, record: Record) -> Numbers:
-        if record.closing:
-            return Contribution()
-        return record.share()
+        return record.contribution
 
     def doubts(self, record: Record, summaries: list[Numbers]) -> bool:
         if self._examined == record.step:
@@ -91,7 +90,7 @@ class Spike(Finding):
         return self._report is not None and self._report["kind"] == "unrepeatable-result"
 
     def diagnose(self, record: Record, summaries: list[Numbers]) -> Report | None:
-        self.doubts(record, summaries)  # the Trainer has asked already, and `watch` has not
+        self.doubts(record, summaries)  # in case the loop has not asked
         report = None
         if self._examined == record.step:
             report = self._report
@@ -106,13 +105,13 @@ class Spike(Finding):
         return report
 
     def _examine(self, record: Record, outlier: _Outlier) -> Report | None:
-        marks = record.marks()
-        again = record.repeat()
-        shares = record.mesh.world.gather(again and again.share)
-        if again is None or not all(shares):
-            return _spike_report(record, outlier, marks, None, "")
+        sizes = record.source.sizes()
+        again = record.source.rerun()
+        contributions = record.mesh.world.gather(again.contribution)
+        if not all(contributions):
+            return _spike_report(record, outlier, sizes, None, "")
         second = outlier.value
-        for rank, key, value in self._values(record, shares):
+        for rank, key, value in self._values(record, contributions):
             if (rank, key[2]) == (outlier.rank, outlier.what):
                 second = value
         if not (second < outlier.limit and _differ(outlier.value, second)):
@@ -120,8 +119,8 @@ class Spike(Finding):
         elif is_random(record, again):
             cause = " The model draws random numbers of its own, and with others it does not recur."
         else:
-            return _device_report(record, outlier, marks, again.marks, second)
-        return _spike_report(record, outlier, marks, second, cause)
+            return _device_report(record, outlier, sizes, again.sizes, second)
+        return _spike_report(record, outlier, sizes, second, cause)
 
     def _outlier(self, record: Record, summaries: list[Numbers]) -> _Outlier | None:
         """The gradient that is furthest out, or else the loss."""
@@ -159,11 +158,11 @@ class Spike(Finding):
 
 
 def _spike_report(
-    record: Record, outlier: _Outlier, marks: list[Size], second: float | None, cause: str
+    record: Record, outlier: _Outlier, sizes: list[Size], second: float | None, cause: str
 ) -> Report | None:
     if not outlier.is_extreme:
         return None
-    largest = max(marks, key=_size_of_gradient, default=None)
+    largest = max(sizes, key=_size_of_gradient, default=None)
     place = record.mesh.world.gather(largest and largest.place)[outlier.rank] or {}
     replica = record.mesh.place_of(outlier.rank).replica
     message = f"on replica {replica}, {outlier.describe()}."
@@ -182,12 +181,14 @@ def _spike_report(
 
 
 def _device_report(
-    record: Record, outlier: _Outlier, marks: list[Size], repeated: list[Size], second: float
+    record: Record, outlier: _Outlier, sizes: list[Size], repeated: Sequence[Size], second: float
 ) -> Report:
     """It names the earliest value, on any rank, in which the two runs differ."""
-    sizes = {str(mark.place): mark.size for mark in repeated}
-    changed = [mark for mark in marks if _differ(mark.size, sizes.get(str(mark.place), mark.size))]
-    own = min(changed, key=lambda mark: mark.order, default=None)
+    again = {str(size.place): size.value for size in repeated}
+    changed = [
+        size for size in sizes if _differ(size.value, again.get(str(size.place), size.value))
+    ]
+    own = min(changed, key=lambda size: size.order, default=None)
     found = {rank: Size(*m) for rank, m in enumerate(record.mesh.world.gather(own)) if m}
     rank = outlier.rank
     place: dict[str, Any] = {}
@@ -198,9 +199,9 @@ def _device_report(
     return unrepeatable_report(record, [rank], text, place, outlier.figures(second))
 
 
-def _size_of_gradient(mark: Size) -> float:
-    if mark.place.get("module"):
-        return mark.size
+def _size_of_gradient(size: Size) -> float:
+    if size.place.get("module"):
+        return size.value
     return -1.0
 
 

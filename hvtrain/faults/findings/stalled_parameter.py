@@ -19,14 +19,14 @@ from hvtrain.bits import as_flat, as_words
 from hvtrain.faults.check import Finding, Numbers
 from hvtrain.faults.record import Record
 from hvtrain.internals import no_function_modes
-from hvtrain.report import Report, make_report
+from hvtrain.report import Hint, Report, advise, make_report
 from hvtrain.trace.weights import measure_norms
 from hvtrain.weights.weight import Weight
 
 PERIOD = 11  # steps; a prime, so that it meets each of several tasks that take turns
 PATIENCE = 66  # steps
 _NOTHING = 1e-8  # a gradient's largest element; this is Adam's usual epsilon
-_CAUSES = {
+_CAUSES: dict[str, tuple[Any, ...]] = {  # what the parameters do, and then the advice
     "none": (
         "get no gradient, although their modules run",
         "Look for detach(), no_grad, an output that the loss does not use, or torch.utils."
@@ -45,8 +45,11 @@ _CAUSES = {
     "rounded": (
         "get gradients but never change, because they are stored in {dtype}, which rounds each "
         "update away",
-        "Keep the weights in float32: call model.float() before training. Autocast, as in "
-        "opt_level='bf16', still computes in half precision.",
+        "Keep the weights in float32: call model.float() before training.",
+        Hint(
+            "Autocast, as in opt_level='bf16', still computes in half precision.",
+            about="opt_level='bf16'",
+        ),
     ),
     "absent": (
         "get gradients but never change, because no optimizer holds them",
@@ -129,10 +132,9 @@ class StalledParameter(Finding):
             own = ()
         self._chosen = [item for item in own if self._is_sample or item.name in self._suspects]
         gradients = []
-        self._factor = 1.0
         self._bits = {}
         for item in self._chosen:
-            gradient, self._factor = record.gradient_of(item)
+            gradient = record.reduced.get(item.number)
             if gradient is not None:
                 gradients.append(item._replace(tensor=gradient))
             if self._is_sample and (item.group is None or item.updated.itemsize == 2):
@@ -148,7 +150,7 @@ class StalledParameter(Finding):
         if (True,) in summaries:
             report = self._report(record)
         self._steps += 1
-        largest = {item.name: size * self._factor for item, size in self._largest()}
+        largest = {item.name: size * record.gradient_factor for item, size in self._largest()}
         dead = {item.name for item in self._chosen if largest.get(item.name, 0) < _NOTHING}
         dead_layers = {i.module for i in self._chosen if i.name in dead and not _is_bias(i)}
         if self._is_sample:
@@ -156,7 +158,7 @@ class StalledParameter(Finding):
         for item in self._chosen:
             if item.name in self._reported:
                 continue
-            if not record.got_gradient(item):
+            if item.number not in record.used and not record.status.was_used(item.number):
                 self._follow_gradient(item, None)
             elif item.name not in dead:
                 self._acquit(item.name)
@@ -259,12 +261,12 @@ class StalledParameter(Finding):
         names = ", ".join(f"'{name}'" for name in list(holders)[:4])
         if len(holders) > 4:
             names += ", ..."
-        what, advice = _CAUSES[cause]
+        what, *advice = _CAUSES[cause]
         return make_report(
             "parameter-stalled",
             f"for {PATIENCE} steps, {len(holders)} trainable parameter(s) "
             f"{what.format(dtype=dtype)}: {names}.",
-            advice,
+            advise(*advice, ruled_out=record.ruled_out),
             step=record.step,
             ranks=[rank for ranks in holders.values() for rank in ranks],
             stage=stage,
