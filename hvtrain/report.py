@@ -3,13 +3,13 @@
 import json
 import logging
 import math
-import os
 from collections.abc import Collection, Iterable
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hvtrain.runs import newest_run
+from hvtrain.errors import TrainingFault
+from hvtrain.runs import newest_run, replace_file
 
 REPORT_VERSION = 1
 
@@ -104,6 +104,19 @@ def strict_json(value: Any) -> Any:
     return value
 
 
+def announce(report: Report, output_dir: Path | None, *, replace: bool = False) -> None:
+    """With `replace`, several ranks may write the same report, and one file results."""
+    path = write_report(report, output_dir, replace=replace)
+    where = report["evidence"].get("stack") or report["evidence"].get("traceback") or ""
+    lines = [str(TrainingFault(report))]
+    if where:
+        lines.append(where.rstrip())
+    if path:
+        lines.append(f"The fault report is in {path}; `hvtrain report` shows it.")
+    level = logging.ERROR if report["fatal"] else logging.WARNING
+    log.log(level, "%s", "\n".join(lines))
+
+
 def write_report(report: Report, output_dir: Path | None, *, replace: bool = False) -> Path | None:
     """Overwrites only this run's report, if told to. A full disk never hides the fault itself."""
     if output_dir is None:
@@ -115,9 +128,7 @@ def write_report(report: Report, output_dir: Path | None, *, replace: bool = Fal
         folder.mkdir(parents=True, exist_ok=True)
         earlier = newest_run(output_dir).earlier_reports
         path = next(n for n in names if not n.exists() or (replace and n.name not in earlier))
-        partial = path.with_suffix(f".{os.getpid()}.partial")
-        partial.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
-        partial.replace(path)
+        replace_file(path, json.dumps(report, indent=1) + "\n")
     except OSError as error:
         log.warning("could not write the fault report to %s: %s", folder, error)
         return None

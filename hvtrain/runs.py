@@ -14,6 +14,7 @@ UNPUBLISHED = "_hvtrain"
 # Set by `hvtrain restart`, so that a fault has a place for its report before there is a Trainer.
 FOLDER_VARIABLE = "HVTRAIN_RESTART_DIR"
 _MOST_BYTES = 2**26  # of a run file: far more than the names of all a folder's reports
+EXIT_TRAINING_FAULT = 1
 EXIT_PREEMPTED = 75  # EX_TEMPFAIL
 
 
@@ -47,11 +48,16 @@ def end_run(folder: Path, process: Any, ending: str) -> None:
         _write(folder, replace(run, ending=ending))
 
 
+def replace_file(path: Path, text: str) -> None:
+    """Whole or not at all, even if several ranks write it at once."""
+    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def _write(folder: Path, run: Run) -> None:
-    partial = folder / f"{RUN_FILE}.{secrets.token_hex(4)}.partial"
     with suppress(OSError):  # a full disk is for the checkpoints to report
-        try:
-            partial.write_text(json.dumps(asdict(run)), encoding="utf-8")
-            partial.replace(folder / RUN_FILE)
-        finally:
-            partial.unlink(missing_ok=True)
+        replace_file(folder / RUN_FILE, json.dumps(asdict(run)))

@@ -21,7 +21,7 @@ import torch
 
 import hvtrain
 from hvtrain.control.exceptions import note_leak
-from hvtrain.control.watchdog import start_watchdog
+from hvtrain.control.guard import start_watchdog
 from hvtrain.job import current_job, find_launcher
 from tests.pool import JOINED_BY_THE_USER, Reply
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import hvtrain
-from hvtrain.control.watchdog import start_watchdog
+from hvtrain.control.guard import start_watchdog
 from hvtrain.job import current_job
 from tests.launch import LAUNCHERS, RunningJob, on_ranks
 from tests.pool import Pool, Ranks, on_pool

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import secrets
 import shutil
 import threading
 import time
@@ -19,6 +20,7 @@ from typing import Any
 from hvtrain.checkpoint.tensors import Snapshot, Tensors, file_pieces, fingerprint, values_of
 from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.polling import raise_if_ended
+from hvtrain.control.guard import start_watchdog
 from hvtrain.errors import DamagedCheckpointError, InputError
 from hvtrain.manifest import MANIFEST, make_manifest, read_manifest
 
@@ -48,8 +50,9 @@ class Contents:
 class Write:
     """All ranks call `start` and `finish`. Its thread uses no collective.
 
-    So that a checkpoint is complete whatever the training thread is doing, each rank leaves a
-    receipt beside its files, and rank 0's thread commits the folder when it has them all.
+    Each rank writes its files into `<folder>.partial`, and sends their listing on the control line.
+    When rank 0's thread has them all, it adds the manifest and renames the folder. So a checkpoint
+    is completed whatever the training threads are doing.
     """
 
     def __init__(
@@ -65,7 +68,7 @@ class Write:
         self._partial = folder.with_name(f"{folder.name}.partial")
         self._around_commit = around_commit
         self._listing: Listing = {}
-        self._listings: list[Listing] | None = None  # all ranks'
+        self._line = start_watchdog(mesh).line
         self._error: OSError | InputError | None = None
         self._written, self._ended, self._cancelled = (threading.Event() for _ in range(3))
 
@@ -73,7 +76,7 @@ class Write:
         """With a `snapshot`, this returns as soon as that is taken."""
         world = self._mesh.world
         contents = self._contents
-        world.from_first(self._begin)
+        self._topic = world.from_first(self._begin)
         with world.together():
             is_linked = self._link_frozen(earlier)
         if world.gather(is_linked)[self._mesh.copies.ranks[0]]:
@@ -100,9 +103,8 @@ class Write:
     def finish(self) -> None:
         """If any rank could not write, all raise OSError, and what was there before is intact."""
         try:
-            self._await(self._written)
-            self._listings = self._mesh.world.gather(self._listing)
-            self._await(self._ended)
+            self._await(self._written)  # or rank 0 would wait for the listing of one that failed
+            self._await(self._ended)  # rank 0 has committed the folder
         except (OSError, InputError):
             self._cancelled.set()
             self._thread.join()
@@ -130,7 +132,8 @@ class Write:
             if self._error is not None:
                 raise self._error
 
-    def _begin(self) -> None:
+    def _begin(self) -> str:
+        """Returns a new topic, so that the listings of a try that failed cannot count."""
         if self._folder.exists() and not _is_replaceable(self._folder):
             raise InputError(
                 f"{self._folder} exists and is not a checkpoint, or holds other files too, which "
@@ -138,6 +141,7 @@ class Write:
             )
         shutil.rmtree(self._partial, ignore_errors=True)
         (self._partial / "model").mkdir(parents=True)
+        return f"listing-{secrets.token_hex(8)}"
 
     def _link_frozen(self, earlier: Path | None) -> bool:
         """By their bits, because a frozen weight may yet be changed, as a teacher's is."""
@@ -182,9 +186,8 @@ class Write:
             if copies is not None:
                 self._write(copies)
                 copies.clear()
-            if self._in_background and self._error is None and self._mesh.rank:
-                _write_json(receipt := self._partial / f"{self._mesh.rank}.new", self._listing)
-                receipt.rename(receipt.with_suffix(".receipt"))
+            if self._error is None and self._mesh.rank != 0:
+                self._line.send(self._topic, self._listing)
             self._written.set()
             if self._error is None and self._mesh.rank == 0:
                 self._commit()
@@ -198,15 +201,12 @@ class Write:
     def _commit(self) -> None:
         partial = self._partial
         folder = self._folder
-        while (listings := self._listings) is None:
-            if len(receipts := list(partial.glob("*.receipt"))) == self._mesh.size - 1:
-                listings = [self._listing, *(json.loads(path.read_bytes()) for path in receipts)]
-                break
+        listings = {0: self._listing} | self._line.take(self._topic)
+        while len(listings) < self._mesh.size:
             if self._cancelled.wait(_POLL_SECONDS):
                 raise OSError(f"some ranks did not write their part of {folder}")
-        for receipt in partial.glob("*.receipt"):
-            receipt.unlink()
-        files = dict(sorted(pair for listing in listings for pair in listing.items()))
+            listings |= self._line.take(self._topic)
+        files = dict(sorted(pair for listing in listings.values() for pair in listing.items()))
         _write_json(partial / MANIFEST, make_manifest(self._contents.summary | {"files": files}))
         _sync(partial / "model")
         _sync(partial)

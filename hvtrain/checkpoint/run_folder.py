@@ -1,4 +1,4 @@
-"""The output folder: who owns it, its checkpoints, and requests to stop."""
+"""The output folder: who owns it, and its checkpoints."""
 
 import errno
 import logging
@@ -6,9 +6,7 @@ import os
 import re
 import secrets
 import shutil
-import signal
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,17 +18,17 @@ from filelock import FileLock, Timeout
 from hvtrain.checkpoint.files import Contents, Write, replaced_copy
 from hvtrain.checkpoint.tensors import Snapshot
 from hvtrain.comm.mesh import Mesh
-from hvtrain.control.watchdog import start_watchdog
+from hvtrain.control.guard import start_watchdog
+from hvtrain.control.stop import listen_for_sigusr1
 from hvtrain.errors import DamagedCheckpointError, InputError, shared
 from hvtrain.manifest import MANIFEST
-from hvtrain.runs import STOP_FILE, begin_run
+from hvtrain.runs import begin_run
 
 log = logging.getLogger("hvtrain")
 
 LOCK_FILE = ".lock"
 _LOCK_PATIENCE_SECONDS = 5.0  # the ranks of a job that was just killed take a moment to go
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-_stop_signal = threading.Event()
 
 
 class RunFolder:
@@ -43,9 +41,7 @@ class RunFolder:
     def open(self) -> None:
         """Every rank calls this."""
         self._mesh.world.from_first(self._claim)
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        if on_main_thread and signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL:
-            signal.signal(signal.SIGUSR1, lambda *_: _stop_signal.set())
+        listen_for_sigusr1()  # now that there is a place to save in
 
     def require_shared(self) -> None:
         """Before training, so that the first save does not find out. Every rank calls this."""
@@ -69,15 +65,6 @@ class RunFolder:
         name = f".shared-{secrets.token_hex(8)}"
         (self.path / name).touch()
         return name
-
-    def wants_stop(self) -> bool:
-        """Local knowledge, for the verdict to share."""
-        return _stop_signal.is_set() or (self._mesh.rank == 0 and (self.path / STOP_FILE).exists())
-
-    def clear_stop(self) -> None:
-        _stop_signal.clear()
-        if self._mesh.rank == 0:
-            (self.path / STOP_FILE).unlink(missing_ok=True)
 
     def start_save(self, contents: Contents, step: int, snapshot: Snapshot | None) -> Write:
         earlier = self._mesh.world.from_first(lambda: [str(p) for p in list_checkpoints(self.path)])

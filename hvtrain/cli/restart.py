@@ -12,7 +12,7 @@ import typer
 
 from hvtrain.cli.report.reading import Fault, read_faults
 from hvtrain.control.processes import is_running_here, kill_if_here
-from hvtrain.control.termination import grace_seconds
+from hvtrain.control.stop import grace_seconds
 from hvtrain.errors import InputError
 from hvtrain.runs import EXIT_PREEMPTED, FOLDER_VARIABLE, STOP_FILE, Run, newest_run
 

@@ -153,14 +153,17 @@ def _device_report(mesh: Mesh, evidence: dict[str, Any]) -> Report:
     elif last is not None:
         known = "The last work known to have finished is the {phase} pass of stage {stage}, "
         known = known.format(**last) + f"micro-batch {last['microbatch']}."
+    advice = (
+        "`hvtrain doctor` looks for a display watchdog and mixed GPUs. Run the same command "
+        "again to resume from the last checkpoint."
+    )
+    if os.environ.get("CUDA_LAUNCH_BLOCKING") != "1":
+        advice = _LATE_ERRORS + advice
     return make_report(
         "device-error",
         f"the device failed, and this {suspect['phase']} work is the first that did not finish. "
         f"{known} The error surfaced as {evidence['error']}",
-        _LATE_ERRORS
-        * (os.environ.get("CUDA_LAUNCH_BLOCKING") != "1")
-        + "`hvtrain doctor` looks for a display watchdog and mixed GPUs. Run the same command "
-        "again to resume from the last checkpoint.",
+        advice,
         step=progress.step,
         ranks=[mesh.rank],
         evidence=evidence | {"finished": last, "unfinished": suspect},

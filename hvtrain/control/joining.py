@@ -8,10 +8,11 @@ from typing import Any
 
 from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.progress import Progress
-from hvtrain.control.processes import exit_now, exited_under_gloo
-from hvtrain.control.watchdog import EXIT_TRAINING_FAULT, announce, start_watchdog, thread_stacks
+from hvtrain.control.guard import start_watchdog
+from hvtrain.control.processes import exit_now, exited_under_gloo, thread_stacks
 from hvtrain.errors import InputError
-from hvtrain.report import make_report
+from hvtrain.report import announce, make_report
+from hvtrain.runs import EXIT_TRAINING_FAULT
 
 _START_SECONDS = 3  # by when the launcher has started every process of this host
 _WARNING_SECONDS = 30

@@ -9,6 +9,7 @@ from hvtrain.control.exceptions import NETWORK_ADVICE
 from hvtrain.report import Report, make_report, name_ranks
 
 DEFAULT_TIMEOUT = 600.0
+LIVE = ("running", "cut off")  # the states of a rank that has neither failed nor left
 SETTLE_SECONDS = 1.5  # several heartbeats, so that a wait which has just ended is not held to last
 BUSY_PATIENCE = 10  # timeouts of silence; long work in C may keep the GIL from the heartbeat
 
@@ -69,7 +70,7 @@ def judge(
     peers: dict[int, Peer], now: float, *, whole: bool, parameters: Sequence[str] = ()
 ) -> Report | None:
     """`whole` says that `peers` is the whole job, and not just one rank and rank 0."""
-    live = {rank: peer for rank, peer in peers.items() if peer.state in ("running", "cut off")}
+    live = {rank: peer for rank, peer in peers.items() if peer.state in LIVE}
     timeout, ends = time_limit(peers)
     stall = None
     stuck = all(now - p.moved_at > timeout and not p.status["busy"] for p in live.values())

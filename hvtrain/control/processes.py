@@ -1,4 +1,4 @@
-"""The processes around this one: its launcher, its children, and its peers on this host."""
+"""The processes around this one: its launcher, its children and its peers; and its threads."""
 
 import contextlib
 import ctypes
@@ -9,6 +9,7 @@ import re
 import signal
 import sys
 import threading
+import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -115,6 +116,15 @@ def is_aborting() -> bool:
                 masks[int(status.parent.name)] = int(blocked[1], 16)
     usual = masks.get(threading.get_native_id(), abort)
     return not usual & abort and usual | abort in masks.values()
+
+
+def thread_stacks(thread_id: int) -> str:
+    """That thread's, and then any of autograd's, which run a GPU's backward pass."""
+    frames = sys._current_frames()  # noqa: SLF001
+    made_by_python = {t.ident for t in threading.enumerate() if not t.name.startswith("Dummy")}
+    shown = [thread_id, *frames.keys() - made_by_python]
+    stacks = ("".join(traceback.format_stack(frames[i], limit=25)) for i in shown if i in frames)
+    return "In a thread of autograd's or another library's:\n".join(stacks)
 
 
 def exit_now(code: int) -> NoReturn:

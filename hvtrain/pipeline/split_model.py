@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.progress import Position
 from hvtrain.control.exceptions import Failure, headline
-from hvtrain.control.watchdog import set_up_guard
+from hvtrain.control.guard import set_up_guard
 from hvtrain.errors import InputError
 from hvtrain.pipeline.channels.connect import Connector, choose_transport
 from hvtrain.pipeline.channels.router import Edge, Router

@@ -9,16 +9,16 @@ from hvtrain.checkpoint.data_position import DataPosition
 from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.progress import Position
 from hvtrain.control.exceptions import Failure, is_device_error
+from hvtrain.control.stop import Stop
 from hvtrain.errors import InputError, shared
 from hvtrain.training.batch import Loaded
 from hvtrain.training.display import ProgressBar
 from hvtrain.training.limits import Limits
 from hvtrain.training.saving import Saving
 from hvtrain.training.step import Stepper, StepResult
+from hvtrain.training.stopping import OnStep, Stopping
 
 log = logging.getLogger("hvtrain")
-
-OnStep = Callable[[StepResult], None]
 
 _NOTHING_TO_DO = (
     "fit({limits}) has nothing to do, since {steps} step(s) and {epochs} epoch(s) are done. Its "
@@ -38,6 +38,7 @@ class Loop:
         data: DataPosition,
         stepper: Stepper,
         saving: Saving,
+        stopping: Stopping,
         calls: Calls,
         accumulate: int,
     ) -> None:
@@ -45,11 +46,11 @@ class Loop:
         self._data = data
         self._stepper = stepper
         self._saving = saving
+        self._stopping = stopping
         self._calls = calls
         self._stopped: Limits | None = None  # the latest call's, if `stop` has ended it
         self._accumulate = accumulate
         self._has_trained = False
-        self._stopping: bool | None = None  # None outside `on_step`
 
     def run(
         self,
@@ -69,28 +70,25 @@ class Loop:
         total = limits.total_steps(loader, self._accumulate)
         wanted = progress and self._mesh.rank == 0
         bar = ProgressBar(self._stepper.steps_done, total, wanted=wanted)
-        with closing(bar), self._saving.fitting():
+        with closing(bar), self._stopping.deferring_sigterm(), self._saving.in_background():
             if not self._has_reached(limits):
                 self._data.turn_to(loader, restart_epoch=restart_epoch)
                 self._has_trained = True
             # If only some ranks have one, the others must still meet them after it.
             has_callback = any(self._mesh.world.gather(on_step is not None))
             for result in self._results(limits, update):
-                stopped = preempted = False
+                stop = Stop.NONE
                 if has_callback:
                     bar.hide()
-                    stopped, preempted = self._call_back(on_step, result)
-                self._saving.after_step(preempted=preempted)
+                    stop = self._stopping.call_back(on_step, result)
+                self._stopping.after_step(stop)  # which may save and exit
+                self._saving.after_step()
                 bar.show(result)
-                if stopped:
+                if stop is Stop.CALLED:
                     self._stopped = limits
                     break
             self._saving.finish()
-
-    def stop(self) -> None:
-        if self._stopping is None:
-            raise InputError("Call trainer.stop() from fit's on_step.")
-        self._stopping = True
+            self._stopping.after_fit()
 
     def _has_reached(self, limits: Limits) -> bool:
         return limits.are_reached(self._stepper.steps_done, self._data.epoch)
@@ -147,17 +145,3 @@ class Loop:
             if progress.waiting_in is not None or is_device_error(error):
                 raise
             return Failure(error, Position("loading"))
-
-    def _call_back(self, on_step: OnStep | None, result: StepResult) -> tuple[bool, bool]:
-        """Whether it has called `stop` on any rank, and whether any is pre-empted."""
-        self._mesh.progress.at("on_step")
-        self._stopping = False
-        try:
-            with self._saving.calling_back(result):
-                if on_step is not None:
-                    on_step(result)
-            wish = bytes([self._stopping, self._saving.is_preempted()])
-        finally:
-            self._stopping = None
-        wishes = self._mesh.world.gather_bytes(wish, "the end of on_step", agreed=True)
-        return any(own[0] for own in wishes), any(own[1] for own in wishes)

@@ -15,8 +15,8 @@ from hvtrain.checkpoint.data_position import DataPosition
 from hvtrain.checkpoint.identity import Identity
 from hvtrain.checkpoint.reader import Checkpoint
 from hvtrain.checkpoint.run_folder import RunFolder
+from hvtrain.control.guard import guard
 from hvtrain.control.liveness import DEFAULT_TIMEOUT
-from hvtrain.control.watchdog import guard
 from hvtrain.data.plain import require_divided
 from hvtrain.errors import InputError, require_choice, require_count, shared
 from hvtrain.faults.log import FaultLog
@@ -48,6 +48,7 @@ from hvtrain.training.recovery import Recovery
 from hvtrain.training.resuming import Resuming
 from hvtrain.training.saving import Saving
 from hvtrain.training.step import StepOptions, Stepper, StepResult
+from hvtrain.training.stopping import Stopping
 from hvtrain.tree import map_tensors
 from hvtrain.weights.levels import find_level
 
@@ -180,7 +181,10 @@ class Trainer:
             model, optimizers, self._schedulers, state, self._data, stepper, self._identity
         )
         self._saving = Saving(checkpointer, stepper, folder, save_every)
-        self._loop = Loop(mesh, self._data, stepper, self._saving, checkpointer.calls, accumulate)
+        self._stopping = Stopping(checkpointer, stepper, self._saving)
+        self._loop = Loop(
+            mesh, self._data, stepper, self._saving, self._stopping, checkpointer.calls, accumulate
+        )
         self._resuming = Resuming(checkpointer, self._identity, self._data, stepper)
         if level.uses_float16 and pipe.devices[0].type == "cpu" and mesh.rank == 0:
             log.warning("float16 is slow on a CPU; opt_level 'bf16' or 'O0' is faster there")
@@ -224,8 +228,9 @@ class Trainer:
             result = self._update(batches)
             if result is None:
                 raise shared(InputError("The batch is empty on every rank."))
+            self._stopping.after_step()
             self._saving.after_step()
-            self._saving.note_weights()
+            self._stopping.note_weights()
         return result
 
     def fit(
@@ -270,7 +275,7 @@ class Trainer:
 
     def stop(self) -> None:
         """From `on_step` on any rank: all save, if there is an `output_dir`, and `fit` returns."""
-        self._loop.stop()
+        self._stopping.stop()
 
     def evaluate(
         self, loader: Iterable[Any], metrics_fn: MetricsFunction | None = None
@@ -334,8 +339,8 @@ class Trainer:
     def _evaluation_setting(self) -> Setting:
         self._evaluations += 1
         must_stop = None
-        if not self._pending and self._saving.may_interrupt():  # no checkpoint holds those batches
-            must_stop = self._saving.is_short_of_time
+        if not self._pending and self._stopping.may_interrupt():  # no checkpoint holds them
+            must_stop = self._stopping.is_short_of_time
         prover = self._evaluation_prover
         seed = self._stepper.seed
         return Setting(self._model, prover, self._evaluations, self.steps_done, seed, must_stop)
@@ -347,7 +352,7 @@ class Trainer:
             with randomness_kept():  # or the training data would depend on when this is called
                 return evaluation.run(loader, self._faults)
         except InterruptedEvaluationError:
-            self._saving.interrupt()
+            self._stopping.interrupt()
 
     def _guarded(self, phase: str) -> AbstractContextManager[None]:
         self._mesh.progress.at(phase)
@@ -358,8 +363,9 @@ class Trainer:
         stepper = self._stepper
         progress.step = self.steps_done + 1
         self._saving.before_step()
+        self._stopping.before_step()
         with self._model.race_checked():
-            result = stepper.step(loaded, self._saving.wants_stop())
+            result = stepper.step(loaded, self._stopping.is_asked())
         if result is not None:
             self._schedulers.step()
             if self._scalars is not None:

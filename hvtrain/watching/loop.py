@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 from hvtrain.amp.optimizers import scaling_of
 from hvtrain.comm.mesh import Mesh
 from hvtrain.control.exceptions import local_report
+from hvtrain.control.guard import fail_alone, guard, start_watchdog
 from hvtrain.control.liveness import DEFAULT_TIMEOUT
-from hvtrain.control.watchdog import fail_alone, guard, start_watchdog
 from hvtrain.devices.memory import UnorderedAccessError
 from hvtrain.devices.patching import intercepted
 from hvtrain.faults.checks.nonfinite_values import NonfiniteValues

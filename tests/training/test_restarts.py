@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import hvtrain
 from hvtrain.cli import restart
-from hvtrain.control.watchdog import guard
+from hvtrain.control.guard import guard
 from hvtrain.runs import newest_run
 from tests.faults import assert_fault
 from tests.launch import RunningJob, launch, launcher_command, on_ranks

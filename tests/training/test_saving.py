@@ -18,6 +18,7 @@ import hvtrain
 from benchmarks.checkpoints import checkpoint_measures
 from hvtrain import InputError
 from hvtrain.checkpoint.tensors import Deferred, Snapshot, file_pieces, values_of
+from hvtrain.manifest import read_manifest
 from tests.cli.in_process import hvtrain_command
 from tests.launch import launch, on_ranks
 from tests.pool import Ranks, on_pool
@@ -97,6 +98,21 @@ def test_training_goes_on_while_a_slow_disk_takes_the_snapshot(tmp_path, monkeyp
     trainer.fit(BATCHES, 7, on_step)
     for step in (3, 6, 7):
         assert_identical(weights_in(checkpoint(tmp_path, step)), states[step])
+
+
+@on_pool(Ranks("mpi", 2))
+def test_a_save_is_completed_while_every_training_thread_is_held_up(job, tmp_path):
+    def on_step(result):
+        deadline = time.monotonic() + 60
+        while result.step == 3 and not checkpoint(tmp_path, 2).exists():
+            assert time.monotonic() < deadline, "the save waits for a collective"
+            time.sleep(0.01)
+
+    trainer = make_trainer(mlp(), output_dir=tmp_path, save_every=2)
+    trainer.fit([vector_batch(job.rank)], 3, on_step)
+    trainer.load(checkpoint(tmp_path, 2))
+    assert trainer.steps_done == 2
+    assert "rank-1.json" in read_manifest(checkpoint(tmp_path, 2))["files"]
 
 
 @on_pool(Ranks("mpi", 2))
