@@ -70,7 +70,9 @@ class Write:
         self._listing: Listing = {}
         self._line = start_watchdog(mesh).line
         self._error: OSError | InputError | None = None
-        self._written, self._ended, self._cancelled = (threading.Event() for _ in range(3))
+        self._written = threading.Event()  # this rank's files are, or have failed
+        self._ended = threading.Event()  # its thread has nothing more to do
+        self._cancelled = threading.Event()
 
     def start(self, earlier: Path | None = None, snapshot: Snapshot | None = None) -> None:
         """With a `snapshot`, this returns as soon as that is taken."""
@@ -79,12 +81,13 @@ class Write:
         self._topic = world.from_first(self._begin)
         with world.together():
             is_linked = self._link_frozen(earlier)
+        # If the first replica could link the frozen weights' file, no replica has to make them.
         if world.gather(is_linked)[self._mesh.copies.ranks[0]]:
             contents.frozen = {}
         with self._mesh.progress.busy():
             files = contents.files
             if self._mesh.here.replica:
-                deque(values_of(contents.frozen), maxlen=0)
+                deque(values_of(contents.frozen), maxlen=0)  # only to help the first make them
             elif contents.frozen:
                 files = {contents.frozen_file: contents.frozen} | files
             contents.files = {}
@@ -124,9 +127,11 @@ class Write:
         self._thread.join(_PEERS_SECONDS)
 
     def _is_over(self) -> bool:
+        """The partial folder goes when rank 0 commits it."""
         return self._ended.is_set() and (self._error is not None or not self._partial.exists())
 
     def _await(self, event: threading.Event) -> None:
+        """Until it is set on every rank. Any rank's error is raised on all."""
         with self._mesh.world.together():
             _wait(event.is_set, event.wait)
             if self._error is not None:
