@@ -33,7 +33,7 @@ class _Entrance(NamedTuple):
     node: Any  # None where the output is the loss
     slot: int
     edge: GradientEdge
-    record: KeptCall
+    call: KeptCall
     output: int
 
 
@@ -51,12 +51,12 @@ class Backwards:
         """With `scale`, the gradients that are kept are those of the loss without it."""
         entrances, targets, bypasses = self._explore(losses)
         self.bypassed |= bypasses
-        direct = {entrance.record for entrance in entrances}
-        for record in direct:
-            record.targets = targets
+        direct = {entrance.call for entrance in entrances}
+        for call in direct:
+            call.targets = targets
         if bypasses:
-            for record in self._passes.kept:
-                record.reached = True
+            for call in self._passes.kept:
+                call.reached = True
         taken = (
             scale is not None and direct and self._take_unscaled(entrances, losses, seeds, scale)
         )
@@ -68,7 +68,7 @@ class Backwards:
                 values = [
                     Probe.on(device_of(t), t.sum(dtype=torch.float64)) for t in _tensors(losses)
                 ]
-                microbatch = min((e.record.microbatch for e in entrances), default=None)
+                microbatch = min((e.call.microbatch for e in entrances), default=None)
                 parameters = list(self._model.parameters())
                 norms = gradient_norms(p for p in parameters if p.grad not in early)
                 norms += [early[p.grad] for p in parameters if p.grad in early]
@@ -121,7 +121,7 @@ class Backwards:
                 edges = [entrance.edge for entrance in entrances]
                 torch.autograd.grad(losses, edges, small, retain_graph=True, allow_unused=True)
             for entrance in entrances:
-                entrance.record.unscaled = True
+                entrance.call.unscaled = True
             return True
         return False
 
@@ -132,7 +132,7 @@ def _collecting(entrances: list[_Entrance], losses: list[Any], seeds: list[Any])
     for entrance in entrances:
         if entrance.node is None:
             seed = _seed(losses[entrance.slot], seeds[entrance.slot])
-            entrance.record.gradients.append((entrance.output, seed))
+            entrance.call.gradients.append((entrance.output, seed))
         else:
             hooks.enter_context(entrance.node.register_hook(partial(_keep, entrance)))
     return hooks
@@ -140,7 +140,7 @@ def _collecting(entrances: list[_Entrance], losses: list[Any], seeds: list[Any])
 
 def _keep(entrance: _Entrance, gradients: tuple[Tensor | None, ...], _: Any) -> None:
     if (gradient := gradients[entrance.slot]) is not None:
-        entrance.record.gradients.append((entrance.output, gradient.detach()))
+        entrance.call.gradients.append((entrance.output, gradient.detach()))
 
 
 def _saved_target(node: Any) -> list[Tensor]:

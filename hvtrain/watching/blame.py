@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from hvtrain.faults.record import Rerun
+from hvtrain.faults.call import Rerun
 from hvtrain.trace.origins import Origin
 from hvtrain.watching.passes import KeptCall
 
@@ -11,7 +11,7 @@ from hvtrain.watching.passes import KeptCall
 class Outcome(NamedTuple):
     """The rerun of one call."""
 
-    record: KeptCall
+    call: KeptCall
     output: Origin | None  # why an output is not finite
     target: Origin | None  # why the loss's target is not
     vanished: bool  # an output was not finite in the step, and is now
@@ -22,14 +22,14 @@ class Outcome(NamedTuple):
 
 def blame_loss(own: list[Outcome], others: list[Outcome], behind: Collection[KeptCall]) -> Rerun:
     """`behind` are the calls that the loss came from, and `others` those of other models."""
-    involved = [outcome for outcome in own if outcome.record in behind]
+    involved = [outcome for outcome in own if outcome.call in behind]
     if not involved:
         return Rerun()
     first = next(filter(_spoilt, involved), None)
     if first is None or (first.output and first.output["cause"] == "input"):
         # It may have been handed on through detach(), or by another model.
         suspects = filter(_spoilt, own + others)
-        first = min(suspects, key=lambda outcome: outcome.record.serial, default=None)
+        first = min(suspects, key=lambda outcome: outcome.call.serial, default=None)
     if first is not None:
         if first.output is None:  # it has vanished
             return Rerun()
@@ -61,6 +61,6 @@ def _spoilt(outcome: Outcome) -> bool:
 
 def _after(outcomes: list[Outcome], phase: str) -> dict[str, Any]:
     """The fault is in the code that follows the last call of the earliest loss."""
-    last = min(outcomes, key=lambda outcome: (outcome.record.backwards, -outcome.record.serial))
-    place = {"microbatch": last.record.microbatch, "part": last.record.part, "phase": phase}
+    last = min(outcomes, key=lambda outcome: (outcome.call.backwards, -outcome.call.serial))
+    place = {"microbatch": last.call.microbatch, "part": last.call.part, "phase": phase}
     return place | {"ranges": last.ranges}

@@ -12,7 +12,7 @@ from torch import nn
 
 from hvtrain.internals import current_node, inside_functorch, never_compiled
 from hvtrain.watching.hooks import Hook, PartHook
-from hvtrain.watching.replay import Replay
+from hvtrain.watching.rerunner import Rerunner
 
 
 class Calls:
@@ -66,7 +66,7 @@ class Calls:
     @never_compiled
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         # To pass through DDP, Lightning swaps `forward` for `training_step` for one call. That
-        # cannot be replayed, since it logs and may step the optimizer, but what it calls can.
+        # cannot be rerun, since it logs and may step the optimizer, but what it calls can.
         if self._ignores(name) or (not name and module.forward != self._forward):
             return
         if self._open:
@@ -87,9 +87,9 @@ class Calls:
             self._end(output)
 
     def _ignores(self, name: str) -> bool:
-        """Replays, recomputation, and parts that a data loader or `vmap` borrows."""
+        """Reruns, recomputation, and parts that a data loader or `vmap` borrows."""
         borrowed = bool(name) and (_this_thread() != self._thread or inside_functorch())
-        return Replay.running or current_node() is not None or borrowed
+        return Rerunner.running or current_node() is not None or borrowed
 
 
 def _parts(model: nn.Module) -> dict[str, nn.Module]:

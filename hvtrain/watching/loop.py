@@ -40,7 +40,7 @@ from hvtrain.watching.milestones import Milestones
 from hvtrain.watching.own_gradients import OwnGradients
 from hvtrain.watching.passes import Passes
 from hvtrain.watching.probes import Stages, unobserved
-from hvtrain.watching.replay import Replay
+from hvtrain.watching.rerunner import Rerunner
 from hvtrain.watching.settings import settings_of
 from hvtrain.watching.step import Scale, Watched, WatchedStep
 from hvtrain.watching.streams import StreamChecks
@@ -152,11 +152,11 @@ class _Loop:
         replicas = mesh.world if compare_replicas else mesh.alone
         inventory = WatchedInventory(model, optimizer, stages, mesh, replicas)
         copies = Copies(stages, self._progress)
-        replay = Replay(mesh, model, stages, passes, copies)
-        recorders = passes, Backwards(model, passes), copies, replay, OwnGradients(model)
+        rerunner = Rerunner(mesh, model, stages, passes, copies)
+        recorders = passes, Backwards(model, passes), copies, rerunner, OwnGradients(model)
         self._watched = Watched(mesh, model, stages, inventory, *recorders)
         self._judge = Judge(faults, findings=True)
-        if check_streams is None and replay.sharded:
+        if check_streams is None and rerunner.sharded:
             check_streams = False  # the streams that it switches to are FSDP's, not the user's
         self._waits = Waits(self._progress)
         self._streams = StreamChecks(check_streams)
@@ -178,7 +178,7 @@ class _Loop:
         with ExitStack() as stack:
             attach = stack.enter_context
             attach(self._calls.attached())
-            attach(self._watched.replay.offered())
+            attach(self._watched.rerunner.offered())
             attach(model.register_state_dict_pre_hook(Hook(self._before_saving)))
             attach(optimizer.register_step_pre_hook(self._before_step))
             attach(optimizer.register_step_post_hook(self._after_step))
@@ -261,7 +261,7 @@ class _Loop:
     ) -> None:
         losses = _as_list(tensors)
         run = partial(backward, losses, grad_tensors, *a, **k)
-        if Replay.running or current_node() is not None:
+        if Rerunner.running or current_node() is not None:
             return run()
         if grad_tensors is None:
             seeds = [None] * len(losses)

@@ -1,4 +1,4 @@
-"""Remember each forward pass of a step, so that it can be replayed."""
+"""Remember each forward pass of a step, so that it can be rerun."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ _serials = count()
 class KeptCall:
     """One call of the model or of a part, and the gradients that came back into its outputs."""
 
-    def __init__(self, part: str, call: Any, generators: list[torch.Generator]) -> None:
+    def __init__(self, part: str, arguments: Any, generators: list[torch.Generator]) -> None:
         self.part = part  # the module's name, which is empty for the whole model
         self.serial = next(_serials)  # orders the calls of all watched models
         self.microbatch = 0
@@ -38,7 +38,7 @@ class KeptCall:
         self.unscaled = False  # whether `gradients` are those of loss scale 1
         self.kept = True
         self.drawn_from = b""  # the states of the generators that it used
-        tensors, self._structure = flatten(snapshot(call))
+        tensors, self._structure = flatten(snapshot(arguments))
         self.computed = [index for index, t in enumerate(tensors) if t.grad_fn is not None]
         # The original shows a late copy's final value; the clone survives an edit in place.
         self._inputs = [
@@ -67,7 +67,7 @@ class KeptCall:
         # Without the index that tells positional from keyword arguments.
         return tensors, ["inputs" + name[len("[0]") :] + owner for name in names]
 
-    def call(self, tensors: list[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def arguments(self, tensors: list[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return snapshot(unflatten(tensors, self._structure))
 
     @contextmanager
@@ -147,32 +147,32 @@ class Passes:
             self._open = KeptCall(part, (args, kwargs), self._generators)
 
     def end(self, output: Any) -> None:
-        record = self._open
+        call = self._open
         self._open = None
         outputs = []
-        if record:
+        if call:
             outputs = flatten(output)[0]
-        if record is None or not self._matters(record.part, outputs):
+        if call is None or not self._matters(call.part, outputs):
             return
-        record.microbatch = self.microbatch(record.part)
-        record.number = self._calls
-        record.backwards = self._backwards
+        call.microbatch = self.microbatch(call.part)
+        call.number = self._calls
+        call.backwards = self._backwards
         for number, tensor in enumerate(outputs):
             if (node := tensor.grad_fn) is not None:
                 # A mark on the graph, because a reference to it would keep its activations alive.
                 marks: Any = node.metadata
-                marks[id(self), tensor.output_nr] = record, number
-                node.register_prehook(partial(self._reach, record, number, tensor.output_nr))
+                marks[id(self), tensor.output_nr] = call, number
+                node.register_prehook(partial(self._reach, call, number, tensor.output_nr))
             if tensor.layout is torch.strided and not tensor.is_nested and has_range(tensor):
                 with unobserved():
-                    record.highest[number] = tensor.amax()
+                    call.highest[number] = tensor.amax()
         with unobserved():
-            record.note_draws()
+            call.note_draws()
         self._calls += 1
-        self.count += not record.part
-        self.kept.append(record)
-        if self._model.training and not record.part:
-            self._in_training = [*self._in_training[-PASSES_KEPT:], record]
+        self.count += not call.part
+        self.kept.append(call)
+        if self._model.training and not call.part:
+            self._in_training = [*self._in_training[-PASSES_KEPT:], call]
         self.trim()
 
     @contextmanager
@@ -191,10 +191,10 @@ class Passes:
 
     def abandoned(self) -> int:
         """Training passes that no backward pass followed."""
-        return sum(not record.reached for record in self._in_training)
+        return sum(not call.reached for call in self._in_training)
 
     def trim(self) -> None:
-        size = sum(record.size() for record in self.kept)
+        size = sum(call.size() for call in self.kept)
         while len(self.kept) > PASSES_KEPT or (size > BYTES_KEPT and len(self.kept) > 1):
             oldest = self.kept.popleft()
             size -= oldest.size()
@@ -215,10 +215,10 @@ class Passes:
             return True
         return bool(part and outputs and list(self._model.get_submodule(part).parameters()))
 
-    def _reach(self, record: KeptCall, number: int, slot: int, gradients: Any) -> None:
-        record.reached = True
-        if self._following is not None and record.kept:
+    def _reach(self, call: KeptCall, number: int, slot: int, gradients: Any) -> None:
+        call.reached = True
+        if self._following is not None and call.kept:
             direct, reached = self._following
-            reached.add(record)
-            if record not in direct and gradients[slot] is not None:
-                record.gradients.append((number, gradients[slot].detach()))
+            reached.add(call)
+            if call not in direct and gradients[slot] is not None:
+                call.gradients.append((number, gradients[slot].detach()))

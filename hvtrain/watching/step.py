@@ -29,7 +29,7 @@ from hvtrain.watching.inventory import WatchedInventory
 from hvtrain.watching.own_gradients import OwnGradients
 from hvtrain.watching.passes import KeptCall, Passes
 from hvtrain.watching.probes import Probe, Stages, gradient_norms, unobserved
-from hvtrain.watching.replay import Replay
+from hvtrain.watching.rerunner import Rerunner
 
 
 class Watched(NamedTuple):
@@ -42,7 +42,7 @@ class Watched(NamedTuple):
     passes: Passes
     backwards: Backwards
     copies: Copies
-    replay: Replay
+    rerunner: Rerunner
     own_gradients: OwnGradients
 
 
@@ -159,19 +159,19 @@ class WatchedStep(RecordSource):
         if follow is not None:
             return self._follow(follow, unscaled)
         watched = self._watched
-        if watched.replay.sharded:
+        if watched.rerunner.sharded:
             return Rerun()
         watched.own_gradients.take()  # those of an earlier rerun
-        watched.replay.trace(backward=True)
+        watched.rerunner.trace(backward=True)
         with unobserved():
             own = self._read_own(readout := Readout())
             readout.fetch()
-        is_whole = not (watched.passes.lost or watched.backwards.bypassed or watched.replay.error)
+        is_whole = not (watched.passes.lost or watched.backwards.bypassed or watched.rerunner.error)
         is_whole &= not any(call.unscaled or call.computed for call in watched.passes.kept)
         is_whole &= [name for name, _ in own] == [name for name, _ in self._own]
         if not is_whole:
             return Rerun()
-        has_drawn = watched.replay.has_drawn
+        has_drawn = watched.rerunner.has_drawn
         return Rerun(self._contribution_of(own), self._sizes_of(own), has_drawn=has_drawn)
 
     def _follow(self, phase: str, unscaled: bool) -> Rerun:
@@ -179,11 +179,11 @@ class WatchedStep(RecordSource):
         backward = phase == "backward"
         reached = [call for call in watched.passes.kept if call.reached]
         if unscaled:
-            own = watched.replay.trace(backward=backward, scale=self.scale)
+            own = watched.rerunner.trace(backward=backward, scale=self.scale)
             others = []
         else:
-            own = watched.replay.trace(backward=backward)
-            others = watched.replay.trace_others(backward=backward)
+            own = watched.rerunner.trace(backward=backward)
+            others = watched.rerunner.trace_others(backward=backward)
         sighting = None
         behind: set[KeptCall] = set()
         if self._spoilt[phase]:
@@ -216,12 +216,12 @@ class WatchedStep(RecordSource):
             return "the step's earliest micro-batches were too large to keep"
         if watched.backwards.bypassed or unfed or not watched.backwards.done:
             return "the loss does not depend on the weights through the model's output alone"
-        if watched.replay.error:
-            return f"it failed with {watched.replay.error}"
+        if watched.rerunner.error:
+            return f"it failed with {watched.rerunner.error}"
         return None
 
     def find_race(self) -> dict[str, Any] | None:
-        return self._watched.replay.find_race()
+        return self._watched.rerunner.find_race()
 
     def sizes(self) -> list[Size]:
         return self._sizes_of(self._own)
@@ -229,7 +229,8 @@ class WatchedStep(RecordSource):
     def batches(self) -> list[Any]:
         with unobserved():
             return [
-                (call.call(call.inputs()[0]), call.targets) for call in self._watched.passes.kept
+                (call.arguments(call.inputs()[0]), call.targets)
+                for call in self._watched.passes.kept
             ]
 
     def _contribution_of(self, own: list[tuple[str, Readings]]) -> Contribution:

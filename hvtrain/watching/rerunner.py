@@ -24,9 +24,9 @@ from hvtrain.weights.saved import Saved
 from hvtrain.weights.slots import all_slots, substituted
 
 
-class Replay:
-    running: ClassVar[bool] = False  # no block may record what a replay calls
-    _open: ClassVar[list["Replay"]] = []  # one for each `watch` block
+class Rerunner:
+    running: ClassVar[bool] = False  # no block may keep what a rerun calls
+    _open: ClassVar[list["Rerunner"]] = []  # one for each `watch` block
 
     def __init__(
         self, mesh: Mesh, model: nn.Module, stages: Stages, passes: Passes, copies: Copies
@@ -38,7 +38,7 @@ class Replay:
         self._passes = passes
         self._copies = copies
         self._born: list[Origin | None] = []  # of the gradients of the pass in hand
-        self.error: str | None = None  # that cut the latest replay short
+        self.error: str | None = None  # that cut the latest rerun short
         self.has_drawn = False  # whether it used a generator that could not be set back
 
     @contextmanager
@@ -53,15 +53,15 @@ class Replay:
     def trace(self, *, backward: bool, scale: float = 1) -> list[Outcome]:
         """All ranks call this together. The loss `scale` is taken out of the gradients."""
         outcomes = []
-        records = self._chosen()
+        calls = self._chosen()
         self.error = None
         self._copies.serialise = True
         try:
             with self._stand_ins(lambda weight: self._born.append(tracker.origin_of(weight.grad))):
                 tracker = OriginTracker(self.model, self._mesh.progress, Observer())
                 with tracker.tracking():
-                    for record in records:
-                        outcomes.append(self._trace_pass(record, tracker, backward, scale))
+                    for call in calls:
+                        outcomes.append(self._trace_pass(call, tracker, backward, scale))
         except Exception as error:  # it must not hide the fault
             self.error = f"{type(error).__name__}: {error}"
         finally:
@@ -85,8 +85,8 @@ class Replay:
             return None  # simulated streams are checked as they run, and FSDP's not at all
         try:
             with self._stand_ins(lambda _: None), CudaRaceChecker().running():
-                for record in self._chosen():
-                    _backward(self._forward(record, record.inputs()[0]), record.gradients)
+                for call in self._chosen():
+                    _backward(self._forward(call, call.inputs()[0]), call.gradients)
         except UnorderedAccessError as error:
             return describe_failure(error, self._mesh.progress.position)
         except Exception:  # the fault is reported without its accesses
@@ -95,44 +95,44 @@ class Replay:
 
     def _chosen(self) -> list[KeptCall]:
         kept = self._passes.kept
-        wanted = {record.number for record in kept if record.reached or record.spoilt_output()}
+        wanted = {call.number for call in kept if call.reached or call.spoilt_output()}
         if self.sharded:  # each pass gathers weights, so all ranks must run the same ones
-            offers = self._mesh.world.gather([list(wanted), [record.number for record in kept]])
+            offers = self._mesh.world.gather([list(wanted), [call.number for call in kept]])
             wanted = {number for numbers, _ in offers for number in numbers}
             wanted = wanted.intersection(*(held for _, held in offers))
-        return [record for record in kept if record.number in wanted]
+        return [call for call in kept if call.number in wanted]
 
-    def _forward(self, record: KeptCall, inputs: list[Tensor]) -> list[Tensor]:
-        self._mesh.progress.at("replay", None, record.microbatch)
-        args, kwargs = record.call(inputs)
-        with record.surroundings():
-            return flatten(self.model.get_submodule(record.part)(*args, **kwargs))[0]
+    def _forward(self, call: KeptCall, inputs: list[Tensor]) -> list[Tensor]:
+        self._mesh.progress.at("replay", None, call.microbatch)
+        args, kwargs = call.arguments(inputs)
+        with call.surroundings():
+            return flatten(self.model.get_submodule(call.part)(*args, **kwargs))[0]
 
     def _trace_pass(
-        self, record: KeptCall, tracker: OriginTracker, backward: bool, scale: float
+        self, call: KeptCall, tracker: OriginTracker, backward: bool, scale: float
     ) -> Outcome:
         with unobserved(), torch.enable_grad():
-            inputs, names = record.inputs()
-        names += ["the loss's target"] * len(record.targets)
-        tracker.entered(record.microbatch, inputs + record.targets, lambda: names)
-        for index in record.computed:
+            inputs, names = call.inputs()
+        names += ["the loss's target"] * len(call.targets)
+        tracker.entered(call.microbatch, inputs + call.targets, lambda: names)
+        for index in call.computed:
             inputs[index].register_hook(lambda grad: self._born.append(tracker.origin_of(grad)))
             if origin := tracker.origin_of(inputs[index]):
-                origin["receiver"] = record.part
-        outputs = self._forward(record, inputs)
-        used = [outputs[number] for number, _ in record.gradients] or outputs
+                origin["receiver"] = call.part
+        outputs = self._forward(call, inputs)
+        used = [outputs[number] for number, _ in call.gradients] or outputs
         output, target = (
             min(filter(None, map(tracker.origin_of, tensors)), key=could_be_a_mask, default=None)
-            for tensors in (used, record.targets)
+            for tensors in (used, call.targets)
         )
-        vanished = output is None and record.spoilt_output()
-        bad = [tracker.origin_of(gradient) is not None for _, gradient in record.gradients]
+        vanished = output is None and call.spoilt_output()
+        bad = [tracker.origin_of(gradient) is not None for _, gradient in call.gradients]
         self._born = []
-        if record.unscaled:
+        if call.unscaled:
             scale = 1
         if backward:
             # Zeros for what came in spoilt, because FSDP's other ranks need this pass too.
-            pairs = zip(record.gradients, bad, strict=True)
+            pairs = zip(call.gradients, bad, strict=True)
             _backward(
                 outputs, [(n, torch.zeros_like(g) if b else g / scale) for (n, g), b in pairs]
             )
@@ -140,7 +140,7 @@ class Replay:
         if not all(bad):
             born = [origin for origin in self._born if origin]
         got_bad = any(bad) and scale == 1  # otherwise it may only have overflowed
-        return Outcome(record, output, target, vanished, got_bad, born, _ranges(used))
+        return Outcome(call, output, target, vanished, got_bad, born, _ranges(used))
 
     @contextmanager
     def _leaving_no_mark(self) -> Iterator[None]:
@@ -161,8 +161,8 @@ class Replay:
         saved = self._passes.buffers
         twins = {id(b): saved.get(name, b).clone() for name, b in model.named_buffers()}
         with ExitStack() as stack, torch.enable_grad():
-            Replay.running = True
-            stack.callback(setattr, Replay, "running", False)
+            Rerunner.running = True
+            stack.callback(setattr, Rerunner, "running", False)
             if self.sharded:  # FSDP puts its own tensors in the weights' places
                 stack.enter_context(gradients_set_aside(model, on_gradient))
             else:
