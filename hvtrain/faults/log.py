@@ -66,37 +66,34 @@ class FaultLog:
         """All ranks call this with one report. `context` is this rank's view of the step."""
         mesh = self._mesh
         at_fault = mesh.rank in report["ranks"]
-        shown = False
-        if report["ranks"]:
-            shown = mesh.here.replica == mesh.place_of(report["ranks"][0]).replica
-        own: dict[str, Any] = dict.fromkeys(["batch", "history", "context", "load", "runaway"])
+        own: dict[str, Any] = {}
         if at_fault and batches:
             own["batch"] = self._save_batches(report, batches)
-        if shown:
-            own["history"] = self.history.steps()
+        # The page draws one replica: that of the first rank at fault.
+        if report["ranks"] and mesh.place_of(report["ranks"][0]).replica == mesh.here.replica:
+            own["history"] = list(self.history.steps)
             own["context"] = context
         if at_fault or mesh.rank < _RANKS_CHARTED:
-            own["load"] = self.history.load()
+            own["load"] = list(self.history.load)
         if report["kind"].startswith("nonfinite"):
             own["runaway"] = self.history.runaway()
         gathered = mesh.world.gather(strict_json(own))
         for part in ("batch", "history", "context", "load"):
-            found = {str(rank): own[part] for rank, own in enumerate(gathered) if own[part]}
+            found = {str(rank): own[part] for rank, own in enumerate(gathered) if own.get(part)}
             if found:
                 report["evidence"][part] = found
-        runaway = next(filter(None, (own["runaway"] for own in gathered)), None)
+        runaway = next(filter(None, (own.get("runaway") for own in gathered)), None)
         if runaway is not None and report["fatal"]:
             report["evidence"]["runaway"] = runaway
             report["message"], report["advice"] = blame_runaway(report, runaway)
         if not report["fatal"]:
             self.findings = [*self.findings[-_FINDINGS_KEPT + 1 :], report]
-        path = None
         if mesh.rank == 0:
             path = write_report(report, self.output_dir)
-        if mesh.rank == 0 and not report["fatal"]:
-            log.warning("%s: %s %s", report["kind"], report["message"], report["advice"])
-        elif path is not None:
-            log.error("The fault report is in %s; `hvtrain report` shows it.", path)
+            if not report["fatal"]:
+                log.warning("%s: %s %s", report["kind"], report["message"], report["advice"])
+            elif path is not None:
+                log.error("The fault report is in %s; `hvtrain report` shows it.", path)
         mesh.world.barrier()  # a launcher kills rank 0 as soon as another rank exits
         return report
 

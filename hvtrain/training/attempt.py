@@ -134,8 +134,7 @@ class Attempt(RecordSource):
         flags = self._flags
         if error := own_error(self.failure):
             # A loader that has raised cannot be asked again: a generator would just be empty.
-            can_retry = is_out_of_memory(error) and batch.failure is None
-            if can_retry:
+            if is_out_of_memory(error) and batch.failure is None:
                 flags |= Flag.OUT_OF_MEMORY
             else:
                 flags |= Flag.ERROR
@@ -186,10 +185,9 @@ class Attempt(RecordSource):
         if is_own and not self._sizes_before_rerun:
             self._sizes_before_rerun = self.sizes()  # the rerun overwrites the gradients
         tracker = OriginTracker(self._model.model, self._mesh.progress, probes)
+        weighting = self.weighting
         if unscaled:
-            weighting = replace(self.weighting, scale=1.0)
-        else:
-            weighting = self.weighting
+            weighting = replace(weighting, scale=1.0)
         current, losses = self._pass(weighting, tracker)
         self._gradients.begin(reduce=False)
         with self._from_the_start(), tracker.tracking():
@@ -214,10 +212,6 @@ class Attempt(RecordSource):
             error=error,
             is_oversized=any(bucket.is_oversized() for bucket in buckets),
         )
-
-    def sighting(self) -> dict[str, Any] | None:
-        """Where the step's own probes first met a non-finite value on this rank."""
-        return min(self._sightings(), key=lambda seen: seen["order"], default=None)
 
     def batches(self) -> list[Any]:
         return self.batch.microbatches
@@ -293,8 +287,9 @@ class Attempt(RecordSource):
             return run_twice(self._model, current, self.weighting.groups, self._state.restore)
         return self._model.run(current)
 
-    def _sightings(self) -> list[dict[str, Any]]:
-        """Their orders are causal: forward before backward, then along the stages."""
+    def sighting(self) -> dict[str, Any] | None:
+        """Where the step's own probes first met a non-finite value on this rank."""
+        # The orders are causal: forward before backward, then along the stages.
         sightings: list[dict[str, Any]] = []
         if seen := self._module_probes.first_nonfinite():
             sightings.append(seen | {"order": [0, seen["microbatch"] or 0, seen["stage"] or 0, 0]})
@@ -316,7 +311,7 @@ class Attempt(RecordSource):
                 for seen in (seen for seen in sent_back if seen["stage"] == place["stage"]):
                     seen.setdefault("module", module)
                 sightings.append(place | {"module": module, "order": order})
-        return sightings
+        return min(sightings, key=lambda seen: seen["order"], default=None)
 
 
 def _sent_by(seen: dict[str, Any], index: int) -> dict[str, Any]:

@@ -30,7 +30,7 @@ from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.randomness import derive_seed
 from hvtrain.trace.boundaries import BoundaryProbes
 from hvtrain.trace.checksum import batch_checksum
-from hvtrain.trace.readout import Readings, Readout
+from hvtrain.trace.readout import Readings
 from hvtrain.training.batch import checksum_across_stages
 from hvtrain.training.losses import LossFunction, term_of
 from hvtrain.training.whole_batch import as_leaf
@@ -69,10 +69,9 @@ class Evaluation(ABC):
         self._read: list[int | None] = []  # of each whole batch, if it is on the host
         self._device = self._model.layout.workers[max(self._model.layout.workers)].device
         self._microbatches = 0
-        self._readout = Readout()
-        self._failure: Failure | None = None
+        # One record stands for all the batches. None is kept, so nothing can be run again.
+        self._record = Record(self._model.mesh, self._step, meeting="the end of an evaluation")
         self._is_refused = False
-        self._mismatches: list[dict[str, Any]] = []
 
     def run(self, loader: Iterable[Any], faults: FaultLog) -> Any:
         roots = self._model.roots()
@@ -129,58 +128,51 @@ class Evaluation(ABC):
 
     def _evaluate(self, inputs: Any, target: Any) -> None:
         model = self._model
-        probes = BoundaryProbes(self._readout)
+        record = self._record
+        probes = BoundaryProbes(record.readout)
         try:
             cutting = self._prover.proved_cut(inputs, target, self._number)
         except InputError as error:  # on all ranks of this replica; the others learn at the end
-            self._failure = self._failure or Failure(error, Position("evaluation"))
+            record.failure = record.failure or Failure(error, Position("evaluation"))
             self._is_refused = True
             return
         seed = derive_seed(self._seed, self._microbatches), self._step, model.mesh.here.replica
         self._microbatches += len(cutting.parts)
         current = Pass([cutting.parts], self._add, model.precision, seed, probes)
         # Earlier stages do not know of a failure, and go on sending; this rank goes on declining.
-        current.abandoned = self._failure is not None
+        current.abandoned = record.failure is not None
         self._cutting: Cutting = cutting
         self._outputs = Outputs(model.model, cutting.parts)
         with self._outputs.counting():
             failure = model.run(current)
         if model.mesh.stages > 1 and failure is None:
-            self._checksums.append(checksum_across_stages([cutting], model, self._readout))
+            self._checksums.append(checksum_across_stages([cutting], model, record.readout))
         if model.mesh.replicas > 1:
             self._read.append(_checksum_on_host(inputs, target))
-        self._readout.fetch()
-        self._failure = self._failure or failure
-        if not self._mismatches:
-            self._mismatches = [found | {"order": 0} for found in probes.mismatches()[:1]]
+        record.readout.fetch()
+        if failure and not record.failure:
+            record.failure = Failure(failure.error, failure.position._replace(phase="evaluation"))
+        if not record.mismatches:
+            record.mismatches = [found | {"order": 0} for found in probes.mismatches()[:1]]
 
     def _judge(self, faults: FaultLog) -> None:
-        record = self._record()
-        judge = Judge(faults, findings=False)
-        status = judge.agree(record)
-        judge.conclude(record)
-        if Flag.STOP_REQUESTED in status.flags:
-            raise InterruptedEvaluationError
-        if self.counts_examples:
-            self._require_divided()
-
-    def _record(self) -> Record:
-        """Of all the batches. None is kept, so nothing can be run again."""
-        record = Record(self._model.mesh, self._step, meeting="the end of an evaluation")
-        record.mismatches = self._mismatches
-        if self._failure is not None:
-            error, position = self._failure
-            record.failure = Failure(error, position._replace(phase="evaluation"))
+        record = self._record
         facts = {
-            Flag.ERROR: own_error(self._failure) is not None,
-            Flag.TRANSFER_CHANGED: self._mismatches,
+            Flag.ERROR: own_error(record.failure) is not None,
+            Flag.TRANSFER_CHANGED: record.mismatches,
             Flag.MORE_BATCHES: self._has_more,
             Flag.STOP_REQUESTED: self._is_interrupted,
         }
         flags = sum(flag for flag, holds in facts.items() if holds)
         targets = batch_checksum([checksum() for checksum in self._checksums])
         record.row = Row(self._step, flags, self._microbatches, targets=targets)
-        return record
+        judge = Judge(faults, findings=False)
+        judge.agree(record)
+        judge.conclude(record)
+        if Flag.STOP_REQUESTED in record.status.flags:
+            raise InterruptedEvaluationError
+        if self.counts_examples:
+            self._require_divided()
 
     def _require_divided(self) -> None:
         mesh = self._model.mesh
@@ -208,7 +200,7 @@ class Totals(Evaluation):
             if isinstance(value, Tensor) and value.numel() != 1:
                 raise InputError(f"metrics_fn gave shape {list(value.shape)} for {name!r}; sum it.")
             number = value.detach().reshape(()) if isinstance(value, Tensor) else float(value)
-            self._readings.append((name, self._readout.add(self._device, [number])))
+            self._readings.append((name, self._record.readout.add(self._device, [number])))
 
     def _result(self) -> dict[str, float]:
         own = _sums((name, float(value)) for name, [value] in self._readings)
@@ -247,7 +239,9 @@ class MeanLoss(Evaluation):
         with torch.enable_grad():  # the graph tells what the loss is a mean over
             output = map_tensors(with_graph, output)
             term = term_of(self._loss_fn, self._model.model, output, batch._replace(weight=None))
-        self._readings.append(self._readout.add(self._device, [term.total.detach(), term.count]))
+        self._readings.append(
+            self._record.readout.add(self._device, [term.total.detach(), term.count])
+        )
 
     def _result(self) -> dict[str, float]:
         rows = self._model.mesh.world.gather(

@@ -316,7 +316,7 @@ class Stepper:
         loss = status.loss / divisor
         norm = math.sqrt(status.squared_norm) * factor
         norms = {stage: norm * factor for stage, norm in attempt.stage_norms().items()}
-        self._faults.history.record(record, loss, scale, norms, attempt.probes)
+        self._faults.history.record(record, loss, scale, norms, attempt.probes.ranges())
         clipping = 1.0
         if limit is not None:
             clipping = min(1.0, limit / (norm + 1e-6))  # as clip_grad_norm_

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from hvtrain.faults.call import Rerun
+from hvtrain.faults.record import Rerun
 from hvtrain.trace.origins import Origin
 from hvtrain.watching.passes import KeptCall
 

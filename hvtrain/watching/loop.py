@@ -31,18 +31,12 @@ from hvtrain.job import current_job
 from hvtrain.runs import begin_run, newest_run
 from hvtrain.trace.weights import confirm_nonfinite
 from hvtrain.watching.arguments import require_watchable, unwrap, unwrap_optimizer
-from hvtrain.watching.backwards import Backwards
 from hvtrain.watching.calls import Calls
-from hvtrain.watching.copies import Copies
 from hvtrain.watching.hooks import Hook
-from hvtrain.watching.inventory import WatchedInventory
 from hvtrain.watching.milestones import Milestones
-from hvtrain.watching.own_gradients import OwnGradients
-from hvtrain.watching.passes import Passes
-from hvtrain.watching.probes import Stages, unobserved
+from hvtrain.watching.probes import unobserved
+from hvtrain.watching.recorder import Recorder, Scale, settings_of
 from hvtrain.watching.rerunner import Rerunner
-from hvtrain.watching.settings import settings_of
-from hvtrain.watching.step import Scale, Watched, WatchedStep
 from hvtrain.watching.streams import StreamChecks
 from hvtrain.watching.waits import Waits
 
@@ -147,20 +141,16 @@ class _Loop:
         self._last_update = LastUpdate(is_in_ddp, synced=None, settings={})
         hooked, model = unwrap(model)
         self._calls = Calls(hooked, model, self._enter, self._leave)
-        stages = Stages(model)
-        self._passes = passes = Passes(model, stages)
+        self._model = model
         replicas = mesh.world if compare_replicas else mesh.alone
-        inventory = WatchedInventory(model, optimizer, stages, mesh, replicas)
-        copies = Copies(stages, self._progress)
-        rerunner = Rerunner(mesh, model, stages, passes, copies)
-        recorders = passes, Backwards(model, passes), copies, rerunner, OwnGradients(model)
-        self._watched = Watched(mesh, model, stages, inventory, *recorders)
+        self._recorder = recorder = Recorder(mesh, model, optimizer, replicas)
+        self._passes = recorder.passes
         self._judge = Judge(faults, findings=True)
-        if check_streams is None and rerunner.sharded:
+        if check_streams is None and recorder.rerunner.sharded:
             check_streams = False  # the streams that it switches to are FSDP's, not the user's
         self._waits = Waits(self._progress)
         self._streams = StreamChecks(check_streams)
-        self._milestones = Milestones(self._progress, stages, self._streams)
+        self._milestones = Milestones(self._progress, recorder.stages, self._streams)
         self._step = 1
         self._judged = False  # whether the gradients in hand have been
         self._reducing = False
@@ -173,30 +163,29 @@ class _Loop:
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        model = self._watched.model
         optimizer = self._optimizer
         with ExitStack() as stack:
             attach = stack.enter_context
             attach(self._calls.attached())
-            attach(self._watched.rerunner.offered())
-            attach(model.register_state_dict_pre_hook(Hook(self._before_saving)))
+            attach(self._recorder.rerunner.offered())
+            attach(self._model.register_state_dict_pre_hook(Hook(self._before_saving)))
             attach(optimizer.register_step_pre_hook(self._before_step))
-            attach(optimizer.register_step_post_hook(self._after_step))
+            attach(optimizer.register_step_post_hook(self._end_step))
             attach(intercepted(torch.autograd, "backward", self._backward))
             attach(intercepted(torch.amp.GradScaler, "step", self._scaler_step))
             attach(intercepted(torch.amp.GradScaler, "unscale_", self._scaler_unscale))
             if scaling := scaling_of(optimizer):
-                note_unscaling = self._watched.backwards.note_unscaling
+                note_unscaling = self._recorder.backwards.note_unscaling
                 scaling.on_unscale.append(note_unscaling)
                 stack.callback(scaling.on_unscale.remove, note_unscaling)
                 scaling.on_skip.append(self._amp_skip)
                 stack.callback(scaling.on_skip.remove, self._amp_skip)
-            attach(self._watched.copies.attached())
-            attach(self._watched.own_gradients.attached())
+            attach(self._recorder.copies.attached())
+            attach(self._recorder.own_gradients.attached())
             attach(closing(self._judge))
             attach(self._waits.marked())
             attach(self._milestones.followed())
-            if any(device.torch_device.type == "cuda" for device in self._watched.stages.devices):
+            if any(device.torch_device.type == "cuda" for device in self._recorder.stages.devices):
                 attach(self._streams.attached())
             stack.callback(self._passes.clear)
             self._begin_step()
@@ -204,29 +193,27 @@ class _Loop:
 
     def judge(self, scale: Scale | None) -> None:
         """Check the step; with no `scale`, the last one. Every rank calls this."""
-        watched = self._watched
+        recorder = self._recorder
         try:
             self._milestones.await_all(self._waits.on_devices())
             self._progress.at("verdict")
             with unobserved():
-                step = WatchedStep(watched, self._step, scale)
-                record = step.record(self._last_update)
+                record = recorder.record(self._step, scale, self._last_update)
                 status = self._judge.agree(record)
             if scale is not None:
-                self._faults.history.record(record, step.loss, step.scale, step.norms)
+                self._faults.history.record(record, recorder.loss, recorder.scale, recorder.norms)
             self._judge.conclude(record)
             if self._mesh.size > 1:
                 self._last_update = self._last_update._replace(
-                    synced=self._waits.ddp_synced, settings=settings_of(self._optimizer, step.scale)
+                    synced=self._waits.ddp_synced,
+                    settings=settings_of(self._optimizer, recorder.scale),
                 )
             if Flag.NONFINITE_GRADIENT in status.flags and self._mesh.rank == 0:
-                log.info("step %d: gradient overflow at loss scale %g", self._step, step.scale)
+                log.info("step %d: gradient overflow at loss scale %g", self._step, recorder.scale)
         finally:
             self._reducing = False
             self._waits.ddp_synced = None
-            watched.passes.clear()
-            watched.backwards.clear()
-            watched.own_gradients.take()  # those of a rerun
+            recorder.clear()
         self._judged = True
         self._progress.at("update")
 
@@ -234,7 +221,7 @@ class _Loop:
         self._progress.step = self._step
         self._progress.at("input")
 
-    def _end_step(self) -> None:
+    def _end_step(self, *_: Any) -> None:
         if self._judged:
             self._judged = False
             self._step += 1
@@ -274,11 +261,10 @@ class _Loop:
             self._milestones.pass_issued()
 
         self._progress.at("backward", None, max(0, self._passes.count - 1))
-        doubts = self._judge.find(NonfiniteValues).doubts_overflow()
         scale = None
-        if doubts:
+        if self._judge.find(NonfiniteValues).doubts_overflow():  # a rerun may follow, at scale 1
             scale = float(self._scale().value)
-        self._watched.backwards.run(run_marked, losses, seeds, scale)
+        self._recorder.backwards.run(run_marked, losses, seeds, scale)
         self._progress.at("after backward")
         return None
 
@@ -312,16 +298,13 @@ class _Loop:
             return (args[0], judged_closure, *args[2:]), kwargs
         return args, kwargs | {"closure": judged_closure}
 
-    def _after_step(self, *_: Any) -> None:
-        self._end_step()
-
     def _scaler_step(
         self, step: Callable[..., Any], scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> Any:
         """After an overflow, a GradScaler never calls the optimizer."""
         if optimizer is self._optimizer and scaler.is_enabled():
             self._grad_scaler = scaler
-            self._watched.backwards.note_unscaling()
+            self._recorder.backwards.note_unscaling()
             self.judge(self._scale())
         result = step(scaler, optimizer, *args, **kwargs)
         if optimizer is self._optimizer:
@@ -330,7 +313,7 @@ class _Loop:
 
     def _scaler_unscale(self, unscale: Callable[..., None], scaler: Any, optimizer: Any) -> None:
         if scaler.is_enabled():
-            self._watched.backwards.note_unscaling()
+            self._recorder.backwards.note_unscaling()
         unscale(scaler, optimizer)
 
     def _amp_skip(self) -> None:
@@ -342,7 +325,7 @@ class _Loop:
         if self._step == 1:
             return
         with unobserved():
-            inventory = self._watched.inventory
+            inventory = self._recorder.inventory
             inventory.refresh()
             found = confirm_nonfinite(inventory.without_masks(inventory.checked))
         by_rank: list[list[Any]] = [[]] * self._mesh.rank + [found]

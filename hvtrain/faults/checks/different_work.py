@@ -37,7 +37,9 @@ class DifferentWork(Check):
             for rank, row in rows.items()
             if row.microbatches
         }
-        batches = [_describe_batches(row) for row in rows.values()]
+        batches = [f"{r.microbatches} micro-batches, targets {r.targets:x}" for r in rows.values()]
+        for rank in record.status.ranks_with(Flag.MORE_BATCHES):
+            batches[rank] += ", and more to come"
         return (
             _mismatch(step, places, _ORDER_ADVICE)
             or _mismatch(step, losses, _TASK_ADVICE)
@@ -49,13 +51,6 @@ def unequal_batches(mesh: Mesh, step: int, batches: list[str]) -> Report | None:
     """`batches` describes what each rank read."""
     replicas = ({r: batches[r] for r in mesh.select(replica=n)} for n in range(mesh.replicas))
     return next(filter(None, (_mismatch(step, own, _DATA_ADVICE) for own in replicas)), None)
-
-
-def _describe_batches(row: Row) -> str:
-    text = f"{row.microbatches} micro-batches, targets {row.targets:x}"
-    if row.flags & Flag.MORE_BATCHES:
-        text += ", and more to come"
-    return text
 
 
 def _skipped_steps(step: int, rows: dict[int, Row]) -> Report | None:
