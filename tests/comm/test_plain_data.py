@@ -290,7 +290,7 @@ def test_a_run_unpickles_nothing(job, tmp_path):
         trainer = trainer_of(model, mse_loss, output_dir=tmp_path, save_every=1)
         trainer.fit([BATCH], steps=trainer.steps_done + 1)
         trainer.evaluate([BATCH])
-        trainer.predict([BATCH], lambda output, _: output)
+        trainer.predict([BATCH] * (1 + job.replica), lambda output, _: output)
         trainer.pipe.state_dict()
 
     def note(_frame, event, function):
