@@ -15,11 +15,12 @@ from torch import _foreach_mul_ as foreach_mul_
 from torch import _foreach_norm as foreach_norm
 from torch import _fused_adamw_ as fused_adamw_
 from torch._C import DisableTorchFunction as no_function_modes
+from torch._C import DisableTorchFunctionSubclass as no_subclass_functions
 from torch._C import _activate_gpu_trace as activate_gpu_trace
 from torch._C import _are_functorch_transforms_active as inside_functorch
 from torch._C import _current_autograd_node as current_node
 from torch._C import _DisableTorchDispatch as no_dispatch
-from torch._C import _is_fwd_grad_enabled, _len_torch_dispatch_stack
+from torch._C import _is_fwd_grad_enabled, _len_torch_dispatch_stack, _will_engine_execute_node
 from torch._C import _nn as loss_kernels  # where `functional.cross_entropy` finds its kernel
 from torch._C import _swap_tensor_impl as swap_contents
 from torch._functorch import apis as functorch_apis
@@ -53,6 +54,7 @@ __all__ = [
     "next_node_number",
     "no_dispatch",
     "no_function_modes",
+    "no_subclass_functions",
     "promise_compiler",
     "swap_contents",
     "without_top_mode",
@@ -69,6 +71,10 @@ CHECKPOINT_GENERATORS = (
 
 # Operators, by the names under which a dispatch mode sees them.
 BLOCKING_OPERATORS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero"}
+LOOKUP_OPERATORS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only"}
+# Each with the place of its left factor among its arguments.
+PRODUCT_OPERATORS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "addmm": 1, "baddbmm": 1}
+ATTENTION_OPERATOR_PREFIX = "_scaled_dot_product"
 COPY_OPERATORS = {"copy_", "_to_copy"}
 LIST_OPERATOR_PREFIXES = ("_foreach", "_fused_adam", "_fused_sgd")  # they take lists of tensors
 
@@ -100,6 +106,28 @@ def editable(leaf: Tensor) -> Tensor:
 
 def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())  # noqa: SLF001
+
+
+def will_compute_gradient(tensor: Tensor, *, if_captured: bool = True) -> bool:
+    """Whether the backward pass that is running needs that of this tensor, which requires one.
+
+    `if_captured` is the answer for a leaf whose gradient `torch.autograd.grad` is to return.
+    """
+    try:
+        return _will_engine_execute_node(torch.autograd.graph.get_gradient_edge(tensor).node)
+    except RuntimeError:
+        return if_captured
+
+
+def empty_wrapper(kind: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a subclass of Tensor, which has no memory."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)  # noqa: SLF001
+
+
+def saves_through_hooks(node: Any) -> bool:
+    """Whether a product's node would have to fetch or compute its operands again to run twice."""
+    saved = (getattr(node, f"_raw_saved_{name}", None) for name in ("mat2", "weight"))
+    return any(value is not None and value.unpack_hook is not None for value in saved)
 
 
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -81,19 +82,22 @@ class Group:
 
     def allreduce(self, tensor: Tensor, name: str) -> Wait:
         """Start an in-place sum, after the current stream. Call the result on that stream."""
-        wait = self._backend.allreduce(tensor, name, self.ranks)
+        return partial(self._finish_sum, self._backend.allreduce(tensor, name, self.ranks))
 
-        def finish() -> None:
-            with self._waiting("allreduce"):
-                wait()
+    def reduce_scatter(self, rows: Tensor, name: str) -> Wait:
+        """The same for a matrix with a row for each rank. Only the row `place` becomes the sum."""
+        return partial(self._finish_sum, self._backend.reduce_scatter(rows, name, self.ranks))
 
-        return finish
+    @property
+    def place(self) -> int:
+        """This rank's number within the group."""
+        return self.ranks.index(self._rank)
 
     def count_wrong_sums(self, device: torch.device | str, elements: int) -> int:
         """Try an allreduce. The first on a GPU also sets NCCL up, which blocks and allocates."""
         # Small whole numbers, so that the sum is exact in any order.
         terms = torch.arange(elements) * (1 + torch.tensor(self.ranks))[:, None] % 251
-        summed = terms[self.ranks.index(self._rank)].to(device, torch.float32)
+        summed = terms[self.place].to(device, torch.float32)
         with self._waiting("allreduce"):
             self._backend.allreduce(summed, f"hvtrain.trial.{summed.device.type}", self.ranks)()
             return int(torch.count_nonzero(summed.cpu() != terms.sum(0)))
@@ -138,6 +142,10 @@ class Group:
         )
         message = f"The ranks disagree on {difference}. All must build the same model and options."
         raise shared(InputError(message))
+
+    def _finish_sum(self, wait: Wait) -> None:
+        with self._waiting("allreduce"):
+            wait()
 
     def _waiting(self, call: str) -> AbstractContextManager[None]:
         if self.size == self._backend.size:

@@ -91,6 +91,12 @@ class Device(ABC):
         Horovod and NCCL wait for the current stream; MPI waits for nothing.
         """
 
+    def host_buffer_like(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """One with the tensor's shape and strides, so that a copy between them is one transfer."""
+        layout = torch.empty_like(tensor, dtype=dtype, device="meta")
+        flat = self.host_buffer(layout.nbytes).view(layout.dtype)
+        return flat.as_strided(layout.shape, layout.stride())
+
     def timestamp(self, stream: Any) -> Any:
         """The moment at which `stream` gets this far."""
         return time.perf_counter()
@@ -102,6 +108,10 @@ class Device(ABC):
     def memory_in_use(self) -> int:
         """Bytes. On a CPU, those of the whole process, without the files that it has mapped."""
         return resident_bytes()
+
+    def total_memory(self) -> int | None:
+        """Bytes. None for a CPU, whose memory is not any one stage's."""
+        return None
 
     def is_the_host(self) -> bool:
         """Whether its tensors can be read on the host as they are, with no copy and no wait."""

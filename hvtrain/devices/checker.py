@@ -54,6 +54,8 @@ class RaceChecker(TorchDispatchMode):
     def _follow(self, operator: _Operator, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         arguments = [*zip(operator.arguments, args, strict=False), *kwargs.items()]
         if operator.takes_lists:
+            # An optimizer makes its counters on "cpu", which names no one simulated device.
+            arguments = [(key, value) for key, value in arguments if key != "state_steps"]
             for row in range(len(args[0])):  # each row may be on a device of its own
                 picked = [(key, _row(value, row)) for key, value in arguments]
                 self._run(operator.name, _operands(picked, operator.written), _row(result, row))

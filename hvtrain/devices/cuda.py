@@ -84,5 +84,8 @@ class CudaDevice(Device):
     def memory_in_use(self) -> int:
         return torch.cuda.memory_allocated(self.torch_device)
 
+    def total_memory(self) -> int:
+        return torch.cuda.get_device_properties(self.torch_device).total_memory
+
     def hand_over(self, tensor: Tensor, *, write: bool = True, knows_streams: bool = True) -> None:
         """Only the simulated back end can check this."""

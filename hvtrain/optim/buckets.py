@@ -16,15 +16,17 @@ from hvtrain.errors import InputError
 from hvtrain.weights.weight import Weight
 
 BUCKET_BYTES = 16 * 2**20
+SCATTERED_ELEMENTS = 2**18  # under a sharded optimizer, a weight of this size is reduce-scattered
 _ALIGNMENT = 64  # elements; vectorised kernels are slower on a misaligned view
 _ROW = 4096  # elements summed in float32; over millions at once, a CPU's norm is off by 0.1%
 
 
 def flat_views(
-    tensors: Sequence[Tensor], dtype: torch.dtype, device: torch.device
+    tensors: Sequence[Tensor], dtype: torch.dtype, device: torch.device, spare: int = 0
 ) -> tuple[Tensor, list[Tensor]]:
     """A zeroed flat buffer, and in it a view that is laid out like each tensor."""
     sizes = [-(-tensor.numel() // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
+    sizes[-1] += spare
     sizes[-1] += -sum(sizes) % _ROW
     flat = torch.zeros(sum(sizes), dtype=dtype, device=device)
     views = [
@@ -35,7 +37,7 @@ def flat_views(
 
 
 class Bucket:
-    def __init__(self, weights: list[Weight], worker: Worker) -> None:
+    def __init__(self, weights: list[Weight], worker: Worker, spare: int = 0) -> None:
         first = weights[0]
         self.weights = weights
         self.stage = first.stage
@@ -43,7 +45,7 @@ class Bucket:
         self.group = first.copies
         self.name = f"hvtrain.gradients.{first.number}.{len(weights)}"
         tensors = [weight.tensor for weight in weights]
-        self.flat, self.views = flat_views(tensors, first.tensor.dtype, first.tensor.device)
+        self.flat, self.views = flat_views(tensors, first.tensor.dtype, first.tensor.device, spare)
         self.worker.device.place(self.flat)
         self.unfinished = len(weights)
         self.held = False
@@ -66,7 +68,7 @@ class Bucket:
                 else:
                     self._own = None
                 self.worker.device.hand_over(self.flat)
-                self.wait = self.group.allreduce(self.summable, self.name)
+                self.wait = self._start_collective()
 
     def finish_sum(self) -> None:
         if self.wait is not None:
@@ -88,17 +90,54 @@ class Bucket:
         return largest > min(torch.finfo(self.summable.dtype).max, 1e17)
 
     def norm(self) -> Tensor:
-        rows = self.summable.view(-1, _ROW)
-        wide = torch.promote_types(rows.dtype, torch.float32)
-        return torch.linalg.vector_norm(torch.linalg.vector_norm(rows, dim=1, dtype=wide).double())
+        """Of the summed gradients."""
+        return _norm_of_rows(self.summable.view(-1, _ROW))
+
+    def _start_collective(self) -> Wait:
+        return self.group.allreduce(self.summable, self.name)
+
+
+class ScatteredBucket(Bucket):
+    """One large weight of a sharded optimizer. A replica gets the sum for its own share alone.
+
+    The shares are the rows of the gradient's own memory, so nothing is copied. The other rows keep
+    this replica's own gradient.
+    """
+
+    whole_norm: Tensor  # which `GradientBuckets` adds up from the replicas' shares
+
+    def __init__(self, weight: Weight, worker: Worker) -> None:
+        replicas = weight.copies.size
+        super().__init__([weight], worker, spare=replicas)
+        share = -(-weight.tensor.numel() // replicas)
+        self._rows = self.flat[: replicas * share].view(replicas, share)
+
+    def norm(self) -> Tensor:
+        return self.whole_norm
+
+    def norm_of_share(self) -> Tensor:
+        share = self._rows[self.group.place]
+        even = len(share) // _ROW * _ROW
+        parts = share[:even].view(-1, _ROW), share[None, even:]
+        return torch.hypot(*map(_norm_of_rows, parts))
+
+    def _start_collective(self) -> Wait:
+        return self.group.reduce_scatter(self._rows, self.name)
+
+
+def _norm_of_rows(rows: Tensor) -> Tensor:
+    wide = torch.promote_types(rows.dtype, torch.float32)
+    return torch.linalg.vector_norm(torch.linalg.vector_norm(rows, dim=1, dtype=wide).double())
 
 
 class GradientBuckets:
     """Losses are divided by the global count before the backward pass, so the sum over replicas
     is already their mean, and float16 cannot overflow on the way to it."""
 
-    def __init__(self, weights: Iterable[Weight], workers: Mapping[int, Worker]) -> None:
-        self.buckets = [Bucket(alike, workers[alike[0].stage]) for alike in _fill_buckets(weights)]
+    def __init__(
+        self, weights: Iterable[Weight], workers: Mapping[int, Worker], *, sharded: bool = False
+    ) -> None:
+        self.buckets = list(_fill_buckets(weights, workers, sharded))
         self.used: set[int] = set()
         self._started = len(self.buckets)
         self._closing_stage: int | None = None
@@ -162,6 +201,7 @@ class GradientBuckets:
             for _, bucket in numbered:
                 bucket.finish_sum()
         self._started = len(self.buckets)
+        self._add_up_norms()
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:
@@ -170,6 +210,18 @@ class GradientBuckets:
         yield
         for bucket, copy in zip(self.buckets, copies, strict=True):
             bucket.flat.copy_(bucket.worker.device.upload(copy))
+
+    def _add_up_norms(self) -> None:
+        """So that every replica clips alike, and sees a NaN that is in another's share."""
+        scattered = [bucket for bucket in self.buckets if isinstance(bucket, ScatteredBucket)]
+        for worker, of_worker in groupby(scattered, key=lambda bucket: bucket.worker):
+            buckets = list(of_worker)
+            with worker.active():
+                squares = torch.stack([bucket.norm_of_share() for bucket in buckets]).square()
+                worker.device.hand_over(squares)
+                buckets[0].group.allreduce(squares, f"{buckets[0].name}.norms")()
+                for bucket, norm in zip(buckets, squares.sqrt(), strict=True):
+                    bucket.whole_norm = norm
 
     def _on_gradient(self, index: int, number: int) -> None:
         if not self._open:
@@ -202,9 +254,11 @@ def _notify(method: weakref.WeakMethod, index: int, number: int, _: Tensor) -> N
         on_gradient(index, number)
 
 
-def _fill_buckets(weights: Iterable[Weight]) -> list[list[Weight]]:
-    """Group in the order in which backward passes finish. Tied weights go last, in an order that
-    all their stages agree on."""
+def _fill_buckets(
+    weights: Iterable[Weight], workers: Mapping[int, Worker], sharded: bool
+) -> Iterator[Bucket]:
+    """In the order in which backward passes finish. Tied weights go last, in an order that all
+    their stages agree on."""
 
     def kind(weight: Weight) -> tuple[bool, Ranks, int, str]:
         stage = 0
@@ -212,13 +266,24 @@ def _fill_buckets(weights: Iterable[Weight]) -> list[list[Weight]]:
             stage = -weight.stage
         return weight.is_tied, weight.copies.ranks, stage, str(weight.tensor.dtype)
 
-    groups: list[list[Weight]] = []
     for _, alike in groupby(sorted(weights, key=lambda w: (kind(w), -w.number)), key=kind):
-        size = BUCKET_BYTES
+        gathered: list[Weight] = []
+        size = 0
         for weight in alike:
-            if size >= BUCKET_BYTES:
-                groups.append([])
-                size = 0
-            groups[-1].append(weight)
+            if sharded and _is_worth_scattering(weight):
+                yield ScatteredBucket(weight, workers[weight.stage])
+                continue
+            gathered.append(weight)
             size += weight.tensor.nbytes
-    return groups
+            if size >= BUCKET_BYTES:
+                yield Bucket(gathered, workers[gathered[0].stage])
+                gathered = []
+                size = 0
+        if gathered:
+            yield Bucket(gathered, workers[gathered[0].stage])
+
+
+def _is_worth_scattering(weight: Weight) -> bool:
+    """A tied weight's copies are not only its replicas, among which its shares are dealt."""
+    is_large = weight.tensor.numel() >= SCATTERED_ELEMENTS
+    return is_large and weight.tensor.is_floating_point() and not weight.is_tied

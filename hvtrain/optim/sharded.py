@@ -18,7 +18,7 @@ from hvtrain.devices.choose import device_of
 from hvtrain.devices.foreach import copy_all
 from hvtrain.errors import InputError
 from hvtrain.tree import flatten
-from hvtrain.weights.masters import MasterWeights
+from hvtrain.weights.masters import MasterWeights, pinned_as
 
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop),
@@ -41,15 +41,15 @@ def require_shardable(optimizer: optim.Optimizer) -> None:
 
 
 class ShardedWeights(MasterWeights):
-    """`replicas` hold the same `parameters` as this rank, which is number `place` among them."""
+    """`replicas` hold the same `parameters` as this rank."""
 
     are_shares = True
 
-    def __init__(self, parameters: Iterable[Tensor], replicas: Group, place: int) -> None:
-        super().__init__()
+    def __init__(self, parameters: Iterable[Tensor], replicas: Group, *, on_host: bool) -> None:
+        super().__init__(on_host=on_host)
         self._parameters = set(parameters)
         self._replicas = replicas
-        self._place = place
+        self._place = replicas.place
 
     def before_update(self) -> None:
         """A share that needs no wider copy is a view, and its parameter may have moved."""
@@ -80,7 +80,7 @@ class ShardedWeights(MasterWeights):
     def whole(self, parameter: Tensor, part: Tensor) -> Tensor:
         whole = torch.empty_like(parameter, dtype=part.dtype)
         if whole.numel():
-            self._gather([whole], [part])
+            self._gather([whole], [part.to(whole.device)])
         return whole
 
     def part_of_state(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
@@ -98,7 +98,13 @@ class ShardedWeights(MasterWeights):
         return parameter in self._parameters
 
     def _exchange(self, parameters: list[Tensor]) -> None:
-        self._gather(parameters, [self.of(parameter) for parameter in parameters])
+        shares = []
+        for parameter in parameters:
+            share = self.of(parameter)
+            if self.is_on_host(parameter):
+                share = device_of(parameter).upload(pinned_as(parameter, share))
+            shares.append(share)
+        self._gather(parameters, shares)
 
     def _gather(self, wholes: list[Tensor], parts: list[Tensor]) -> None:
         """One operation packs the runs, and one unpacks them. Uneven tensors need a second copy."""

@@ -1,7 +1,7 @@
 """Give the optimizer the reduced gradients, and let it update this rank's weights."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from hvtrain.devices.foreach import copy_all
 from hvtrain.devices.worker import Worker
 from hvtrain.optim.buckets import Bucket, GradientBuckets, flat_views
 from hvtrain.optim.edits import Edits
+from hvtrain.optim.fusing import fused
+from hvtrain.optim.offload import Downloads
 from hvtrain.optim.several import Optimizers
 from hvtrain.weights.masters import MasterWeights
 from hvtrain.weights.weight import Weight
@@ -24,12 +26,19 @@ class Update:
         masters: MasterWeights,
         weights: list[Weight],
         workers: Mapping[int, Worker],
+        *,
+        fuses: bool,
     ) -> None:
+        self._fuses = fuses
         self._optimizers = optimizers
         self._masters = masters
         self._weights = weights
         self._workers = {weight.device: workers[weight.stage] for weight in weights}.values()
-        self.gradients = GradientBuckets([w for w in weights if w.tensor.requires_grad], workers)
+        trained = [weight for weight in weights if weight.tensor.requires_grad]
+        self.gradients = GradientBuckets(trained, workers, sharded=masters.are_shares)
+        self._downloads = None
+        if masters.are_on_host:
+            self._downloads = Downloads(set(workers.values()))
         self.edits = Edits(weight for weight in weights if masters.is_wider(weight.tensor))
         self.factor = 1.0  # the latest update's
         self._master_gradients = {
@@ -45,10 +54,12 @@ class Update:
             self._masters.before_update()
             if self.edits.are_possible():
                 self._masters.follow_edits()
+            self._fill_master_gradients()
             for bucket in self.gradients.buckets:
                 self._hand_over(bucket, was_used)
             for optimizer in self._optimizers:
-                optimizer.step()
+                with fused(optimizer) if self._fuses else nullcontext():
+                    optimizer.step()
             self._masters.copy_to_model(w.tensor for w in self._weights if was_used(w.number))
         self.edits.note_update()
 
@@ -61,9 +72,11 @@ class Update:
         self.clear_gradients()
         self._masters.before_update()
         for weight in self._weights:
-            place = weight.device.place
-            for tensor in (weight.tensor, weight.updated):
-                tensor.data = place(tensor.data)
+            place: Callable[[Tensor], Tensor] = weight.device.place
+            weight.tensor.data = place(weight.tensor.data)
+            if self._masters.is_on_host(weight.tensor):
+                place = Tensor.cpu
+            weight.updated.data = place(weight.updated.data)
             for optimizer in self._optimizers:
                 state = optimizer.state.get(weight.updated, {})
                 for key, value in state.items():
@@ -80,16 +93,31 @@ class Update:
                 stack.enter_context(worker.active())
             yield
 
+    def _own_gradients(self, bucket: Bucket) -> dict[int, Tensor]:
+        """For each weight that has a master, the part of its gradient that belongs to that."""
+        return {
+            weight.number: self._masters.part(weight.tensor, view)
+            for weight, view in zip(bucket.weights, bucket.views, strict=True)
+            if weight.master is not None
+        }
+
+    def _fill_master_gradients(self) -> None:
+        for bucket, (_, wide) in self._master_gradients.items():
+            own = self._own_gradients(bucket)
+            narrow = [own[number] for number in wide]
+            if self._downloads is None:
+                copy_all(list(wide.values()), narrow)
+            else:
+                self._downloads.start(bucket.worker, narrow, list(wide.values()))
+        if self._downloads is not None:
+            self._downloads.finish()
+
     def _hand_over(self, bucket: Bucket, was_used: Callable[[int], bool]) -> None:
-        gradients = {}
-        for weight, view in zip(bucket.weights, bucket.views, strict=True):
-            if weight.master is not None:
-                gradients[weight.number] = self._masters.part(weight.tensor, view)
-        flat = bucket.flat
         if bucket in self._master_gradients:
-            flat, wide = self._master_gradients[bucket]
-            copy_all(list(wide.values()), [gradients[number] for number in wide])
-            gradients = wide
+            flat, gradients = self._master_gradients[bucket]
+        else:
+            flat = bucket.flat
+            gradients = self._own_gradients(bucket)
         if self.factor != 1:
             flat.mul_(self.factor)
         for weight in bucket.weights:
@@ -102,6 +130,10 @@ class Update:
         """Room for the gradients of the bucket's masters, which may be only a replica's shares."""
         weights = [weight for weight in bucket.weights if self._masters.is_wider(weight.tensor)]
         masters = [weight.updated for weight in weights]
-        flat, views = flat_views(masters, torch.float32, bucket.flat.device)
+        if self._masters.are_on_host:
+            flat, views = flat_views(masters, torch.float32, torch.device("cpu"))
+        else:
+            flat, views = flat_views(masters, torch.float32, bucket.flat.device)
+            bucket.worker.device.place(flat)
         numbers = [weight.number for weight in weights]
-        return bucket.worker.device.place(flat), dict(zip(numbers, views, strict=True))
+        return flat, dict(zip(numbers, views, strict=True))

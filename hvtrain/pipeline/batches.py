@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from hvtrain.errors import InputError, require_count
@@ -65,6 +65,7 @@ class Microbatch(NamedTuple):
     target: Any
     examples: int
     weight: float | None = None
+    restore: Callable[[Any], Any] | None = None  # pads the output, if the inputs have lost padding
 
 
 def as_pair(item: Any) -> tuple[Any, Any]:

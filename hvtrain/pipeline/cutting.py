@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,7 @@ class Cutting:
         if not self.is_given:
             self.examples = _count_examples(inputs, target)
         self.spans = _spans(self.examples, min(pieces, self.examples))
+        self.way: str | None = None  # in which the parts leave padding out, if they do
 
     @property
     def is_cut(self) -> bool:
@@ -92,7 +93,7 @@ class Cutting:
     def take(self, spans: Sequence[Span]) -> Microbatch:
         """These examples as one micro-batch."""
         examples = sum(end - start for start, end in spans)
-        if examples == self.examples:
+        if examples == self.examples and list(spans) == sorted(spans):
             return Microbatch(self.inputs, self.target, examples)
         taken: dict[Any, Any] = {}  # so that two entries that were one tensor still are
 
@@ -107,6 +108,18 @@ class Cutting:
 
         inputs = replace_nodes(replace, self.inputs, "inputs")
         return Microbatch(inputs, replace_nodes(replace, self.target, "target"), examples)
+
+    def regrouped(self, groups: Sequence[Sequence[int]]) -> "Cutting":
+        """The same batch in another order, in which these examples make up the micro-batches."""
+        whole = self.take([(example, example + 1) for group in groups for example in group])
+        cutting = Cutting(whole.inputs, whole.target, len(groups), self._markers, self._exceptions)
+        cutting.spans = list(pairwise([0, *accumulate(map(len, groups))]))
+        return cutting
+
+    def replace_parts(self, parts: list[Microbatch], way: str) -> None:
+        """By ones that compute the same with less padding. `take` still gives padded examples."""
+        self.parts = parts
+        self.way = way
 
     @cached_property
     def bounds(self) -> dict[str, Bounds]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hvtrain.devices.patching import intercepted
 from hvtrain.internals import loss_kernels
 
-_IGNORED = -100
+IGNORED = -100
 _MEAN = 1  # as PyTorch numbers its reductions
 
 
@@ -43,7 +43,7 @@ def count_labels(model: nn.Module, inputs: Any) -> Tensor | int | None:
         return None
     if any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in kinds):
         labels = labels[..., 1:]  # nothing predicts the first token
-    count = (labels != _IGNORED).sum()
+    count = (labels != IGNORED).sum()
     if count.is_cpu:
         return int(count)
     return count  # reading it would make the host wait for the card

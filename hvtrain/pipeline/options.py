@@ -1,7 +1,7 @@
 """A Pipeline's arguments, and the split that they lead to."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -10,6 +10,7 @@ from hvtrain.devices.choose import DeviceName
 from hvtrain.errors import InputError, require_choice, require_count
 from hvtrain.job import current_job
 from hvtrain.pipeline.cutting import Cutting
+from hvtrain.pipeline.defaults import Defaults
 from hvtrain.pipeline.packed import markers_of
 from hvtrain.pipeline.partition.assign import Partition, PartitionOptions
 from hvtrain.pipeline.partition.layout import lay_out, microbatches_held
@@ -25,10 +26,10 @@ class PipelineOptions:
     devices: Sequence[DeviceName] | None = None
     split: Sequence[str] | None = None
     microbatches: int | None = None
-    schedule: str = "1f1b"
+    schedule: str | None = None
     recompute: bool | Sequence[int] = False
     stages: int | None = None
-    balance: str = "parameters"
+    balance: str = "work"
     sample: Any = None
     memory_limit: float | None = None
     through_host: Sequence[tuple[int, int]] = ()
@@ -39,16 +40,21 @@ class SplitPlan(NamedTuple):
     split_model: SplitModel  # not yet placed or connected
     partition: Partition
     microbatches: int
+    most_tokens: float  # in one, unless the user has chosen their number
 
 
 def plan_split(model: nn.Module, options: PipelineOptions) -> SplitPlan:
     """Every rank calls this. It moves nothing, so the model may be on the meta device."""
     _check(model, options)
     mesh = current_job().mesh
-    schedule = SCHEDULES[options.schedule]
+    schedule = SCHEDULES[options.schedule or "1f1b"]
     layout = lay_out(
         mesh, options.devices, options.stages, options.split, schedule, options.recompute
     )
+    defaults = Defaults(model, mesh, layout)
+    if options.schedule is None and defaults.suits_zero_bubble():
+        schedule = SCHEDULES["zero-bubble"]
+        layout = replace(layout, schedule=schedule)  # whose stages lie where 1f1b's do
     workers = layout.worker_count
     stages = layout.stages
 
@@ -60,13 +66,17 @@ def plan_split(model: nn.Module, options: PipelineOptions) -> SplitPlan:
     stage_limit = None
     if options.memory_limit is not None:  # a device's stages share its memory
         stage_limit = options.memory_limit * workers / stages
-    wanted = PartitionOptions(stages, options.split, options.balance, held, stage_limit)
+    wanted = PartitionOptions(
+        stages, options.split, options.balance, held, stage_limit, defaults.memory_for_state
+    )
 
     split_model = SplitModel(model, mesh, layout, wanted)
     inputs = None
     if options.sample is not None:
         inputs = Cutting(options.sample, None, microbatches, markers_of(model)).parts[0].inputs
-    return SplitPlan(split_model, split_model.partition(inputs), microbatches)
+    return SplitPlan(
+        split_model, split_model.partition(inputs), microbatches, defaults.most_tokens()
+    )
 
 
 def _check(model: nn.Module, options: PipelineOptions) -> None:
@@ -76,8 +86,9 @@ def _check(model: nn.Module, options: PipelineOptions) -> None:
         raise InputError("The model has lazy modules. Call it once before making the Pipeline.")
     if options.split is not None:
         find_modules(model, options.split)
-    require_choice("schedule", options.schedule, SCHEDULES)
-    require_choice("balance", options.balance, ("parameters", "time"))
+    if options.schedule is not None:
+        require_choice("schedule", options.schedule, SCHEDULES)
+    require_choice("balance", options.balance, ("work", "parameters", "time"))
     if options.balance == "time" and options.sample is None:
         raise InputError("balance='time' needs sample=, the inputs of a typical batch.")
     limit = options.memory_limit

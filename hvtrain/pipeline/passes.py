@@ -40,6 +40,7 @@ class Pass:
     training: bool = False
     gradients: Reduction | None = None
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    defers_logits: bool = False  # if only the model's own loss is wanted of it; see `logits/`
     abandoned: bool = False  # compute nothing, and only finish the protocol
 
     def __post_init__(self) -> None:

@@ -30,14 +30,15 @@ class Pipeline:
         model: Any module. It is moved to the devices, not copied.
         devices: All CUDA or all "cpu". By default this rank's share of the GPUs, else the CPU.
         split: Names of the modules that begin the stages after the first. By default, balanced.
-        microbatches: How many pieces a batch is cut into. By default twice a replica's devices,
-            or one if the proof finds that the pieces would not add up to the batch.
-        schedule: "1f1b", "gpipe", "interleaved", "zero-bubble" or "zbv".
+        microbatches: How many pieces a batch is cut into. By default twice a replica's devices;
+            more for very many tokens; or one if the proof finds that the pieces would not add up.
+        schedule: "1f1b", "gpipe", "interleaved", "zero-bubble" or "zbv". By default
+            "zero-bubble" where the model and the memory suit it, and otherwise "1f1b".
         recompute: True, or the stages that recompute their activations in the backward pass.
         stages: How many devices a replica spans, in place of naming `devices`.
-        balance: "parameters", or "time", which needs `sample`.
-        sample: The inputs of a typical batch, on which to measure time and memory.
-        memory_limit: Bytes a device, for the balance.
+        balance: "work", "parameters", or "time", which needs `sample`.
+        sample: The inputs of a typical batch, on which to measure work and memory.
+        memory_limit: Bytes a device, for the balance. By default it goes by the cards' memory.
         through_host: Pairs of stages whose transfers go by way of the host.
         prove: Whether to show, now and then, that the split model computes what the whole does.
     """
@@ -48,11 +49,11 @@ class Pipeline:
         devices: Sequence[DeviceName] | None = None,
         split: Sequence[str] | None = None,
         microbatches: int | None = None,
-        schedule: str = "1f1b",
+        schedule: str | None = None,
         recompute: bool | Sequence[int] = False,
         *,
         stages: int | None = None,
-        balance: str = "parameters",
+        balance: str = "work",
         sample: Any = None,
         memory_limit: float | None = None,
         through_host: Sequence[tuple[int, int]] = (),
@@ -74,10 +75,13 @@ class Pipeline:
         if not isinstance(prove, bool):
             raise InputError(f"prove={prove!r} must be True or False.")
         plan = plan_split(model, options)
-        self.split_model = plan.split_model  # for hvtrain's own use
-        self.batching = Batching(plan.microbatches, microbatches is not None, prove)  # so is this
+        # These two are for hvtrain's own use.
+        self.split_model = plan.split_model
+        self.batching = Batching(
+            plan.microbatches, microbatches is not None, prove, plan.most_tokens
+        )
         self.model = model
-        self.schedule = schedule
+        self.schedule = self.split_model.layout.schedule.name
         self.num_stages = self.split_model.layout.stages
         staged = _check_edges(through_host, self.num_stages)
         self.split_model.place(plan.partition)

@@ -14,7 +14,14 @@ from hvtrain.pipeline.channels.router import Edge, Router
 from hvtrain.pipeline.layers import LayerStage
 from hvtrain.pipeline.partition.placement import Placement
 from hvtrain.pipeline.passes import Pass
-from hvtrain.pipeline.schedule.lowering import PASSES, Instruction, Op, lower, with_whole_forwards
+from hvtrain.pipeline.schedule.lowering import (
+    PASSES,
+    Instruction,
+    Op,
+    lower,
+    with_reductions_last,
+    with_whole_forwards,
+)
 from hvtrain.pipeline.schedule.timeline import validate
 from hvtrain.pipeline.stage import Stage
 from hvtrain.pipeline.tied import TiedWeights
@@ -124,8 +131,7 @@ class Runner:
             self._router.poll()  # so that messages move on while this rank computes
 
     def _program(self, current: Pass) -> deque[Instruction]:
-        # NCCL's allreduce must not overlap its transfers, which are on other communicators.
-        overlaps = current.gradients is not None and not self._router.sends_from_devices
+        overlaps = current.gradients is not None and self._router.can_follow_transfers
         program: deque[Instruction] = deque()
         first = 0
         for number, batch in enumerate(current.rounds, start=1):
@@ -146,8 +152,11 @@ class Runner:
         spans = timeline.spans
         if self._whole_forwards:
             spans = with_whole_forwards(timeline)
-        return [
+        own = [
             instruction._replace(microbatch=first + instruction.microbatch)
             for instruction in lower(spans, layout.stages, layout.recomputed, reduces=reduces)
             if instruction.stage in self._stages
         ]
+        if reduces and self._router.sends_from_devices:
+            return with_reductions_last(own)
+        return own

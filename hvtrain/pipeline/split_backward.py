@@ -3,7 +3,7 @@
 A node of the graph is put off if it lies on a path to an input, and also leads, by a branch that
 nothing else shares, to a weight matrix. Autograd skips that branch in the first half. The node's
 incoming gradients are kept, and the second half runs the node again for that branch alone.
-A custom function's node is never put off, since nothing says that it can run twice.
+A custom function's node is put off only if it says that it `may_run_twice`.
 """
 
 from collections import defaultdict
@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from hvtrain.internals import saves_through_hooks
 
 Node = Any
 _SHARED = object()
@@ -31,7 +33,8 @@ def backward_inputs(
         return whole
     root_nodes = [get_gradient_edge(root).node for root in roots]
     children = _children_first(root_nodes)
-    if any(type(node).__name__ in _INDIVISIBLE for node in children):
+    # Under a checkpoint, each node that is put off would compute its whole block again.
+    if any(type(node).__name__ in _INDIVISIBLE or saves_through_hooks(node) for node in children):
         whole()
         return lambda: None
     now, later = _divide_leaves(children, root_nodes, {id(tensor) for tensor in inputs})
@@ -115,5 +118,7 @@ def _divide_leaves(
 
 
 def _is_custom(node: Node) -> bool:
-    """Written in Python, or in a C++ extension."""
+    """Written in Python, or in a C++ extension, and not known to be safe."""
+    if getattr(node, "may_run_twice", False):
+        return False
     return isinstance(node, BackwardCFunction) or "CppNode" in node.name()

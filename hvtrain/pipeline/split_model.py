@@ -1,8 +1,9 @@
 """This rank's share of a split model: what `Pipeline` and `Trainer` both work with."""
 
 import os
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,6 +15,8 @@ from hvtrain.control.guard import set_up_guard
 from hvtrain.errors import InputError
 from hvtrain.pipeline.channels.connect import Connector, choose_transport
 from hvtrain.pipeline.channels.router import Edge, Router
+from hvtrain.pipeline.logits.head import Head
+from hvtrain.pipeline.logits.tables import adding_rows, has_large_table_on_cpu
 from hvtrain.pipeline.modes import left_in_evaluation_mode
 from hvtrain.pipeline.partition.assign import (
     Partition,
@@ -25,7 +28,14 @@ from hvtrain.pipeline.partition.assign import (
 from hvtrain.pipeline.partition.guess import guess_profile
 from hvtrain.pipeline.partition.layout import Layout
 from hvtrain.pipeline.partition.placement import Placement
-from hvtrain.pipeline.partition.profile import Profile, measure_layers, profile_model, same_weights
+from hvtrain.pipeline.partition.profile import (
+    LayerCost,
+    Profile,
+    measure_layers,
+    profile_model,
+    same_weights,
+    without_sizes,
+)
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.runner import Runner
 from hvtrain.pipeline.starting_weights import StartingWeights
@@ -50,6 +60,7 @@ class SplitModel:
         self.masters = MasterWeights()
         self.is_settled = True  # on one rank, an unmodified model's split may wait for a batch
         self._unloaded: list[Tensor] = []
+        self.head = Head(model)
         self.starting_weights = StartingWeights(model)
         self.as_loaded = list(left_in_evaluation_mode(model))  # until the program chooses a mode
 
@@ -63,10 +74,11 @@ class SplitModel:
             measured = None
             if sample is not None:
                 modules = [layer for _, layer in layers]
-                measured = world.from_first(lambda: measure_layers(modules, sample, self._device))
+                rows = world.from_first(lambda: measure_layers(modules, sample, self._device))
+                measured = [LayerCost(*row) for row in rows]
             return partition_layers(model, layers, options, measured)
         if sample is not None:
-            return partition_model(model, options, world.from_first(lambda: self._timed(sample)))
+            return partition_model(model, options, world.from_first(lambda: self._measure(sample)))
         self.is_settled = self.layout.cuts_forward
         if self.is_settled and (guess := guess_profile(model, self._device, world)):
             with suppress(InputError):  # those inputs may not reach the split
@@ -101,7 +113,7 @@ class SplitModel:
     def profile(self, inputs: Any) -> Profile | None:
         saved = Saved.take([], [self._device], inputs)  # the model may add to a cache among them
         try:
-            return profile_model(self._copy(), inputs, self._device, self.precision)
+            return without_sizes(profile_model(self._copy(), inputs, self._device, self.precision))
         except Exception:  # the real pass will meet the same error, and say where it arose
             return None
         finally:
@@ -121,7 +133,23 @@ class SplitModel:
             self._runner.run(replace(current, abandoned=True))  # the peers are waiting
             return Failure(error, Position("set-up"))
         self._unloaded = []
-        return self._runner.run(current)
+        with ExitStack() as stack:
+            if self._has_large_table and current.gradients is not None:
+                stack.enter_context(adding_rows())
+            if current.defers_logits:
+                situation = partial(self._inputs_on_last_stage, current)
+                stack.enter_context(self.head.deferring(situation))
+            failure = self._runner.run(current)
+        if failure is None:
+            self.head.compute_those_kept()
+        return failure
+
+    def _inputs_on_last_stage(self, current: Pass) -> Any:
+        """None on an earlier one, since deferred logits cannot cross a cut."""
+        position = self.mesh.progress.position
+        if position.stage != self.layout.stages - 1 or position.microbatch is None:
+            return None
+        return current.microbatches[position.microbatch].inputs
 
     def race_checked(self) -> AbstractContextManager[Any]:
         return self._device.checked()
@@ -154,9 +182,10 @@ class SplitModel:
             options[f"parameter '{name}'"] = text
         return options
 
-    def _timed(self, sample: Any) -> Profile:
+    def _measure(self, sample: Any) -> Profile:
+        timed = self._options.balance_by == "time"
         try:
-            return profile_model(self._copy(), sample, self._device, self.precision, timed=True)
+            return profile_model(self._copy(), sample, self._device, self.precision, timed=timed)
         except Exception as error:
             raise InputError(
                 f"The model failed on `sample`, in a pass without gradients: {headline(error)}"
@@ -171,4 +200,5 @@ class SplitModel:
     def place(self, partition: Partition) -> None:
         self.placement = Placement(self.model, partition, self.layout, self.mesh)
         self._unloaded += self.placement.move_tensors()
+        self._has_large_table = has_large_table_on_cpu(self.model)
         self.whole = WholeModel(self.placement, self.mesh.own_replica)

@@ -125,6 +125,9 @@ class Stage:
         if finish := self.saved.pop(microbatch).weight_gradients:
             finish()
 
+    def follow_transfers(self, microbatch: int) -> None:
+        self.router.follow_transfers()
+
     def arm_reduction(self, microbatch: int) -> None:
         if gradients := self.current.gradients:
             gradients.arm(self.index, self.tied.lent())

@@ -76,6 +76,7 @@ class Attempt(RecordSource):
             observer = self.probes
         current, self.losses = self._pass(self.weighting, observer)
         current.gradients = self._gradients
+        current.defers_logits = self.weighting.loss_fn is None and trace != "module"
         self._stopwatch = current.stopwatch
         self._gradients.begin(keep_own=trace != "off")
         attached = self._module_probes.attached(model.model, unseen=model.layout.cuts_forward)

@@ -44,7 +44,7 @@ _UNDIVIDED = (
 )
 
 
-class Setting(NamedTuple):
+class EvaluationSetting(NamedTuple):
     model: SplitModel
     prover: Prover
     number: int  # of this evaluation, among the Trainer's
@@ -61,8 +61,9 @@ class Evaluation(ABC):
     """Runs the model in evaluation mode over this replica's batches."""
 
     counts_examples = True  # so that one which two replicas read would change the result
+    wants_only_own_loss = False
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: EvaluationSetting) -> None:
         self._model, self._prover, self._number, self._step, self._seed, self._must_stop = setting
         self._is_interrupted = self._has_more = False
         self._checksums: list[Callable[[], int]] = []  # of what a replica's ranks must share
@@ -139,6 +140,7 @@ class Evaluation(ABC):
         seed = derive_seed(self._seed, self._microbatches), self._step, model.mesh.here.replica
         self._microbatches += len(cutting.parts)
         current = Pass([cutting.parts], self._add, model.precision, seed, probes)
+        current.defers_logits = self.wants_only_own_loss
         # Earlier stages do not know of a failure, and go on sending; this rank goes on declining.
         current.abandoned = record.failure is not None
         self._cutting: Cutting = cutting
@@ -185,7 +187,7 @@ class Evaluation(ABC):
 
 
 class Totals(Evaluation):
-    def __init__(self, setting: Setting, fn: MetricsFunction) -> None:
+    def __init__(self, setting: EvaluationSetting, fn: MetricsFunction) -> None:
         super().__init__(setting)
         self._fn = fn
         self._readings: list[tuple[str, Readings]] = []
@@ -212,9 +214,10 @@ class MeanLoss(Evaluation):
 
     counts_examples = False
 
-    def __init__(self, setting: Setting, loss_fn: LossFunction | None) -> None:
+    def __init__(self, setting: EvaluationSetting, loss_fn: LossFunction | None) -> None:
         super().__init__(setting)
         self._loss_fn = loss_fn
+        self.wants_only_own_loss = loss_fn is None
         self._readings: list[Readings] = []
 
     def _add(self, index: int, output: Any, target: Any) -> None:
@@ -229,6 +232,8 @@ class MeanLoss(Evaluation):
         count = outputs.count()
         output = outputs.take()
         own = loss_in(output)
+        if self.wants_only_own_loss:
+            output = own  # to touch its logits would compute them
 
         def with_graph(tensor: Tensor) -> Tensor:
             if tensor is not own or count is None:
@@ -252,7 +257,7 @@ class MeanLoss(Evaluation):
 
 
 class Predictions(Evaluation):
-    def __init__(self, setting: Setting, fn: Callable[[Any, Any], Any]) -> None:
+    def __init__(self, setting: EvaluationSetting, fn: Callable[[Any, Any], Any]) -> None:
         super().__init__(setting)
         self._fn = fn
         self._encoded: list[Any] = []

@@ -25,7 +25,7 @@ _NO_LOSS = "The model returned no loss. Put `labels` in the batch, or give the T
 LossFunction = Callable[[Any, Any], Any]
 
 
-class Group(NamedTuple):
+class Joined(NamedTuple):
     """Micro-batches whose joined outputs the loss function gets."""
 
     indices: range
@@ -35,7 +35,7 @@ class Group(NamedTuple):
 @dataclass(frozen=True)
 class Weighting:
     loss_fn: LossFunction | None  # None for the model's own loss
-    groups: list[Group] | None  # None if the loss is taken for each micro-batch
+    groups: list[Joined] | None  # None if the loss is taken for each micro-batch
     model: nn.Module
     scale: float
     expected_count: float  # see `LossScaling`
@@ -167,6 +167,8 @@ def _loss_of(
     if loss_fn is None:
         result = loss_in(output)
     else:
+        if part.restore is not None:
+            output = part.restore(output)
         result = loss_fn(output, part.target)
     if loss_fn is None and result is None:
         raise InputError(_NO_LOSS)

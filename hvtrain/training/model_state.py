@@ -8,6 +8,7 @@ from torch import Tensor
 from hvtrain.amp.optimizers import scaling_of
 from hvtrain.comm.group import Group
 from hvtrain.errors import InputError
+from hvtrain.optim.fusing import is_worth_fusing
 from hvtrain.optim.several import Optimizers
 from hvtrain.optim.sharded import ShardedWeights
 from hvtrain.optim.update import Update
@@ -32,7 +33,7 @@ class ModelState:
         self._built_for: Any = None
         self._update_for: Any = None
 
-    def set_up(self, level: OptLevel, *, sharded: bool) -> None:
+    def set_up(self, level: OptLevel, *, sharded: bool, offloaded: bool) -> None:
         """Start all copies from the first rank's values, and cast them. Every rank calls this."""
         self._refuse_amp()
         model = self.model
@@ -47,8 +48,10 @@ class ModelState:
                 warm_up(group, by_group[group], gathers=sharded)
         for group in groups:
             group.broadcast(by_group[group], group.ranks[0])
-        self.masters = self._choose_masters(level, sharded=sharded and model.mesh.replicas > 1)
+        sharded = sharded and model.mesh.replicas > 1
+        self.masters = self._choose_masters(level, sharded=sharded, on_host=offloaded)
         self.masters.cast(level, model.model, self.optimizers)
+        self._fuses = is_worth_fusing(model.model.parameters(), level)
         model.precision = level
         model.masters = self.masters
         if self.optimizers:
@@ -85,7 +88,8 @@ class ModelState:
         weights = self.inventory.parameters
         update_for = signature, [(id(w.updated), self.masters.is_wider(w.tensor)) for w in weights]
         if update_for != self._update_for:  # after a load, new buckets would double the gradients
-            self.update = Update(optimizers, self.masters, weights, placement.layout.workers)
+            workers = placement.layout.workers
+            self.update = Update(optimizers, self.masters, weights, workers, fuses=self._fuses)
             self._update_for = update_for
         self.update.place_state()
         self.gradients = {
@@ -112,17 +116,18 @@ class ModelState:
                 "Drop that call, and give the Trainer the opt_level."
             )
 
-    def _choose_masters(self, level: OptLevel, *, sharded: bool) -> MasterWeights:
+    def _choose_masters(self, level: OptLevel, *, sharded: bool, on_host: bool) -> MasterWeights:
         """An earlier Trainer's are kept where they fit: they have bits that the model has not."""
         mesh = self.model.mesh
         earlier = self.model.masters
         if not self.optimizers:
             return earlier
-        if level.master_weights and earlier.are_shares == sharded:
+        fits = (earlier.are_shares, earlier.are_on_host) == (sharded, on_host)
+        if level.master_weights and fits:
             return earlier
         if sharded:
-            return ShardedWeights(self._parameters, mesh.copies, mesh.here.replica)
-        return MasterWeights()
+            return ShardedWeights(self._parameters, mesh.copies, on_host=on_host)
+        return MasterWeights(on_host=on_host)
 
     def _publish_trained(self, *, changed: bool) -> None:
         """For the watchdog: ranks that reduce different parameters wait for each other for ever."""

@@ -11,8 +11,10 @@ from hvtrain.control.exceptions import RECOMPUTE_HINT
 from hvtrain.errors import TrainingFault
 from hvtrain.faults.log import FaultLog
 from hvtrain.faults.record import Record
-from hvtrain.faults.status import Flag, StepStatus
+from hvtrain.faults.status import Flag, Row, StepStatus
 from hvtrain.pipeline.cutting import Cutting
+from hvtrain.pipeline.padding.plans import Plan
+from hvtrain.pipeline.proof.padding import key_of
 from hvtrain.pipeline.proof.prover import CannotCut, Prover
 from hvtrain.pipeline.proof.trials import Objective, save
 from hvtrain.pipeline.proof.verdicts import UNKNOWN, Case, Verdict
@@ -46,7 +48,8 @@ class Proving:
         self._saved = None
         if self.prover.batching.prove:
             self._padded.update(*(cutting.uneven_padding for cutting in batch.cuttings))
-        if self.prover.due(batch.cuttings, step, self._note()):
+        has_untried = any(choice.untried for choice in batch.choices)
+        if has_untried or self.prover.due(batch.cuttings, step, self._note()):
             self._saved = save(self._model, batch.microbatches, self._objective)
         return self._saved is not None
 
@@ -72,6 +75,9 @@ class Proving:
             has_changed = prover.decide(findings, must_cut=self._shrink > 1)
         except CannotCut as error:
             raise self._does_not_fit(record.step, str(error)) from None
+        if not has_changed:
+            plans = self._plans_to_try(attempt.batch, cuttings, record)
+            has_changed = prover.loses_a_plan(plans, self._objective, has_failed=case.has_failed)
         if has_changed and saved is not None:
             saved.restore()
         if not has_changed and not case.has_failed:
@@ -89,8 +95,8 @@ class Proving:
         batch = attempt.batch
         status = record.status
         rows = [status.rows[rank] for rank in mesh.own_replica.ranks]
-        if len({(row.microbatches, row.targets) for row in rows}) > 1:
-            return [], Case(), self._note()  # they have read different batches
+        if _have_read_different_batches(rows):
+            return [], Case(), self._note()
         case = Case(
             loss_gets_all=attempt.weighting.groups is not None,
             has_failed=bool(status.flags & Flag.SYMPTOMS),
@@ -111,6 +117,23 @@ class Proving:
                 case = case._replace(suspects=(suspects[0], suspects[1]))
         return due, case, note
 
+    def _plans_to_try(self, batch: Batch, due: list[Cutting], record: Record) -> list[Plan]:
+        """Those for leaving padding out that are new, and those in use that are due again."""
+        rows = [record.status.rows[rank] for rank in self._model.mesh.own_replica.ranks]
+        has_failed_here = any(row.flags & Flag.SYMPTOMS for row in rows)
+        if _have_read_different_batches(rows):
+            return []
+        plans: dict[str, Plan] = {}
+        for cutting, used, untried in batch.choices:
+            wanted = []
+            if used is not None and (has_failed_here or cutting in due):
+                wanted.append(used)
+            if not record.status.flags & Flag.SYMPTOMS:
+                wanted += untried
+            for plan in wanted:
+                plans.setdefault(key_of(plan), plan)
+        return list(plans.values())
+
     def _does_not_fit(self, step: int, problem: str) -> TrainingFault:
         report = make_report(
             "out-of-memory",
@@ -126,6 +149,10 @@ class Proving:
             ranks=range(self._model.mesh.size),
         )
         return TrainingFault(self._faults.file(report, []))
+
+
+def _have_read_different_batches(rows: list[Row]) -> bool:
+    return len({(row.microbatches, row.targets) for row in rows}) > 1
 
 
 def _calls_for_proof(status: StepStatus) -> bool:

@@ -54,7 +54,9 @@ def warm_up(group: Group, weights: list[Tensor], *, gathers: bool) -> None:
             zeros = torch.zeros(elements, device=device)
             group.allreduce(zeros, f"hvtrain.warm-up.{elements}")()
             if gathers:
-                group.allgather(zeros[: -(-elements // group.size)])
+                rows = torch.zeros(group.size, -(-elements // group.size), device=device)
+                group.reduce_scatter(rows, f"hvtrain.warm-up.rows.{elements}")()
+                group.allgather(rows[0])
             elements //= _WARM_UP_RATIO
 
 

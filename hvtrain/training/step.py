@@ -18,7 +18,7 @@ from hvtrain.pipeline.proof.prover import Prover
 from hvtrain.report import locate
 from hvtrain.training.attempt import Attempt
 from hvtrain.training.batch import Batch, Loaded, cut_batch
-from hvtrain.training.losses import Group, LossFunction, Weighting, average
+from hvtrain.training.losses import Joined, LossFunction, Weighting, average
 from hvtrain.training.model_state import ModelState
 from hvtrain.training.proving import Proving
 from hvtrain.training.recovery import Recovery
@@ -119,7 +119,7 @@ class Stepper:
         """Run, agree, and then retry, stop, skip or apply. None if no rank has data."""
         state = self._state
         recovery = self._recovery
-        batch = cut_batch(loaded, self._prover, recovery.shrink)
+        batch = self._cut(loaded)
         self._prepare(batch)
         while True:
             attempt = self._attempt(batch, wants_stop)
@@ -133,7 +133,7 @@ class Stepper:
                 break
             del attempt, record  # an exception in them holds on to memory
             state.roll_back()
-            batch = cut_batch(loaded, self._prover, recovery.shrink)
+            batch = self._cut(loaded)
         self.stop_requested = Flag.STOP_REQUESTED in status.flags
         self.was_loaded = Flag.LOADED in status.flags
 
@@ -201,6 +201,18 @@ class Stepper:
         self._recovery.load_state_dict(saved)
         self._prover.load_state_dict(saved.get("proof", {}))
 
+    def _cut(self, loaded: Loaded) -> Batch:
+        # Under gpipe, a stage would hold all the batches at once. And a model whose examples
+        # interact may keep state from each batch, which its backward pass needs as it was.
+        drains = self._state.model.layout.schedule.name == "gpipe" or self._prover.in_one_piece
+        return cut_batch(
+            loaded,
+            self._prover,
+            self._recovery.shrink,
+            keeps_padding=self._options.whole_batch,
+            drains=drains,
+        )
+
     def _prepare(self, batch: Batch) -> None:
         """The first batch gives a guess at the count, and settles an unmodified model's split."""
         model = self._state.model
@@ -242,7 +254,7 @@ class Stepper:
             flags |= Flag.PROOF_DUE
         return Attempt(self._state, batch, weighting, self.seed, step, flags)
 
-    def _groups(self, batch: Batch) -> list[Group] | None:
+    def _groups(self, batch: Batch) -> list[Joined] | None:
         """The micro-batches whose outputs are joined for the loss, if any are."""
         if self._options.whole_batch and len(batch.microbatches) > 1:
             return as_one_group(batch)

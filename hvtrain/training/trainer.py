@@ -20,6 +20,7 @@ from hvtrain.control.liveness import DEFAULT_TIMEOUT
 from hvtrain.data.plain import require_divided
 from hvtrain.errors import InputError, require_choice, require_count, shared
 from hvtrain.faults.log import FaultLog
+from hvtrain.optim.offload import require_offloadable
 from hvtrain.optim.scaler import LossScaler
 from hvtrain.optim.scaling import LossScaling
 from hvtrain.optim.several import Optimizers, Schedulers, as_list
@@ -33,11 +34,11 @@ from hvtrain.training.batch import Loaded
 from hvtrain.training.display import Scalars
 from hvtrain.training.evaluation import (
     Evaluation,
+    EvaluationSetting,
     InterruptedEvaluationError,
     MeanLoss,
     MetricsFunction,
     Predictions,
-    Setting,
     Totals,
 )
 from hvtrain.training.limits import Limits
@@ -78,6 +79,7 @@ class Trainer:
         max_skips: How many batches `on_fault="skip"` may drop in a run.
         keep_checkpoints: How many of the newest stay in `output_dir`.
         shard_optimizer: Whether each replica keeps only its share of the optimizer's state.
+        offload_optimizer: Whether master weights and the optimizer's state live on the host.
         whole_batch_loss: Whether `loss_fn` gets a replica's joined outputs, once in a step.
         state: More objects to save and resume, by name, such as an EMA.
         tensorboard: A folder for TensorBoard's scalars.
@@ -104,6 +106,7 @@ class Trainer:
         max_skips: int = 10,
         keep_checkpoints: int = 3,
         shard_optimizer: bool = False,
+        offload_optimizer: bool = False,
         whole_batch_loss: bool = False,
         state: Mapping[str, Any] | None = None,
         tensorboard: str | PathLike[str] | None = None,
@@ -122,9 +125,11 @@ class Trainer:
         if state is None:
             state = {}
         check_state(state)
-        if shard_optimizer:
-            for each in optimizers:
+        for each in optimizers:
+            if shard_optimizer:
                 require_shardable(each)
+            if offload_optimizer:
+                require_offloadable(each)
         if whole_batch_loss and loss_fn is None:
             raise InputError(
                 "whole_batch_loss=True needs a loss_fn, to give the joined outputs to."
@@ -154,7 +159,7 @@ class Trainer:
         folder = None
         agreed: list[Any] = [opt_level, scale, grad_norm, accumulate, save_every, trace, skips]
         agreed += [shard_optimizer, whole_batch_loss, tensorboard is None, self._faults.on_finding]
-        agreed += [pipe.batching.prove, pipe.batching.is_chosen]
+        agreed += [offload_optimizer, pipe.batching.prove, pipe.batching.is_chosen]
         with self._guarded("set-up"):
             description = model.description(pipe.microbatches)
             mesh.world.require_agreement(description | {"Trainer's options": str(agreed)})
@@ -165,7 +170,7 @@ class Trainer:
                     folder.require_shared()
             self._identity = Identity(model, seed)
             self._scalars = None if tensorboard is None else Scalars(mesh, Path(tensorboard))
-            self._state.set_up(level, sharded=shard_optimizer)
+            self._state.set_up(level, sharded=shard_optimizer, offloaded=offload_optimizer)
         layout = [pipe.num_stages, pipe.microbatches, pipe.schedule, mesh.replicas]
         recovery = Recovery(self._faults, skips, layout)
         scaling = LossScaling(scale)
@@ -336,14 +341,16 @@ class Trainer:
         self._state.forget_placement()
         return resumed
 
-    def _evaluation_setting(self) -> Setting:
+    def _evaluation_setting(self) -> EvaluationSetting:
         self._evaluations += 1
         must_stop = None
         if not self._pending and self._stopping.may_interrupt():  # no checkpoint holds them
             must_stop = self._stopping.is_short_of_time
         prover = self._evaluation_prover
         seed = self._stepper.seed
-        return Setting(self._model, prover, self._evaluations, self.steps_done, seed, must_stop)
+        return EvaluationSetting(
+            self._model, prover, self._evaluations, self.steps_done, seed, must_stop
+        )
 
     def _run(self, evaluation: Evaluation, loader: Iterable[Any]) -> Any:
         if evaluation.counts_examples:

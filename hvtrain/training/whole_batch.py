@@ -20,11 +20,11 @@ from hvtrain.pipeline.outputs import concatenate
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.training.batch import Batch
-from hvtrain.training.losses import Group
+from hvtrain.training.losses import Joined
 from hvtrain.tree import flatten, map_tensors
 
 
-def as_one_group(batch: Batch) -> list[Group]:
+def as_one_group(batch: Batch) -> list[Joined]:
     """All of a replica's micro-batches in a step, as `whole_batch_loss=True` asks."""
     parts = batch.microbatches
     [first, *others] = batch.cuttings
@@ -33,12 +33,12 @@ def as_one_group(batch: Batch) -> list[Group]:
     else:
         target = first.target
     whole = Microbatch(None, target, sum(part.examples for part in parts))
-    return [Group(range(len(parts)), whole)]
+    return [Joined(range(len(parts)), whole)]
 
 
-def as_loaded(batch: Batch) -> list[Group]:
+def as_loaded(batch: Batch) -> list[Joined]:
     """A group for each batch that hvtrain has cut, and for each micro-batch that it was given."""
-    groups: list[Group] = []
+    groups: list[Joined] = []
     for cutting in batch.cuttings:
         wholes = cutting.parts
         if cutting.is_cut:
@@ -50,12 +50,12 @@ def as_loaded(batch: Batch) -> list[Group]:
             size = 1
             if cutting.is_cut:
                 size = len(cutting.parts)
-            groups.append(Group(range(first, first + size), whole))
+            groups.append(Joined(range(first, first + size), whole))
     return groups
 
 
 def run_twice(
-    model: SplitModel, current: Pass, groups: list[Group], restore: Callable[[], None]
+    model: SplitModel, current: Pass, groups: list[Joined], restore: Callable[[], None]
 ) -> Failure | None:
     """`current.compute_loss` is called once for each group, with its number.
 
@@ -90,7 +90,7 @@ def run_twice(
 def _differentiate(
     model: SplitModel,
     current: Pass,
-    groups: list[Group],
+    groups: list[Joined],
     outputs: list[Any],
     counts: list[Any],
     position: Position,

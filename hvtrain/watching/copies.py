@@ -1,10 +1,12 @@
 """Fingerprint the user's own copies between devices at both ends, forward and backward."""
 
-import sys
+import inspect
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -89,8 +91,9 @@ class Copies:
         result = copy()
         if not isinstance(source, Tensor) or result is source or not _crosses(source, result):
             return result
-        caller = sys._getframe(3)  # noqa: SLF001  # past the handler and its wrapper
-        site = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+        frames = traceback.walk_stack(inspect.currentframe())
+        caller, line = next(islice(frames, 3, None))  # past the handler and its wrapper
+        site = f"{caller.f_code.co_filename}:{line}"
         microbatch = self._progress.position.microbatch
         self._compare(source, result, f"the tensor copied at {site}", microbatch, "forward")
         if result.grad_fn is not None and source.requires_grad:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from hvtrain.bits import has_range
 from hvtrain.comm.group import Group
 from hvtrain.comm.mesh import Mesh
+from hvtrain.devices.choose import HOST
 from hvtrain.internals import saved_buffers
 from hvtrain.weights.masters import MasterWeights
 from hvtrain.weights.weight import Weight, local
@@ -80,6 +81,8 @@ class Inventory(ABC):
                 master = weight._replace(role="master weight", tensor=weight.updated)
                 if masters.are_shares:  # no two replicas have the same one
                     master = master._replace(copies=self._alone)
+                if masters.are_on_host:
+                    master = master._replace(device=HOST)
                 self.checked.append(master)
             self.checked.append(weight)
             self.parameters.append(weight)

@@ -264,6 +264,7 @@ void* allocate(size_t bytes, int card) {
   // Pages cost nothing until they are touched, so a test can fill a card.
   int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   void* block = mmap(nullptr, bytes + 1, PROT_READ | PROT_WRITE, flags, -1, 0);
+  madvise(block, bytes, MADV_HUGEPAGE);  // a real model's time goes to page faults otherwise
   state().blocks[static_cast<char*>(block)] = {bytes, card};
   return block;
 }

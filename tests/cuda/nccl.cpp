@@ -401,6 +401,23 @@ ncclResult_t ncclAllReduce(
   });
 }
 
+ncclResult_t ncclReduceScatter(
+    const void* source, void* target, size_t count, ncclDataType_t type, ncclRedOp_t reduction,
+    ncclComm_t comm, cudaStream_t stream) {
+  if (reduction != ncclSum) {
+    return refuse("the stand-in scatters only sums");
+  }
+  size_t share = count * kTypes.at(type).bytes;
+  size_t bytes = share * comm->size();
+  return perform({"ncclReduceScatter", source, bytes, target, share}, *comm, stream, [&] {
+    std::vector<char> rows(bytes * comm->size());
+    std::vector<char> sums(bytes);
+    gather(*comm, source, rows.data(), bytes);
+    kTypes.at(type).sum_rows(rows.data(), comm->size(), count * comm->size(), 1, sums.data());
+    std::memcpy(target, sums.data() + share * comm->rank, share);
+  });
+}
+
 ncclResult_t ncclBroadcast(
     const void* source, void* target, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
     cudaStream_t stream) {

@@ -49,13 +49,13 @@ ncclResult_t ncclRecv(void*, size_t, ncclDataType_t, int peer, ncclComm_t, cudaS
 ncclResult_t ncclAllGather(const void*, void*, size_t, ncclDataType_t, ncclComm_t, cudaStream_t);
 ncclResult_t ncclAllReduce(
     const void*, void*, size_t, ncclDataType_t, ncclRedOp_t, ncclComm_t, cudaStream_t);
+ncclResult_t ncclReduceScatter(
+    const void*, void*, size_t, ncclDataType_t, ncclRedOp_t, ncclComm_t, cudaStream_t);
 ncclResult_t ncclBroadcast(
     const void*, void*, size_t, ncclDataType_t, int root, ncclComm_t, cudaStream_t);
 ncclResult_t ncclBcast(void*, size_t, ncclDataType_t, int root, ncclComm_t, cudaStream_t);
 
-// hvtrain does not call these, and they fail with ncclInvalidUsage.
+// hvtrain does not call this, and it fails with ncclInvalidUsage.
 ncclResult_t ncclReduce(
     const void*, void*, size_t, ncclDataType_t, ncclRedOp_t, int root, ncclComm_t, cudaStream_t);
-ncclResult_t ncclReduceScatter(
-    const void*, void*, size_t, ncclDataType_t, ncclRedOp_t, ncclComm_t, cudaStream_t);
 }

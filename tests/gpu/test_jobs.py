@@ -31,6 +31,7 @@ MODEL = "distilbert/distilgpt2"
 BATCH_SIZE = 4
 LENGTH = 16
 STEPS_AN_EPOCH = 3
+HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}  # for the CPU's tensors, which compute the cards' values
 
 
 def watch_steps(monkeypatch):
@@ -116,7 +117,7 @@ def test_the_example_fine_tunes_a_real_model_on_two_replicas_of_two_stages(pool,
     pool.close()  # this job needs 10 GB, beside whatever other workers hold
     ranks = [{}, {}, {}, {}]
     for epochs, launcher in enumerate(["mpi", "torchrun"], start=1):
-        job = pool(launcher, 4)
+        job = pool(launcher, 4, HUGE_PAGES)
         results = job.run(run_the_example, *arguments, "--epochs", epochs, stages=2, timeout=400)
         job.close()  # its ranks now hold gigabytes
         for steps, result in zip(ranks, results, strict=True):

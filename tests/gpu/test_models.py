@@ -8,7 +8,7 @@ from tests.cuda import standin
 from tests.faults import assert_fault
 from tests.gpu.cards import ONE_CARD, needs_the_stand_in, own_card, own_reads
 from tests.pool import Ranks, on_pool
-from tests.toys import make_trainer, mlp, vector_batch
+from tests.toys import assert_close, make_trainer, mlp, vector_batch
 
 pytestmark = pytest.mark.gpu
 zoo = pytest.importorskip("tests.zoo")
@@ -40,10 +40,42 @@ def test_a_models_own_loss_adds_no_read(options):
     pipe = hvtrain.Pipeline(build(), ["cuda:0", "cuda:1"], **options)
     trainer = hvtrain.Trainer(pipe, torch.optim.AdamW(pipe.parameters()), opt_level="bf16")
     trainer.step(batch_of(0))
-    trainer.step(batch_of(1))  # these two prove the split
+    trainer.step(batch_of(0))  # these two prove the split, with its padding and without
     with standin.counting_reads() as reads:
-        trainer.step(batch_of(2))
+        trainer.step(batch_of(0))
     assert own_reads(reads) == 2, reads
+
+
+@needs_the_stand_in
+def test_deferred_logits_and_packed_rows_add_no_read(monkeypatch):
+    from tests.pipeline.test_logits import defer_small_heads, gemma2
+    from tests.pipeline.test_padding import padded
+
+    computed = defer_small_heads(monkeypatch)
+    pipe = hvtrain.Pipeline(gemma2(), ["cuda:0", "cuda:1"])
+    trainer = zoo.assert_follows_a_plain_loop(gemma2(), pipe, padded, tolerance=2e-4)
+    with standin.counting_reads() as reads:
+        trainer.step(padded(2))
+    assert own_reads(reads) == 2, reads
+    assert computed == []
+
+
+@pytest.mark.parametrize("level", ["O0", "O2"])
+def test_an_offloaded_optimizer_gives_the_same_weights_and_resumes(level, tmp_path, monkeypatch):
+    monkeypatch.setattr("hvtrain.optim.fusing.LARGE_WEIGHT", 1)
+
+    def run(steps, **options):
+        options |= {"opt_level": level, "loss_scale": 16, "optimizer": torch.optim.AdamW}
+        trainer = make_trainer(mlp(), pipeline={"devices": ONE_CARD}, seed=0, **options)
+        trainer.fit([vector_batch(step) for step in range(4)], steps)
+        return trainer
+
+    run(1, output_dir=tmp_path)
+    run(2, output_dir=tmp_path)
+    resumed = run(4, output_dir=tmp_path, offload_optimizer=True)
+    states = resumed.optimizer.state
+    assert all(t.is_cpu for master, state in states.items() for t in (master, *state.values()))
+    assert_close(resumed.pipe.state_dict(), run(4).pipe.state_dict(), tolerance=1e-4)
 
 
 def test_a_result_that_does_not_repeat_names_the_card():

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import hvtrain
+from hvtrain.comm.group import Group
 from hvtrain.internals import has_context
 from hvtrain.optim import buckets
 from hvtrain.pipeline.channels.device import DeviceChannel
@@ -31,6 +32,7 @@ from tests.toys import (
 pytestmark = pytest.mark.gpu
 
 TWO_BY_TWO = [Ranks("torchrun", 4, stages=2), Ranks("mpi", 4, stages=2)]
+COLLECTIVES = {"ncclAllReduce", "ncclReduceScatter", "ncclAllGather"}
 REPLICAS = [Ranks("torchrun", 4), Ranks("mpi", 4)]
 
 
@@ -62,16 +64,60 @@ def test_each_replica_spans_its_share_of_the_cards(job):
 @on_pool(*TWO_BY_TWO)
 def test_a_sharded_optimizer_gives_the_weights_of_a_whole_one(job, level, monkeypatch):
     monkeypatch.setattr("hvtrain.optim.sharded._EXCHANGE_BYTES", 1)  # many gathers in a row
+    monkeypatch.setattr(buckets, "SCATTERED_ELEMENTS", 64)
     options = {"optimizer": torch.optim.AdamW, "opt_level": level, "loss_scale": 16}
     weights = []
     with warnings.catch_warnings(action="error", category=FutureWarning):
-        for sharded in (False, True):
-            trainer = make_trainer(
-                mlp(), pipeline=own_card(job), shard_optimizer=sharded, **options
-            )
+        for sharded, offloaded in [(False, False), (True, False), (True, True)]:
+            options |= {"shard_optimizer": sharded, "offload_optimizer": offloaded}
+            trainer = make_trainer(mlp(), pipeline=own_card(job), **options)
             trainer.fit([vector_batch(job.replica)], 3)
             weights.append(trainer.pipe.state_dict())
-    assert_close(*weights, tolerance=1e-3)
+    for found in weights[1:]:
+        assert_close(found, weights[0], tolerance=1e-3)
+
+
+@pytest.mark.parametrize("offloaded", [False, True])
+@on_pool(*REPLICAS)
+def test_half_weights_take_no_more_of_a_card_than_they_must(job, offloaded):
+    def allocated():
+        gc.collect()
+        torch._C._cuda_clearCublasWorkspaces()  # it keeps 32 MiB for each stream and thread
+        return torch.cuda.memory_allocated(card)
+
+    pipeline = own_card(job)
+    [card] = pipeline["devices"]
+    batch = torch.randn(2, 2, 512, dtype=torch.bfloat16)
+    options = {"optimizer": torch.optim.AdamW, "pipeline": pipeline}
+    options |= {"shard_optimizer": not offloaded, "offload_optimizer": offloaded}
+    before = allocated()
+    model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(3))).bfloat16()
+    trainer = make_trainer(model, **options)
+    trainer.step(*batch)
+    expected = 4 if offloaded else 4 + 16 / job.replicas
+    found = (allocated() - before) / (3 * 512 * 512)
+    assert found == pytest.approx(expected, rel=0.02), found
+
+
+@needs_the_stand_in
+@pytest.mark.parametrize("schedule", ["1f1b", "zero-bubble"])
+@on_pool(*TWO_BY_TWO)
+def test_an_allreduce_begins_before_the_last_backward_pass_ends(job, schedule, monkeypatch):
+    def allreduce(group, *arguments):
+        events.append("allreduce")
+        return original(group, *arguments)
+
+    events, original = [], Group.allreduce
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 1)
+    model = mlp(8)
+    trainer = make_trainer(model, pipeline=own_card(job) | {"schedule": schedule})
+    trainer.step(*vector_batch(0))
+    monkeypatch.setattr(Group, "allreduce", allreduce)
+    next(trainer.pipe.parameters()).register_hook(lambda _: events.append("last gradient"))
+    trainer.step(*vector_batch(1))
+    assert channel_kinds(trainer) == {DeviceChannel}
+    if job.stage == 0:  # the other stage's passes end earlier, while this one still computes
+        assert "last gradient" in events[events.index("allreduce") :]
 
 
 @on_pool(Ranks("mpi", 4, stages=2), Ranks("gloo", 2))
@@ -115,8 +161,8 @@ def test_every_collective_of_a_step_was_tried_at_about_its_size_before(job):
     trainer = make_trainer(model, pipeline=own_card(job), shard_optimizer=True)
     tried = standin.take_nccl_calls()
     trainer.step(*vector_batch(0))
-    used = [(call, size) for call, size in standin.take_nccl_calls() if "All" in call]
-    assert {call for call, _ in used} == {"ncclAllReduce", "ncclAllGather"}
+    used = [(call, size) for call, size in standin.take_nccl_calls() if call in COLLECTIVES]
+    assert {call for call, _ in used} == COLLECTIVES
     for call, size in used:
         assert any(size / 2 < other < 8 * size for name, other in tried if name == call), tried
 

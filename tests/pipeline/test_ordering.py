@@ -18,7 +18,8 @@ from hvtrain.devices.checker import checking
 from hvtrain.devices.choose import make_workers
 from hvtrain.devices.streams import Host, StreamRaceError
 from hvtrain.devices.worker import Link
-from hvtrain.optim.buckets import GradientBuckets
+from hvtrain.optim.buckets import SCATTERED_ELEMENTS, GradientBuckets
+from hvtrain.optim.offload import Downloads
 from hvtrain.pipeline.channels.base import Label
 from hvtrain.pipeline.channels.device import DeviceChannel
 from hvtrain.pipeline.channels.host import HostChannel
@@ -107,6 +108,35 @@ def buckets():
         assert tensor.grad.sum().item() == 6
 
 
+def scattered_bucket():
+    def reduce_scatter(rows, _):
+        return lambda: rows[0].mul_(2)
+
+    (worker,) = make_workers(["cpu"])
+    tensor = nn.Parameter(worker.device.place(torch.ones(SCATTERED_ELEMENTS)))
+    group = SimpleNamespace(ranks=(0, 1), size=2, place=0, reduce_scatter=reduce_scatter)
+    group.allreduce = lambda squares, _: lambda: squares.mul_(2)
+    weight = Weight(0, "w", "parameter", tensor, 0, worker.device, group)
+    gradients = GradientBuckets([weight], {0: worker}, sharded=True)
+    with checking():
+        gradients.begin()
+        worker.enter()
+        with worker.active():
+            tensor.sum().backward()
+        gradients.finish()
+        worker.leave()
+        assert gradients.buckets[0].norm().item() == pytest.approx(2 * SCATTERED_ELEMENTS**0.5)
+
+
+def download():
+    (worker,) = make_workers(["cpu"])
+    gradient, target = worker.device.place(torch.rand(3)), torch.zeros(3)
+    downloads = Downloads([worker])
+    downloads.start(worker, [gradient], [target])
+    downloads.finish()
+    assert torch.equal(target, gradient)
+
+
 def probe_on_a_users_stream():
     (worker,), readout = make_workers(["cpu"]), Readout()
     with checking():
@@ -129,8 +159,8 @@ def timing_a_layer():
     (worker,) = make_workers(["cpu"])
     with pytest.MonkeyPatch.context() as patch, checking(cost=lambda name: float(name == "addmm")):
         patch.setattr(profile, "time", SimpleNamespace(perf_counter=lambda: Host.time))
-        [(seconds, _)] = profile.measure_layers([nn.Linear(2, 2)], torch.ones(1, 2), worker.device)
-    assert seconds == 1
+        [cost] = profile.measure_layers([nn.Linear(2, 2)], torch.ones(1, 2), worker.device)
+    assert cost.seconds == 1
 
 
 class Workspace(nn.Module):
@@ -155,7 +185,7 @@ def serialised_replay():
 
 SCENARIOS = (
     *(messages, buckets, probe_on_a_users_stream, following_a_device, timing_a_layer),
-    *(training, serialised_replay),
+    *(scattered_bucket, download, training, serialised_replay),
 )
 
 

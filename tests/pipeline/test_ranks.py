@@ -112,7 +112,7 @@ def test_a_rank_holds_about_its_share_of_the_weights_after_a_sample(job, name):
     zoo = pytest.importorskip("tests.zoo")
     model = getattr(zoo, name)()
     whole = sum(parameter.numel() for parameter in model.parameters())
-    hvtrain.Pipeline(model, ["cpu"], sample=zoo.tokens(0))
+    hvtrain.Pipeline(model, ["cpu"], sample=zoo.tokens(0), balance="parameters")
     held = sum(parameter.numel() for parameter in model.parameters() if not parameter.is_meta)
     assert 0.35 < held / whole < 0.65
 

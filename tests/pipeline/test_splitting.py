@@ -26,7 +26,7 @@ def test_the_balance_is_the_best_of_all_contiguous_splits():
     for _ in range(200):
         count = draw.randint(1, 8)
         stages = draw.randint(1, count)
-        costs = [UnitCost(*(draw.randint(0, 20) for _ in range(4))) for _ in range(count)]
+        costs = [UnitCost(*(draw.randint(0, 20) for _ in range(5))) for _ in range(count)]
         held, limit = list(range(stages, 0, -1)), draw.choice([None, 150, 250])
 
         def heaviest(starts, costs=costs, held=held, limit=limit):

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import hvtrain
+from hvtrain.optim import buckets
 from tests.pool import Ranks, on_pool
 from tests.toys import (
     LanguageModel,
@@ -30,7 +31,9 @@ def state_size(trainer):
 
 @on_pool(Ranks("mpi", 3), Ranks("torchrun", 4, stages=2))
 @pytest.mark.parametrize("level", ["O0", "O1", "O2", "O3", "bf16"])
-def test_it_matches_an_unsharded_run(job, level):
+def test_it_matches_an_unsharded_run(job, level, monkeypatch):
+    monkeypatch.setattr(buckets, "SCATTERED_ELEMENTS", 64)
+
     def train(sharded):
         options = {"opt_level": level, "grad_norm": 1.0, "shard_optimizer": sharded}
         options |= {"loss_scale": 16} if level in ("O1", "O2") else {}
@@ -54,12 +57,15 @@ def bytes_held(trainer):
     return sum(storages.values())
 
 
-@on_pool(Ranks("mpi", 3), Ranks("torchrun", 4, stages=2))
-def test_it_trains_like_plain_pytorch(job):
+@on_pool(Ranks("mpi", 3), Ranks("gloo", 2), Ranks("torchrun", 4, stages=2))
+@pytest.mark.parametrize("offloaded", [False, True])
+def test_it_trains_like_plain_pytorch(job, offloaded, monkeypatch):
+    monkeypatch.setattr(buckets, "SCATTERED_ELEMENTS", 64)  # the matrices, and not the vectors
     model = LanguageModel(tied=True)
     oracle = Oracle(model, text_loss, grad_norm=1.0)
     oracle.optimizer = adamw(oracle.model.parameters())
-    trainer = make_trainer(model, text_loss, optimizer=adamw, grad_norm=1.0, shard_optimizer=True)
+    options = {"grad_norm": 1.0, "shard_optimizer": True, "offload_optimizer": offloaded}
+    trainer = make_trainer(model, text_loss, optimizer=adamw, **options)
     for step in range(3):
         batches = [text_batch(10 * step + replica) for replica in range(job.replicas)]
         result = trainer.step(*batches[job.replica])
@@ -75,6 +81,20 @@ def test_a_replica_holds_only_its_share_of_the_masters_and_the_state(job):
     trainer = make_trainer(model, optimizer=adamw, **options)
     trainer.step(*vector_batch(job.replica))
     assert bytes_held(trainer) == pytest.approx(whole / job.replicas, rel=0.02)
+
+
+@on_pool(Ranks("mpi", 3), Ranks("torchrun", 4, stages=2))
+def test_an_overflow_in_one_replicas_share_is_seen_by_all(job, monkeypatch):
+    monkeypatch.setattr(buckets, "SCATTERED_ELEMENTS", 64)
+    model = mlp()
+    trainer = make_trainer(model, shard_optimizer=True, opt_level="O1", loss_scale="dynamic")
+    before = trainer.pipe.state_dict()
+    last = torch.zeros(8, 8)
+    last[-1, -1] = torch.inf  # which is in the last replica's share
+    if job.rank == 0:
+        model[0][0].weight.register_hook(lambda gradient: gradient + last)
+    assert trainer.step(*vector_batch(job.replica)).skipped
+    assert_identical(trainer.pipe.state_dict(), before)
 
 
 class Lopsided(nn.Module):

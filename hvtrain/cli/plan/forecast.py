@@ -30,7 +30,7 @@ _WORTH_SAYING = 0.01  # of the devices' time
 
 
 class Alternative(NamedTuple):
-    """A split by work, where training's own is by parameters."""
+    """A split by the operations that were counted, where training's own estimates them."""
 
     split: list[str]
     bubble: float
@@ -72,7 +72,7 @@ def make_forecast(options: Options) -> Forecast:
     held = microbatches_held(schedule, workers, count, microbatches, recomputed)
     dry_run = DryRun(task, level)
     layers = layers_of(dry_run.model) or []
-    wanted = PartitionOptions(count, options.pipeline_split, "parameters", held, None)
+    wanted = PartitionOptions(count, options.pipeline_split, "work", held, None)
     partition = partition_layers(dry_run.model, layers, wanted, None)
     members = partition.layers or []
     runs, work, without_data = _measure(dry_run, members, task)

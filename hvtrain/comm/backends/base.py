@@ -55,6 +55,10 @@ class Backend:
         """
         return lambda: None
 
+    def reduce_scatter(self, rows: Tensor, name: str, ranks: Ranks) -> Wait:
+        """The same for a matrix with a row for each rank. Only this rank's row becomes the sum."""
+        return lambda: None
+
     def broadcast(self, data: Tensor, root: int, ranks: Ranks) -> None:
         """Overwrite bytes on the host with those of the rank `root`."""
 

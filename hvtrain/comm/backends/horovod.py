@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,18 +67,11 @@ class HorovodBackend(Backend):
         self.exit_ends_other_groups = True
 
     def allreduce(self, tensor: Tensor, name: str, ranks: Ranks) -> Wait:
-        if tensor.is_cuda and not self._hvd.cuda_built():
-            raise InputError(
-                "This Horovod was built without CUDA. Install the CUDA toolkit and run "
-                "`hvtrain install-horovod`, or launch with torchrun."
-            )
-        # Horovod fuses the sums that chance to be waiting, and with three terms or more, an
-        # element's place in the fused buffer decides how it is rounded. So they go one by one.
-        must_go_alone = self._fuses and len(ranks) > 2
-        has_no_room = tensor.dtype == torch.bfloat16 and self._widened >= _MOST_WIDENED
-        if must_go_alone or has_no_room:
-            return lambda: self._start_sum(tensor, name, ranks)()
-        return self._start_sum(tensor, name, ranks)
+        return self._sum(self._hvd.allreduce_async_, tensor, tensor, name, ranks)
+
+    def reduce_scatter(self, rows: Tensor, name: str, ranks: Ranks) -> Wait:
+        own = rows[ranks.index(self.rank), None]
+        return self._sum(self._hvd.reducescatter_async, rows, own, name, ranks)
 
     def broadcast(self, data: Tensor, root: int, ranks: Ranks) -> None:
         name = f"hvtrain.broadcast.{root}.{len(data)}"
@@ -89,10 +83,7 @@ class HorovodBackend(Backend):
             return mpi_allgather(self._wires, row)  # it need not wait for Horovod's next cycle
         name = f"hvtrain.allgather.{len(row)}"
         rows = self._finish(self._hvd.allgather_async(row[None], name, self._sets[ranks]), row)
-        if rows.is_cuda:
-            # Horovod's thread allocated them on the default stream, and would reuse their memory.
-            rows.record_stream(torch.cuda.current_stream(rows.device))
-        return rows
+        return _kept_for_this_stream(rows)
 
     def prepare_wires(self, open_store: Callable[[], Any]) -> None:
         if self._wires is None and self.has_mpi:
@@ -110,20 +101,33 @@ class HorovodBackend(Backend):
             return MpiWire(self._wires, peer, tag)
         return GlooWire(self._wires, peer, tag)
 
-    def _start_sum(self, tensor: Tensor, name: str, ranks: Ranks) -> Wait:
-        hvd = self._hvd
-        is_widened = tensor.dtype == torch.bfloat16  # Horovod cannot sum that type
-        summed = tensor
+    def _sum(self, collective: Any, terms: Tensor, into: Tensor, name: str, ranks: Ranks) -> Wait:
+        if terms.is_cuda and not self._hvd.cuda_built():
+            raise InputError(
+                "This Horovod was built without CUDA. Install the CUDA toolkit and run "
+                "`hvtrain install-horovod`, or launch with torchrun."
+            )
+        begin = partial(collective, name=name, op=self._hvd.Sum, process_set=self._sets[ranks])
+        # Horovod fuses the sums that chance to be waiting, and with three terms or more, an
+        # element's place in the fused buffer decides how it is rounded. So they go one by one.
+        must_go_alone = self._fuses and len(ranks) > 2
+        has_no_room = terms.dtype == torch.bfloat16 and self._widened >= _MOST_WIDENED
+        if must_go_alone or has_no_room:
+            return lambda: self._start_sum(begin, terms, into)()
+        return self._start_sum(begin, terms, into)
+
+    def _start_sum(self, begin: Callable[[Tensor], int], terms: Tensor, into: Tensor) -> Wait:
+        is_widened = terms.dtype == torch.bfloat16  # Horovod cannot sum that type
         if is_widened:
-            summed = tensor.float()
+            terms = terms.float()
             self._widened += 1
-        handle = hvd.allreduce_async_(summed, name=name, op=hvd.Sum, process_set=self._sets[ranks])
+        handle = begin(terms)
 
         def wait() -> None:
-            result = self._finish(handle, tensor)
-            if is_widened:
-                tensor.copy_(result)
-                self._widened -= 1
+            result = self._finish(handle, into)
+            self._widened -= is_widened
+            if result is not into:
+                into.copy_(_kept_for_this_stream(result))
 
         return wait
 
@@ -136,6 +140,13 @@ class HorovodBackend(Backend):
         # Horovod's own wait would hold on after the job has ended, and run no signal handler.
         poll_until(done)
         return self._hvd.synchronize(handle)
+
+
+def _kept_for_this_stream(rows: Tensor) -> Tensor:
+    if rows.is_cuda:
+        # Horovod's thread allocated them on the default stream, and would reuse their memory.
+        rows.record_stream(torch.cuda.current_stream(rows.device))
+    return rows
 
 
 def _prepare_for_stages() -> None:

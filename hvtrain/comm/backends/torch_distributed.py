@@ -14,6 +14,8 @@ from hvtrain.comm.backends.gloo import GlooGroup, GlooWire, join_torch
 from hvtrain.comm.progress import Progress
 from hvtrain.comm.roll_call import roll_call, torch_store
 
+_MOST_EXCHANGES = 4  # reduce-scatters under way on the host, each with a copy of its rows
+
 
 class TorchBackend(Backend):
     name = "torch"
@@ -30,6 +32,7 @@ class TorchBackend(Backend):
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         self._host_groups: dict[Ranks, GlooGroup] = {}
         self._gpu_groups: dict[Ranks, Any] = {}
+        self._exchanges = 0
         self._own = GlooGroup()  # for wires, and for the collectives of every step
         self.add_group(tuple(range(self.size)))
 
@@ -46,6 +49,18 @@ class TorchBackend(Backend):
             return partial(nccl.finish, dist.all_reduce(tensor, group=group, async_op=True), group)
         work: Any = dist.all_reduce(tensor, group=self._host_groups[ranks].handle, async_op=True)
         return work.wait
+
+    def reduce_scatter(self, rows: Tensor, name: str, ranks: Ranks) -> Wait:
+        own = rows[ranks.index(self.rank)]
+        if rows.is_cuda and self._gpu_groups:
+            group = self._gpu_groups[ranks]
+            # Newer releases of PyTorch warn of the older name.
+            scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+            work = scatter(own, rows.flatten(), group=group, async_op=True)
+            return partial(nccl.finish, work, group)
+        if self._exchanges >= _MOST_EXCHANGES:
+            return lambda: self._start_exchange(rows, own, ranks)()
+        return self._start_exchange(rows, own, ranks)
 
     def broadcast(self, data: Tensor, root: int, ranks: Ranks) -> None:
         dist.broadcast(data, root, self._host_groups[ranks].handle)
@@ -66,6 +81,20 @@ class TorchBackend(Backend):
 
     def wire(self, peer: int, tag: int) -> Wire:
         return GlooWire(self._own, peer, tag)
+
+    def _start_exchange(self, rows: Tensor, own: Tensor, ranks: Ranks) -> Wait:
+        """Gloo's own reduce-scatter sends as much as its allreduce does."""
+        terms = torch.empty_like(rows)
+        group = self._host_groups[ranks].handle
+        work: Any = dist.all_to_all_single(terms, rows, group=group, async_op=True)
+        self._exchanges += 1
+
+        def wait() -> None:
+            work.wait()
+            self._exchanges -= 1
+            torch.sum(terms, 0, out=own)
+
+        return wait
 
 
 def _meet(progress: Progress) -> dict[str, Any]:

@@ -22,6 +22,7 @@ class DeviceChannel(RemoteChannel):
     def __init__(self, worker: Worker, mailbox: Mailbox, wire: Wire, progress: Progress) -> None:
         super().__init__(worker, mailbox)
         self._wire = wire
+        self.knows_streams = wire.knows_streams
         self._progress = progress
         self._described: Description | None = None  # and not yet received, for want of memory
         self._arriving: deque[tuple[Description, InFlight]] = deque()

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor
 
 from hvtrain.comm.progress import Progress
-from hvtrain.devices.worker import Worker
+from hvtrain.devices.worker import InFlight, Worker
 from hvtrain.pipeline.channels.base import Channel, Label
 from hvtrain.pipeline.channels.device import DeviceChannel
 from hvtrain.pipeline.channels.local import LocalChannel
@@ -33,7 +33,10 @@ class Router:
         self._outgoing = [channel for edge, channel in remote.items() if edge[0] in workers]
         self._local: dict[Edge, LocalChannel] = {}
         self._observer = Observer()
-        self.sends_from_devices = any(isinstance(c, DeviceChannel) for c in remote.values())
+        self._between_devices = [c for c in remote.values() if isinstance(c, DeviceChannel)]
+        self.sends_from_devices = bool(self._between_devices)
+        # Under MPI, no event tells when a send has ended.
+        self.can_follow_transfers = all(c.knows_streams for c in self._between_devices)
 
     def begin(self, observer: Observer, step: int, microbatches: int, *, training: bool) -> None:
         self._observer = observer
@@ -65,6 +68,11 @@ class Router:
         for channel in self._outgoing:
             # Beside a wire that may block, no send may fall behind its place in the order.
             channel.poll(block=block or self.sends_from_devices)
+
+    def follow_transfers(self) -> None:
+        """Order the stages' further work, and so any allreduce, after all transfers so far."""
+        for channel in self._between_devices:
+            channel.worker.take(InFlight([], channel.stream.record_event()))
 
     def end(self, unreceived: Iterable[Edge] = ()) -> None:
         """Finish the protocol, however far the pass got, so that no peer is left waiting.

@@ -1,7 +1,8 @@
 """Which stage each part of a model belongs to. The answer is the same on every rank."""
 
+import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from hvtrain.errors import InputError
 from hvtrain.pipeline.partition.balance import UnitCost, balance, total
-from hvtrain.pipeline.partition.profile import Profile
+from hvtrain.pipeline.partition.profile import LayerCost, Profile, blank_profile
 from hvtrain.pipeline.partition.split_points import (
     blocks_within_stages,
     find_modules,
@@ -19,9 +20,14 @@ from hvtrain.pipeline.partition.split_points import (
     units_of,
     without_cuts_between_branches,
 )
+from hvtrain.pipeline.partition.work import TABLES, forward_work, layer_work, with_backward
+from hvtrain.weights.levels import HALF_TYPES
 from hvtrain.weights.slots import tensor_names_of, tensors_of
 
 NamedLayers = list[tuple[str, nn.Module]]
+
+# For a weight in half precision: its master and that one's gradient, and moments twice as wide.
+_MASTER_BYTES = 12
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,8 @@ class PartitionOptions:
     split: Sequence[str] | None
     balance_by: str
     microbatches_held: Sequence[int]  # by each stage
-    memory_limit: float | None
+    memory_limit: float | None  # the user's, for one stage
+    card_memory: float = math.inf  # what a stage's weights and state may take of its card
 
 
 @dataclass
@@ -63,12 +70,9 @@ def partition_layers(
     model: nn.Module,
     layers: NamedLayers,
     options: PartitionOptions,
-    measured: Sequence[tuple[float, int]] | None,
+    measured: Sequence[LayerCost] | None,
 ) -> Partition:
-    costs = []
-    for index, (_, layer) in enumerate(layers):
-        seconds, saved = measured[index] if measured else (0.0, 0)
-        costs.append(_cost_of(list(layer.parameters()), seconds, saved))
+    costs = _layer_costs([layer for _, layer in layers], measured)
     if options.split is None:
         starts = _balanced(costs, options)
         split = [layers[start][0] for start in starts]
@@ -94,11 +98,12 @@ def partition_model(
     """
     names = {module: name for name, module in model.named_modules()}
     entered, used = _positions(model, profile)
+    by_position = _position_costs(model, used, profile)
     if options.split is None:
         units = [unit for unit in units_of(model, options.stages) if unit in entered]
         units.sort(key=entered.__getitem__)
         units = without_cuts_between_branches(model, units, options.stages)
-        costs = _costs_between([entered[unit] for unit in units[1:]], used, profile)
+        costs = _costs_between([entered[unit] for unit in units[1:]], by_position)
         modules = [units[start] for start in _balanced(costs[: len(units)], options)]
         split = [names[module] for module in modules]
     else:
@@ -119,7 +124,7 @@ def partition_model(
         stages = {stage for parameter in block.parameters() for stage in holders[parameter]}
         if len(stages) == 1 and (stage := stages.pop()):
             entries.setdefault(block, stage)
-    return Partition(split, holders, _costs_between(starts, used, profile), None, entries)
+    return Partition(split, holders, _costs_between(starts, by_position), None, entries)
 
 
 def _positions(
@@ -143,27 +148,62 @@ def _positions(
     return entered, used
 
 
-def _costs_between(
-    starts: list[int], used: dict[Tensor, list[int]], profile: Profile | None
-) -> list[UnitCost]:
-    weights: list[list[Tensor]] = [[] for _ in range(len(starts) + 1)]
-    for tensor, positions in used.items():
-        if isinstance(tensor, nn.Parameter):
-            weights[bisect_right(starts, positions[0])].append(tensor)
-    if not profile:
-        return [_cost_of(own, 0, 0) for own in weights]
-    seconds = profile["seconds"]
-    saved = profile["activation_bytes"]
+def _layer_costs(layers: list[nn.Module], measured: Sequence[LayerCost] | None) -> list[UnitCost]:
+    weights = [list(layer.parameters()) for layer in layers]
+    forward: list[float] = [layer_work(layer) for layer in layers]
+    if measured:
+        only_tables = [number for number, work in enumerate(forward) if not work]
+        forward = forward_work(weights, [cost.operations for cost in measured], only_tables)
+    else:
+        measured = [LayerCost(0.0, 0, 0)] * len(layers)
     return [
-        _cost_of(own, sum(seconds[start:end]), sum(saved[start:end]))
-        for own, (start, end) in zip(weights, pairwise([0, *starts, len(seconds)]), strict=True)
+        cost_of(own)._replace(seconds=cost.seconds, activation_bytes=cost.saved_bytes, work=work)
+        for own, cost, work in zip(weights, measured, with_backward(forward, weights), strict=True)
     ]
 
 
-def _cost_of(parameters: Sequence[Tensor], seconds: float, activation_bytes: int) -> UnitCost:
-    count = sum(parameter.numel() for parameter in parameters)
-    size = sum(parameter.numel() * parameter.itemsize for parameter in parameters)
-    return UnitCost(count, size, seconds, activation_bytes)
+def _position_costs(
+    model: nn.Module, used: dict[Tensor, list[int]], profile: Profile | None
+) -> list[UnitCost]:
+    if profile is None:
+        modules = list(model.modules())
+        profile = blank_profile(len(modules))
+        profile["lookups"] = [n for n, module in enumerate(modules) if isinstance(module, TABLES)]
+    weights: list[set[Tensor]] = [set() for _ in profile["seconds"]]
+    for tensor, positions in used.items():
+        if isinstance(tensor, nn.Parameter):
+            for position in positions:
+                weights[position].add(tensor)
+    forward = forward_work(weights, profile["operations"], set(profile["lookups"]))
+    costs = []
+    for position, work in enumerate(with_backward(forward, weights)):
+        first_used = [weight for weight in weights[position] if position == used[weight][0]]
+        # A tied weight's last use is nearly always on another stage, which needs a copy.
+        held = [w for w in weights[position] if position in (used[w][0], used[w][-1])]
+        cost = cost_of(held)._replace(
+            parameters=sum(weight.numel() for weight in first_used),
+            seconds=profile["seconds"][position],
+            activation_bytes=profile["activation_bytes"][position],
+            work=work,
+        )
+        costs.append(cost)
+    return costs
+
+
+def _costs_between(starts: list[int], by_position: list[UnitCost]) -> list[UnitCost]:
+    return [
+        total(by_position[start:end]) for start, end in pairwise([0, *starts, len(by_position)])
+    ]
+
+
+def cost_of(weights: Collection[Tensor]) -> UnitCost:
+    trained = [weight for weight in weights if weight.requires_grad]
+    return UnitCost(
+        parameters=sum(weight.numel() for weight in weights),
+        weight_bytes=sum(weight.numel() * weight.itemsize for weight in weights),
+        trained_bytes=sum(weight.numel() * weight.itemsize for weight in trained),
+        master_bytes=_MASTER_BYTES * sum(w.numel() for w in trained if w.dtype in HALF_TYPES),
+    )
 
 
 def _balanced(costs: list[UnitCost], options: PartitionOptions) -> list[int]:
@@ -172,7 +212,8 @@ def _balanced(costs: list[UnitCost], options: PartitionOptions) -> list[int]:
             f"The model has {len(costs)} part(s) that a stage can begin with, too few for "
             f"{options.stages} stages. Use fewer devices."
         )
-    return balance(costs, options.balance_by, options.microbatches_held, options.memory_limit)
+    held = options.microbatches_held
+    return balance(costs, options.balance_by, held, options.memory_limit, options.card_memory)
 
 
 def _layer_starts(model: nn.Module, layers: NamedLayers, split: Sequence[str]) -> list[int | None]:

@@ -1,6 +1,7 @@
 """The best way to cut a row of units into contiguous stages."""
 
 from collections.abc import Callable, Sequence
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -21,34 +22,45 @@ class UnitCost(NamedTuple):
     weight_bytes: int
     seconds: float = 0.0
     activation_bytes: int = 0
+    trained_bytes: int = 0  # of the weights that are not frozen
+    master_bytes: int = 0  # what float32 masters add, for those of them in half precision
+    work: float = 0.0
 
 
 def total(costs: Sequence[UnitCost]) -> UnitCost:
-    return UnitCost(
-        parameters=sum(cost.parameters for cost in costs),
-        weight_bytes=sum(cost.weight_bytes for cost in costs),
-        seconds=sum((cost.seconds for cost in costs), 0.0),
-        activation_bytes=sum(cost.activation_bytes for cost in costs),
-    )
+    return UnitCost(*map(sum, zip(UnitCost(0, 0), *costs, strict=True)))
 
 
 def memory_bytes(cost: UnitCost, microbatches_held: int) -> int:
-    return STATE_PER_WEIGHT * cost.weight_bytes + microbatches_held * cost.activation_bytes
+    """Without masters, which a Trainer may shard or offload."""
+    state = cost.weight_bytes + (STATE_PER_WEIGHT - 1) * cost.trained_bytes
+    return state + microbatches_held * cost.activation_bytes
 
 
 def balance(
-    costs: Sequence[UnitCost], by: str, held: Sequence[int], memory_limit: float | None = None
+    costs: Sequence[UnitCost],
+    by: str,
+    held: Sequence[int],
+    memory_limit: float | None = None,
+    card_memory: float = np.inf,
 ) -> list[int]:
     """The first unit of each stage after the first, such that the heaviest stage is lightest.
 
-    `held` gives, for each stage, how many micro-batches' activations it keeps at once.
+    `held` gives, for each stage, how many micro-batches' activations it keeps at once. No split
+    may pass the user's `memory_limit`. Without one, it keeps within `card_memory` if any does, and
+    otherwise takes the least memory.
     """
-    if by == "time":
-        load = _running([cost.seconds for cost in costs])
-    else:
-        load = _running([cost.parameters for cost in costs])
+    firsts = list(range(len(costs)))
+    if by == "work" and len(preferred := _preferred_starts(costs)) >= len(held):
+        firsts = preferred
+    costs = [total(costs[start:end]) for start, end in pairwise([*firsts, len(costs)])]
+    load = _running(_loads(costs, by))
     memories = [_running([memory_bytes(cost, max(n, 1)) for cost in costs]) for n in held]
-    limit = np.inf if memory_limit is None else memory_limit
+    limit = memory_limit
+    if limit is None:
+        limit = card_memory
+        masters = _running([cost.master_bytes for cost in costs])
+        memories = [memory + masters for memory in memories]
 
     def within_memory(bound: float) -> Windows:
         return [_earliest(memory, bound) for memory in memories]
@@ -60,12 +72,38 @@ def balance(
     fitting = within_memory(limit)
     if not _has_a_split(fitting):
         needed = _lowest_bound(within_memory, max(memory[-1] for memory in memories))
-        raise InputError(
-            f"No split into {len(held)} stages fits memory_limit: the best needs about "
-            f"{needed / 2**20:,.1f} MiB for one stage, and may use {limit / 2**20:,.1f}. Use more "
-            "stages or micro-batches, or recompute=True."
-        )
-    return _even_cuts(load, within_load(_lowest_bound(within_load, load[-1])))
+        if memory_limit is not None:
+            raise InputError(
+                f"No split into {len(held)} stages fits memory_limit: the best needs about "
+                f"{needed / 2**20:,.1f} MiB for one stage, and may use {limit / 2**20:,.1f}. Use "
+                "more stages or micro-batches, or recompute=True."
+            )
+        fitting = within_memory(needed)
+    cuts = _even_cuts(load, within_load(_lowest_bound(within_load, load[-1])))
+    return [firsts[cut] for cut in cuts]
+
+
+def _loads(costs: Sequence[UnitCost], by: str) -> list[float]:
+    if by == "time":
+        return [cost.seconds for cost in costs]
+    if by == "work" and any(cost.work for cost in costs):
+        return [cost.work for cost in costs]
+    return [cost.parameters for cost in costs]
+
+
+def _preferred_starts(costs: Sequence[UnitCost]) -> list[int]:
+    """An optimizer refuses an empty list, so a frozen table or head stays with a trained layer."""
+    starts = [0]
+    is_first_run = True
+    for is_trained, run in groupby(range(len(costs)), key=lambda n: costs[n].trained_bytes > 0):
+        units = [number for number in run if costs[number].weight_bytes]
+        is_long = sum(costs[number].work > 0 for number in units) > 1
+        if is_trained or is_long:
+            if is_first_run:
+                units = units[1:]  # the first goes with whatever is before it
+            starts += units
+            is_first_run = False
+    return starts
 
 
 def _running(values: Sequence[float]) -> np.ndarray:

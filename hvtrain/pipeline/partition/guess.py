@@ -62,7 +62,7 @@ def _first_that_runs(model: nn.Module, device: Device) -> Profile | None:
     for inputs in _candidates(model):
         with suppress(Exception):  # the real pass will meet a real error, and say where it arose
             twin = same_weights(model).eval()  # so that it drops no layer
-            profile = profile_model(twin, inputs, device, OptLevel())
+            profile = profile_model(twin, inputs, device, OptLevel(), values_matter=False)
             for name in _for_other_modalities(model):
                 profile["used"].setdefault(name, [0])
             return profile
@@ -81,6 +81,11 @@ def _candidates(model: Any) -> Iterator[Any]:
         yield {main: _image(config)} | decoder
     if main == "input_values":
         yield {main: torch.zeros(2, _SOUND_SAMPLES)} | decoder
+    if main == "input_features" and (frames := getattr(config, "max_source_positions", None)):
+        # Whisper's encoder always takes 30 seconds, which is far more work than its decoder has.
+        words = tokens[:1, :1].repeat(1, getattr(config, "max_target_positions", 32) // 4)
+        sound = torch.zeros(1, getattr(config, "num_mel_bins", 80), 2 * frames)
+        yield {main: sound} | dict.fromkeys(decoder, words)
     if (given := _dummy_inputs(model)) is not None:
         yield given
     if main == "input_ids":

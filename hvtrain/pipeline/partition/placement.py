@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from hvtrain.bits import as_flat, as_words, in_memory_order
+from hvtrain.bits import as_dense, as_words, in_memory_order
 from hvtrain.comm.group import Group
 from hvtrain.comm.mesh import Mesh
 from hvtrain.errors import InputError
@@ -17,6 +17,7 @@ from hvtrain.weights.slots import buffer_slots, tensor_names_of, tensors_of
 from hvtrain.weights.weight import Weight
 
 _MARKER = 0xA5
+_MARKED_END = 2**16  # elements
 
 
 class Placement:
@@ -97,16 +98,27 @@ class Placement:
 
 
 def _marked(tensor: Tensor) -> Tensor:
-    if tensor.is_floating_point():
-        return tensor.fill_(torch.nan)  # which survives a cast
-    as_words(in_memory_order(tensor), 1).fill_(_MARKER)
+    parts = [in_memory_order(tensor)]
+    if tensor.is_cpu:  # there, a model takes no memory until it is written to
+        parts = _ends_of(tensor)
+    for part in parts:
+        if tensor.is_floating_point():
+            part.fill_(torch.nan)  # which survives a cast
+        else:
+            part.view(torch.uint8).fill_(_MARKER)
     return tensor
 
 
 def _is_still_marked(tensor: Tensor) -> bool:
+    ends = torch.cat(_ends_of(tensor))
     if tensor.is_floating_point():
-        return bool(tensor.isnan().all())
-    return bool((as_words(as_flat(tensor), 1) == _MARKER).all())
+        return bool(ends.isnan().all())
+    return bool((as_words(ends, 1) == _MARKER).all())
+
+
+def _ends_of(tensor: Tensor) -> list[Tensor]:
+    flat = in_memory_order(as_dense(tensor))
+    return [flat[:_MARKED_END], flat[-_MARKED_END:]]
 
 
 def _replace(tensor: Tensor, data: Tensor) -> None:

@@ -9,10 +9,11 @@ import copy
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, TypedDict
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,6 +21,9 @@ from hvtrain.devices.base import Device
 from hvtrain.errors import InputError
 from hvtrain.internals import base_of
 from hvtrain.pipeline.batches import call
+from hvtrain.pipeline.logits.deferred import Deferred
+from hvtrain.pipeline.logits.head import Head
+from hvtrain.pipeline.partition.operations import OperationCounter
 from hvtrain.pipeline.unmodified.relocation import Relocation
 from hvtrain.randomness import randomness_kept
 from hvtrain.tree import flatten, map_tensors
@@ -34,31 +38,74 @@ class Profile(TypedDict):
 
     entered: dict[str, int]  # module name -> position of its first call
     used: dict[str, list[int]]  # parameter or buffer name -> positions
-    seconds: list[float]  # by position, like the next
+    lookups: list[int]  # the positions at which a table is looked up
+    seconds: list[float]  # by position, like the rest
     activation_bytes: list[int]
+    operations: list[int]  # of the forward pass; zero where none were counted
+
+
+class LayerCost(NamedTuple):
+    seconds: float  # forward and backward
+    saved_bytes: int  # between the two
+    operations: int  # of the forward pass
+
+
+def blank_profile(positions: int) -> Profile:
+    return Profile(
+        entered={},
+        used={},
+        lookups=[],
+        seconds=[0.0] * positions,
+        activation_bytes=[0] * positions,
+        operations=[0] * positions,
+    )
+
+
+def without_sizes(profile: Profile) -> Profile:
+    """Only what is the same for every batch, so that a resumed run is split as it was."""
+    blank = blank_profile(len(profile["seconds"]))
+    blank["entered"] = profile["entered"]
+    blank["used"] = profile["used"]
+    blank["lookups"] = profile["lookups"]
+    return blank
 
 
 def profile_model(
-    model: nn.Module, inputs: Any, device: Device, precision: OptLevel, *, timed: bool = False
+    model: nn.Module,
+    inputs: Any,
+    device: Device,
+    precision: OptLevel,
+    *,
+    timed: bool = False,
+    values_matter: bool = True,
 ) -> Profile:
     """Run the forward pass on one device, fetching each weight only while it is used."""
-    repeats = _REPEATS if timed else 1
-    runs = [_Profiler(model, device).run(inputs, precision) for _ in range(repeats)]
-    by_position = zip(*(run["seconds"] for run in runs), strict=False)
-    profile = runs[0]
-    # A backward pass costs about twice the forward pass.
-    profile["seconds"] = [3 * min(seconds) for seconds in by_position]
+    has_values = values_matter and not any(weight.is_meta for weight in model.parameters())
+    counter = OperationCounter(skips=not has_values)
+    with Head(model).deferring(lambda: inputs):  # or this would need more memory than a step
+        profile = _Profiler(model, device, counter).run(inputs, precision)
+    profile["seconds"] = [0.0] * len(profile["seconds"])
+    if timed:
+        runs = [_Profiler(model, device, None).run(inputs, precision) for _ in range(_REPEATS)]
+        # Not strictly, since layer drop may change the number of positions.
+        by_position = zip(profile["seconds"], *(run["seconds"] for run in runs), strict=False)
+        for position, (_, *seconds) in enumerate(by_position):
+            # A backward pass costs about twice the forward pass.
+            profile["seconds"][position] = 3 * min(seconds)
     return profile
 
 
 class _Profiler:
-    def __init__(self, model: nn.Module, device: Device) -> None:
+    """A run that counts operations is slower, so a timed one has no `counter`."""
+
+    def __init__(self, model: nn.Module, device: Device, counter: OperationCounter | None) -> None:
         self.device = device.torch_device
         self._model = model
         self._backend = device
+        self._counter = counter
         self._names = {id(tensor): name for tensor, name in tensor_names_of(model).items()}
         self._buffers: dict[int, str] = {}
-        self._found = Profile(entered={}, used={}, seconds=[0.0], activation_bytes=[0])
+        self._found = blank_profile(1)
         self._lap_began = 0.0
 
     def run(self, inputs: Any, precision: OptLevel) -> Profile:
@@ -69,12 +116,15 @@ class _Profiler:
                 self._buffers[id(stand_in)] = self._names[id(slot.tensor)]
             for name, module in self._model.named_modules():
                 hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
-            inputs = precision.cast_inputs(map_tensors(self._backend.upload, inputs))
+            inputs = precision.cast_inputs(
+                map_tensors(partial(_fetch, device=self._backend), inputs)
+            )
             self._lap(count=False)
             with substituted(slots, stand_ins), precision.autocast(self.device.type):
-                with torch.compiler.set_stance("force_eager"), Relocation(self):
+                eager = torch.compiler.set_stance("force_eager")
+                with eager, self._counter or nullcontext(), Relocation(self):
                     call(self._model, inputs)
-                self._lap()
+                self._end_position()
         return self._found
 
     def localise(self, tensor: Tensor) -> Tensor:
@@ -91,14 +141,28 @@ class _Profiler:
         return func(*args, **kwargs)
 
     def adopt(self, result: Any) -> None:
+        if isinstance(result, Deferred) and result.call is None:
+            [product] = result.formula.products
+            self._found["operations"][-1] = 2 * result.numel() * product.hidden.size(-1)
         made = (tensor for tensor in flatten(result)[0] if base_of(tensor) is None)
         self._found["activation_bytes"][-1] += sum(t.numel() * t.itemsize for t in made)
 
     def _enter(self, name: str, *_: Any) -> None:
-        self._lap()
+        self._end_position()
         self._found["entered"].setdefault(name, len(self._found["seconds"]))
         self._found["seconds"].append(0.0)
         self._found["activation_bytes"].append(0)
+        self._found["operations"].append(0)
+
+    def _end_position(self) -> None:
+        self._lap()
+        if (counter := self._counter) is None:
+            return
+        if counter.operations:  # none are of deferred logits that no loss has taken
+            self._found["operations"][-1] = counter.operations
+        if counter.lookups:
+            self._found["lookups"].append(len(self._found["operations"]) - 1)
+        counter.operations = counter.lookups = 0
 
     def _lap(self, *, count: bool = True) -> None:
         now = _finished_at(self._backend)
@@ -107,13 +171,8 @@ class _Profiler:
         self._lap_began = now
 
 
-def measure_layers(
-    layers: Sequence[nn.Module], inputs: Any, device: Device
-) -> list[tuple[float, int]]:
-    """Each layer's seconds, forward and backward, and the bytes that it saves in between.
-
-    Only a copy of one layer is on the device at a time, so the model may be larger than it.
-    """
+def measure_layers(layers: Sequence[nn.Module], inputs: Any, device: Device) -> list[LayerCost]:
+    """Only a copy of one layer is on the device at a time, so the model may be larger than it."""
     measured = []
     with _trial(device), torch.enable_grad():
         value = inputs
@@ -121,10 +180,18 @@ def measure_layers(
             twin = _twin(layer, device)
             run = partial(call, twin) if index == 0 else twin
             weights = {tensor.untyped_storage().data_ptr() for tensor in tensors_of([twin])}
-            trials = [_time_layer(run, value, device, weights) for _ in range(_REPEATS)]
-            measured.append((min(trial.seconds for trial in trials), trials[0].saved_bytes))
-            value = trials[0].output
+            counter = OperationCounter()
+            first = _time_layer(partial(_counted, run, counter), value, device, weights)
+            later = [_time_layer(run, value, device, weights) for _ in range(_REPEATS - 1)]
+            seconds = min(trial.seconds for trial in later)
+            measured.append(LayerCost(seconds, first.saved_bytes, counter.operations))
+            value = first.output
     return measured
+
+
+def _counted(run: Any, counter: OperationCounter, value: Any) -> Any:
+    with counter:
+        return run(value)
 
 
 class _LayerRun(NamedTuple):
@@ -154,9 +221,13 @@ def _time_layer(run: Any, value: Any, device: Device, weights: set[int]) -> _Lay
 
 def _fetch(weight: Tensor, device: Device) -> Tensor:
     """One that has no value yet is taken for zeros."""
-    if weight.is_meta:
-        return device.upload(torch.zeros_like(weight, device="cpu"))
-    return device.upload(weight.detach())
+    if not weight.is_meta:
+        return device.upload(weight.detach())
+    if device.is_the_host() and weight.is_contiguous() and weight.numel():
+        # NumPy's zeros take no memory and no time until they are read.
+        zeros = torch.from_numpy(np.zeros(weight.nbytes, np.uint8))
+        return zeros.view(weight.dtype).view(weight.shape)
+    return device.upload(torch.zeros_like(weight, device="cpu"))
 
 
 def _twin(layer: nn.Module, device: Device) -> nn.Module:
@@ -180,7 +251,7 @@ def _copy(layer: nn.Module, stand_ins: dict[int, Any]) -> nn.Module:
     except (TypeError, RuntimeError) as error:
         raise InputError(
             f"Measuring a {type(layer).__name__} needs a copy of it, which failed ({error}). "
-            "Drop `sample`, and balance by parameters or pass `split`."
+            "Drop `sample` and `balance`, or pass `split`."
         ) from error
 
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hvtrain.pipeline.logits.deferred import Deferred
+
 _MOST_COLUMNS = 256
 _IN_FLOAT32 = 1e-4
 _IN_TEN_BITS = 5e-3
@@ -22,6 +24,9 @@ class Sample(NamedTuple):
 
 
 def sample_of(tensor: Tensor) -> Sample:
+    if isinstance(tensor, Deferred):
+        columns = slice(None, None, math.ceil(tensor.size(-1) / _MOST_COLUMNS))
+        return Sample(tensor.columns(columns).clone(), tuple(tensor.shape))
     values = tensor.detach().to_dense()
     if values.dim() > 1 and values.size(-1) > _MOST_COLUMNS:
         values = values[..., :: math.ceil(values.size(-1) / _MOST_COLUMNS)]

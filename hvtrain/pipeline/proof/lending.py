@@ -92,6 +92,25 @@ class Lending:
             self._kept[place] = weight.clone()
         return weight
 
+    def fetch_rows(self, place: Place, rows: Tensor) -> Tensor:
+        """Some rows of another rank's table, on the host. `rows` are distinct, and in order."""
+        offer = self._offers[self._names[place]]
+        width = offer.shape[1] * offer.dtype.itemsize
+        size = offer.shape[0] * width
+        found = torch.empty(len(rows), width, dtype=torch.uint8, device="cpu")
+        # A chunk may end within a row, whose beginning then waits here for the next chunk.
+        window = torch.empty(width + _CHUNK_BYTES, dtype=torch.uint8, device="cpu")
+        self._ask(offer.rank, ["weight", offer.number])
+        for start in range(0, size, _CHUNK_BYTES):
+            first, waiting = divmod(start, width)
+            end = waiting + min(_CHUNK_BYTES, size - start)
+            self._receive(offer.rank, window[waiting:end])
+            complete = window[: end // width * width].view(-1, width)
+            is_here = (rows >= first) & (rows < first + len(complete))
+            found[is_here] = complete[rows[is_here] - first]
+            window[: end % width] = window[complete.numel() : end].clone()
+        return found.view(offer.dtype)
+
     def fetch_value(self, rank: int, request: Any) -> Any:
         """What that rank's `look_up` gives for `request`. LookupError if it cannot be sent."""
         self._ask(rank, ["value", request])

@@ -1,16 +1,21 @@
 """When to prove, what the proofs have decided so far, and how a batch is therefore cut."""
 
 import logging
+import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+from torch import Tensor
 
 from hvtrain.errors import InputError, shared
 from hvtrain.internals import NormWithStatistics
 from hvtrain.pipeline.cutting import Cutting
 from hvtrain.pipeline.packed import markers_of
-from hvtrain.pipeline.proof import verdicts
+from hvtrain.pipeline.padding.plans import Plan
+from hvtrain.pipeline.proof import padding, verdicts
 from hvtrain.pipeline.proof.lending import modules_of
 from hvtrain.pipeline.proof.marks import state_of
 from hvtrain.pipeline.proof.trials import Objective, Trials
@@ -69,6 +74,7 @@ class Batching:
     microbatches: int
     is_chosen: bool  # whether that number is the user's
     prove: bool
+    most_tokens: float  # in a micro-batch, if that number is not the user's
 
 
 class CannotCut(InputError):
@@ -86,6 +92,7 @@ class Prover:
         self._exceptions: dict[str, list[str]] = {}
         self.in_one_piece = False
         self.joins_outputs = False
+        self._padding = padding.PaddingAnswers(model.model)
         self._proved: set[Any] = set()
         self._next_round = 0
         self._said: set[str] = set()
@@ -94,10 +101,14 @@ class Prover:
             self._first_states = {module: state_of(module) for module in modules_of(model)}
 
     def cut(self, inputs: Any, target: Any, shrink: int = 1) -> Cutting:
-        pieces = self.batching.microbatches
-        if self.in_one_piece and not self.batching.is_chosen:
-            pieces = 1
-        return Cutting(inputs, target, pieces * shrink, self._markers, self._exceptions)
+        pieces = self._pieces(inputs) * shrink
+        return Cutting(inputs, target, pieces, self._markers, self._exceptions)
+
+    def without_padding(self, cutting: Cutting, shrink: int) -> padding.Choice:
+        """For a loss that is taken of each micro-batch on its own."""
+        if not self.batching.prove or self.joins_outputs:
+            return padding.Choice(cutting)
+        return self._padding.choose(cutting, self._pieces(cutting.inputs) * shrink)
 
     def due(self, cuttings: Sequence[Cutting], count: int, note: Any = None) -> list[Cutting]:
         """The first of each new kind; failing that, the very first once `count` has doubled.
@@ -107,7 +118,7 @@ class Prover:
         if not self.batching.prove:
             return []
         is_split = self._model.layout.stages > 1
-        provable = [c for c in cuttings if c.is_cut or (is_split and c.parts)]
+        provable = [c for c in cuttings if c.is_cut or c.way or (is_split and c.parts)]
         kinds = {self._key(cutting, note): cutting for cutting in reversed(provable)}
         new = [cutting for key, cutting in kinds.items() if key not in self._proved]
         if not new and count >= self._next_round:
@@ -136,18 +147,33 @@ class Prover:
                 is_new=self._key(cutting, note) not in self._proved,
                 is_chosen=batching.is_chosen and batching.microbatches > 1,
             )
-            trials = Trials(self._model, cutting, objective, self._first_states)
-            verdict = None
-            if trials.lending.is_prover:
-                verdict = judge(trials, cutting, case)
-                trials.lending.ask_all(None)
-            else:
-                trials.serve()
-            # Only the prover has a verdict, and all must act on it alike.
-            [shared_verdict] = filter(None, row.gather(verdict))
-            findings.append((cutting.kind, Verdict(*shared_verdict)))
+            verdict = self._on_prover(
+                cutting, objective, partial(judge, cutting=cutting, case=case)
+            )
+            findings.append((cutting.kind, Verdict(*verdict)))
         mesh.progress.at(*position)
         return findings
+
+    def loses_a_plan(
+        self, plans: Sequence[Plan], objective: Objective, *, has_failed: bool
+    ) -> bool:
+        """All ranks call this, to try their plans. Returns whether a trusted one is wrong."""
+        mesh = self._model.mesh
+        position = mesh.progress.position
+        findings = []
+        wanted = mesh.own_replica.gather([[padding.key_of(plan), plan.groups] for plan in plans])
+        if any(own != wanted[0] for own in wanted):  # each rank has masked the batch its own way
+            findings = padding.no_to_every_plan()
+            plans = []
+        for plan in plans:
+            mesh.progress.at("proof")
+            question = partial(padding.ask, plan=plan, has_failed=has_failed)
+            if answer := self._on_prover(plan.cutting, objective, question):
+                findings.append((padding.key_of(plan), answer))
+        mesh.progress.at(*position)
+        # A checkpoint keeps one set of answers, so every replica takes those of all.
+        found = [pair for own in mesh.world.gather(findings) for pair in own]
+        return self._padding.note([(key, padding.Answer(*answer)) for key, answer in found])
 
     def decide(self, findings: Sequence[Finding], *, must_cut: bool = False) -> bool:
         """Whether the batch is to be cut or weighed anew. Raises if nothing makes it right."""
@@ -195,6 +221,7 @@ class Prover:
             "exceptions": dict(self._exceptions),
             "in_one_piece": self.in_one_piece,
             "joins_outputs": self.joins_outputs,
+            "padding": self._padding.state_dict(),
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -202,8 +229,37 @@ class Prover:
         self._exceptions = dict(saved.get("exceptions", {}))
         self.in_one_piece = saved.get("in_one_piece", False)
         self.joins_outputs = saved.get("joins_outputs", False)
+        self._padding.load_state_dict(saved.get("padding", {}))
         self._proved = set()
         self._next_round = 0
+
+    def _pieces(self, inputs: Any) -> int:
+        batching = self.batching
+        if batching.is_chosen:
+            return batching.microbatches
+        if self.in_one_piece:
+            return 1
+        ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else None
+        tokens = 0
+        if batching.prove and isinstance(ids, Tensor):  # only a proof makes a finer cut safe
+            tokens = ids.numel()
+        # Whole multiples, which keep a pipeline's rounds full.
+        rounds = math.ceil(tokens / batching.most_tokens / batching.microbatches)
+        return batching.microbatches * max(rounds, 1)
+
+    def _on_prover(
+        self, cutting: Cutting, objective: Objective | None, question: Callable[[Trials], Any]
+    ) -> Any:
+        """The answer, as JSON, on every rank of the replica. The others serve meanwhile."""
+        trials = Trials(self._model, cutting, objective, self._first_states)
+        answer = None
+        if trials.lending.is_prover:
+            answer = question(trials)
+            trials.lending.ask_all(None)
+        else:
+            trials.serve()
+        # Only the prover has an answer, and all must act on it alike.
+        return next(filter(None, self._model.mesh.own_replica.gather(answer)), None)
 
     def _cut_alike(self, inputs: Any, target: Any, count: int) -> tuple[Cutting, bool]:
         """With whether any rank of the replica finds a proof due. It raises on all or on none."""
@@ -245,7 +301,9 @@ class Prover:
             self.in_one_piece,
             self.joins_outputs,
         )
-        return cutting.kind, cutting.has_exceptions, modes, way, note
+        # The model takes another path for documents in one row. Trimmed rows are only shorter.
+        is_flat = cutting.way not in (None, "trimmed")
+        return cutting.kind, cutting.has_exceptions, is_flat, modes, way, note
 
     def _say(self, message: str, once_for: str = verdicts.UNKNOWN) -> None:
         if once_for not in self._said and self._model.mesh.rank == 0:

@@ -14,6 +14,7 @@ from hvtrain.devices.base import Device
 from hvtrain.pipeline.batches import Microbatch, call
 from hvtrain.pipeline.cutting import Cutting, Span
 from hvtrain.pipeline.label_counts import LabelCounts, loss_in
+from hvtrain.pipeline.logits.deferred import Deferred
 from hvtrain.pipeline.outputs import sum_of
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.proof.choices import Choices
@@ -131,6 +132,8 @@ class Trials:
         self.saved = save(model, cutting.parts, objective)
         self.lending = Lending(model, self.modules)
         self._cutting = cutting
+        # Or the proof would need the memory that the steps save.
+        self._defers_logits = objective is None or objective.loss_fn is None
         self._first_states = first_states
         self._attributes: dict[tuple[nn.Module, str], Any] = {}  # those borrowed from other ranks
 
@@ -171,6 +174,8 @@ class Trials:
             stack.enter_context(self._leaving_no_mark(conditions))
             stack.enter_context(caches_off(configs_of(self.model.model)))
             stack.enter_context(device.use(device.current_stream()))
+            if self._defers_logits:
+                stack.enter_context(self.model.head.deferring(lambda: {}))
             if marked:
                 stack.enter_context(marker.attached())
             stack.enter_context(torch.set_grad_enabled(with_loss))
@@ -290,7 +295,9 @@ class Trials:
             if request.pieces:
                 stack.enter_context(counts.watching())
             with Steady(conditions, choices, self.saved.before_write):
-                failure = model.run(Pass([parts], keep, model.precision, (0, 0, 0), probes))
+                current = Pass([parts], keep, model.precision, (0, 0, 0), probes)
+                current.defers_logits = self._defers_logits
+                failure = model.run(current)
             changed_batch = self.saved.batch_has_changed()
         progress.at("proof")
         readout.fetch()
@@ -390,7 +397,11 @@ class Trials:
         result.is_pair = term.is_pair
         result.bypasses_outputs = bool(_leaves_of(term.total, nodes))
         subjects |= _leaves_of(term.total, set())
-        subjects = {name: tensor for name, tensor in subjects.items() if tensor.requires_grad}
+        subjects = {
+            name: tensor
+            for name, tensor in subjects.items()
+            if tensor.requires_grad and not isinstance(tensor, Deferred)  # which has no values
+        }
         if not subjects or not term.total.requires_grad:
             return
         try:

@@ -20,6 +20,8 @@ from torch.overrides import TorchFunctionMode
 from hvtrain.bits import address_of
 from hvtrain.devices.base import Device
 from hvtrain.internals import editable, no_function_modes, tensor_tables
+from hvtrain.pipeline.logits import tables
+from hvtrain.pipeline.logits.deferred import deferred_linear
 from hvtrain.pipeline.proof.lending import Lending, Place
 from hvtrain.pipeline.proof.steady import CannotRun, Conditions, is_edit, jittered
 from hvtrain.pipeline.split_model import SplitModel
@@ -101,6 +103,8 @@ class Whole(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         operands = list[Tensor]()
         with no_function_modes():  # the mode below this one need not see its bookkeeping
+            if func is nn.functional.embedding and kwargs.get("max_norm") is None:
+                args, kwargs = self._with_few_rows(args, kwargs)
             args = self._localise(args, operands)
             kwargs = dict(zip(kwargs, self._localise(kwargs.values(), operands), strict=True))
             weights = [tensor for tensor in operands if _IS_WEIGHT in tensor.__dict__]
@@ -112,7 +116,7 @@ class Whole(TorchFunctionMode):
             for tensor in flatten(result)[0]:
                 tensor.__dict__[_IS_WEIGHT] = True
             return result
-        if self._is_in_model and is_layer:
+        if self._is_in_model and is_layer and func is not deferred_linear:
             result = self._layer(func, args, kwargs, operands)
         else:
             result = func(*args, **kwargs)
@@ -121,6 +125,24 @@ class Whole(TorchFunctionMode):
                 self.largest = max(self.largest, result.numel() * result.itemsize)
                 self.dtypes.add(result.dtype)
         return result
+
+    def _with_few_rows(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """A look-up in only those rows of a table that it needs, since tables are the largest."""
+        ids, table = args
+        if not self._is_large_and_elsewhere(table) or ids.is_meta or ids.is_nested:
+            return args, kwargs
+        rows, places = ids.cpu().unique(return_inverse=True)
+        if not len(rows) or rows[0] < 0 or rows[-1] >= len(table):
+            return args, kwargs  # for PyTorch's own error
+        few = self.device.upload(self._lending.fetch_rows(self._places[id(table)], rows))
+        if self._conditions.in_float32:
+            few = widen(few)
+        few.__dict__[_IS_WEIGHT] = True
+        return (self.device.upload(places), few), kwargs | {"padding_idx": None}
+
+    def _is_large_and_elsewhere(self, table: Tensor) -> bool:
+        is_lent = type(table) is nn.Parameter and id(table) in self._places and table.is_meta
+        return is_lent and id(table) not in self._kept and table.numel() >= tables.LARGE_TABLE
 
     def _is_state(self, value: Any) -> bool:
         if not isinstance(value, Tensor):
@@ -204,8 +226,11 @@ class Whole(TorchFunctionMode):
         """An extension's kernel takes its weights from the module, unseen by any mode."""
         originals: dict[str, Tensor] = {}
         self._calls.append((module, originals))
+        only_looks_up = type(module).forward is nn.Embedding.forward and module.max_norm is None
         with no_function_modes():
             for key, weight in weights_of(module).items():
+                if only_looks_up and self._is_large_and_elsewhere(weight):
+                    continue
                 if id(weight) in self._places:
                     originals[key] = weight
                     _table_of((module, key))[key] = self._borrow(weight)

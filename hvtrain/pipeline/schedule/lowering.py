@@ -26,11 +26,14 @@ class Op(StrEnum):
     EXPECT_GRADIENTS = auto()
     RECEIVE_ACTIVATIONS = auto()
     RECEIVE_GRADIENTS = auto()
+    FOLLOW_TRANSFERS = auto()
     ARM_REDUCTION = auto()
     REDUCE = auto()
 
 
 PASSES = frozenset(Op[kind.name] for kind in Kind)
+_REDUCTIONS = (Op.ARM_REDUCTION, Op.REDUCE)
+_TRANSFERS = (Op.SEND, Op.EXPECT_ACTIVATIONS, Op.EXPECT_GRADIENTS)
 
 
 class Instruction(NamedTuple):
@@ -63,6 +66,21 @@ def lower(
     # At one moment, what ends comes before what starts, so that a send precedes its receive.
     groups.sort(key=lambda group: (group.time, group.starts_a_pass))
     return [instruction for group in groups for instruction in group.instructions]
+
+
+def with_reductions_last(own: list[Instruction]) -> list[Instruction]:
+    """One rank's instructions, with no reduction before its last transfer.
+
+    NCCL's communicators may deadlock if they run side by side. Little overlap is lost: the first
+    stage's last backward pass comes after its last transfer, and the others have finished by then.
+    """
+    transfers = [number for number, instruction in enumerate(own) if instruction.op in _TRANSFERS]
+    if not transfers:
+        return own
+    end = transfers[-1] + 1
+    kept = [instruction for instruction in own[:end] if instruction.op not in _REDUCTIONS]
+    moved = [instruction for instruction in own[:end] if instruction.op in _REDUCTIONS]
+    return [*kept, own[end - 1]._replace(op=Op.FOLLOW_TRANSFERS), *moved, *own[end:]]
 
 
 def with_whole_forwards(timeline: Timeline) -> list[Span]:

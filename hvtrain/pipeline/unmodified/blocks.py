@@ -19,7 +19,7 @@ from hvtrain.internals import CALL_SLOT
 from hvtrain.pipeline.partition.split_points import blocks_within_stages
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.unmodified.checkpoints import before_checkpoints
-from hvtrain.pipeline.unmodified.examiner import Arguments, Examiner, Verdict, are_plain
+from hvtrain.pipeline.unmodified.examiner import Arguments, Examiner, Sealing, are_plain
 from hvtrain.pipeline.unmodified.late_effects import Effects, LateEffects
 from hvtrain.pipeline.unmodified.python_state import held_by, held_by_hooks, switches
 
@@ -28,7 +28,7 @@ log = logging.getLogger("hvtrain")
 
 class Outcome(NamedTuple):
     result: Any
-    verdict: Verdict
+    verdict: Sealing
     effects: Effects = Effects({})
 
 
@@ -67,7 +67,7 @@ class Blocks:
         own = {block for block, parts in self._parts.items() if any(map(_compiler_of, parts))}
         self.compiled = own | self._compilers.keys()
         self._compiled_calls: dict[nn.Module, Callable[..., Any]] = {}
-        self._verdicts: dict[Any, dict[nn.Module, Verdict]] = {}
+        self._verdicts: dict[Any, dict[nn.Module, Sealing]] = {}
         self._hooks: dict[nn.Module, int] = {}  # how many each had when it was last examined
         self._late_effects: dict[nn.Module, LateEffects] = {}
         self.follower: Follower | None = None
@@ -80,7 +80,7 @@ class Blocks:
             yield
             return
         self._trusted = self._verdicts.setdefault(self._kind_of(current), {})
-        self._found: dict[nn.Module, Verdict] = {}
+        self._found: dict[nn.Module, Sealing] = {}
         with ExitStack() as stack:
             self._stance = stack.enter_context(ExitStack())
             stack.callback(setattr, self, "_stance", None)
@@ -92,7 +92,7 @@ class Blocks:
             stack.enter_context(before_checkpoints(self._before_checkpoint))
             yield
         self._trusted.update(self._found)
-        unsealed = {block for block, found in self._found.items() if found is not Verdict.SEALED}
+        unsealed = {block for block, found in self._found.items() if found is not Sealing.SEALED}
         for block in self.compiled & unsealed:
             log.warning(
                 "'%s' runs uncompiled, because it takes, returns or keeps more than tensors",
@@ -130,8 +130,8 @@ class Blocks:
         if verdict is None:
             return self._examine(block, arguments)
         if not are_plain(arguments) or internals.current_function_mode() is not mode:
-            verdict = Verdict.OPEN
-        if verdict is not Verdict.SEALED:
+            verdict = Sealing.OPEN
+        if verdict is not Sealing.SEALED:
             return Outcome(self.call(block, arguments), verdict)
         if block not in self._late_effects:
             self._late_effects[block] = LateEffects(block)
@@ -140,7 +140,7 @@ class Blocks:
             result = self._call_sealed(block, arguments)
             effects = self._late_effects[block].found(noted)
         if effects.has_others:
-            self._trusted[block] = Verdict.OPEN
+            self._trusted[block] = Sealing.OPEN
         return Outcome(result, verdict, effects)
 
     def has_hooks(self, block: nn.Module) -> bool:
@@ -179,7 +179,7 @@ class Blocks:
         if self.follower is not None:
             return self.follower.call_block(module, (args, kwargs))
         is_recomputed = internals.current_node() is not None
-        if is_recomputed and self._trusted.get(module) is Verdict.SEALED:
+        if is_recomputed and self._trusted.get(module) is Sealing.SEALED:
             return self._call_sealed(module, (args, kwargs))
         return self.call(module, (args, kwargs))
 

@@ -21,7 +21,7 @@ NUMPY_CALLS = frozenset({"numpy", "__array__"})
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class Verdict(Enum):
+class Sealing(Enum):
     SEALED = auto()
     OBSERVED = auto()  # only its hooks leave a trace, and that holds no tensor
     OPEN = auto()
@@ -41,7 +41,7 @@ class Examiner(TorchFunctionMode):
         self._known = set(map(id, tensors_of([block])))
         self._is_open = False
 
-    def examine(self, call: Callable[..., Any], arguments: Arguments) -> tuple[Any, Verdict]:
+    def examine(self, call: Callable[..., Any], arguments: Arguments) -> tuple[Any, Sealing]:
         with no_function_modes():
             inputs = [weakref.ref(tensor) for tensor in flatten(arguments)[0]]
             self._known |= {id(reference()) for reference in inputs}
@@ -51,7 +51,7 @@ class Examiner(TorchFunctionMode):
             result = call(self._block, arguments)
         with no_function_modes():
             if self._is_open or not (are_plain(arguments) and is_plain(result)):
-                return result, Verdict.OPEN
+                return result, Sealing.OPEN
             returned = _ids_in(result)
 
             def kept(reference: weakref.ref[Tensor]) -> int:
@@ -59,10 +59,10 @@ class Examiner(TorchFunctionMode):
 
             after = [*map(kept, inputs)], surroundings(self._block)
             if before != after or any(map(kept, self._made.values())):
-                return result, Verdict.OPEN
+                return result, Sealing.OPEN
             if elsewhere != state_within_reach(self._elsewhere()):
-                return result, Verdict.OBSERVED
-            return result, Verdict.SEALED
+                return result, Sealing.OBSERVED
+            return result, Sealing.SEALED
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

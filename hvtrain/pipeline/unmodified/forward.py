@@ -21,7 +21,7 @@ from hvtrain.pipeline.unmodified.examiner import (
     GRAPH_CALLS,
     NUMPY_CALLS,
     Arguments,
-    Verdict,
+    Sealing,
     are_plain,
 )
 from hvtrain.pipeline.unmodified.late_effects import set_attributes
@@ -235,13 +235,13 @@ class Forward(TorchFunctionMode):
                 "Keep one there in every step, if only a zero, or set it as an attribute.",
             )
         with no_function_modes():
-            if verdict is Verdict.SEALED:
+            if verdict is Sealing.SEALED:
                 log.rewind(position, count)
                 if effects.attributes:
                     log.write(call, [result, effects.attributes])
                 else:
                     log.write(call, result)
-            elif verdict is Verdict.OBSERVED:
+            elif verdict is Sealing.OBSERVED:
                 observed = Observed(len(log.entries), log.describe(result))
                 log.entries[position] = Entry(call, observed)
         return result
