@@ -6,6 +6,7 @@ import os
 import platform
 import statistics
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,9 @@ def _parse_arguments() -> argparse.Namespace:
     ranks = max((c.ranks for n in arguments.only if n in RACES for c in RACES[n][0]), default=1)
     if arguments.device == "cuda" and torch.cuda.device_count() < ranks:
         parser.error(f"these races need {ranks} GPU(s); loop, gpt2 and uniter need one")
+    if "finetune-zero2" in arguments.only and find_spec("deepspeed") is None:
+        print("leaving out finetune-zero2, which needs: pip install deepspeed", file=sys.stderr)
+        arguments.only = [name for name in arguments.only if name != "finetune-zero2"]
     return arguments
 
 

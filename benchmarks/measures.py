@@ -123,11 +123,34 @@ def _uniter_measures(seconds: Seconds) -> list[Measure]:
     return [Measure("UNITER VQA, examples a second", "the textbook form", ratios, 1.4, True)]
 
 
+def _finetune(name: str, peers: dict[str, float | None], **work: bool) -> Race:
+    """`peers` gives each one's target. They are few in a race, since each job takes gigabytes."""
+    contenders = [Contender("hvtrain", "finetune:ours", "torchrun", work, is_short=False)]
+    for peer in peers:
+        builder, options = _FINETUNE_PEERS[peer]
+        contenders.append(Contender(peer, builder, "torchrun", options | work, is_short=False))
+
+    def measures(seconds: Seconds) -> list[Measure]:
+        return [Measure(name, peer, _over(seconds, "hvtrain", peer), peers[peer]) for peer in peers]
+
+    return Race(contenders, 11, 1, measures, tolerance=1e-3)
+
+
+_FINETUNE_PEERS = {
+    "FSDP2, padded": ("finetune:fsdp2", {"padded": True}),
+    "FSDP2, flat": ("finetune:fsdp2", {}),
+    "DDP, flat": ("finetune:ddp", {}),
+    "ZeRO-2, flat": ("finetune:zero2", {}),
+}
 _HEAVY = {"model": "transformer", "examples": 32, "microbatches": MICROBATCHES}
 _TRIVIAL = {"model": "trivial", "examples": 64, "microbatches": 64}
 _TRACED = _HEAVY | {"schedule": "1f1b"}
 
 RACES = {
+    "finetune-fsdp2": _finetune("A fine-tune", {"FSDP2, padded": 0.45, "FSDP2, flat": 0.85}),
+    "finetune-ddp": _finetune("A fine-tune", {"DDP, flat": 1.0}),
+    "finetune-zero2": _finetune("A fine-tune", {"ZeRO-2, flat": None}),
+    "finetune-even": _finetune("A fine-tune with no padding", {"FSDP2, padded": 1.0}, even=True),
     "pipeline": Race(
         [
             *_pipelines(_HEAVY, [SCHEDULE, "1f1b"], PEER_SCHEDULES),

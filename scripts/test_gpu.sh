@@ -13,6 +13,7 @@ fi
 parts=(loop gpt2 uniter checkpoints growth memory proof)
 if ((cards > 1)); then
     parts+=(pipeline replicas tracing llama sharding host)
+    parts+=(finetune-fsdp2 finetune-ddp finetune-zero2 finetune-even)
 fi
 
 failed=()
