@@ -37,6 +37,8 @@ def _run_rank(controller: str) -> None:
         if total != expected:
             sys.exit(f"The allreduce on {device} gave {total}, not {expected}.")
         print(f"The allreduce on {device} is right.")
+    # One rank's shutdown can leave the other waiting for ever for a sum on its card.
+    hvd.allreduce(torch.zeros(1, device="cpu"), name="proof.done")
     hvd.shutdown()
 
 
