@@ -14,7 +14,7 @@ from hvtrain.pipeline.batches import Microbatch
 from hvtrain.pipeline.cutting import Cutting
 from hvtrain.pipeline.label_counts import count_labels, loss_in
 from hvtrain.pipeline.outputs import sum_of
-from hvtrain.pipeline.proof.trials import Term
+from hvtrain.pipeline.proof.objective import Term
 from hvtrain.trace.observer import Observer
 from hvtrain.trace.readout import Readings, Readout
 from hvtrain.training.divisors import divisors_of

@@ -14,9 +14,10 @@ from hvtrain.faults.record import Record
 from hvtrain.faults.status import Flag, Row, StepStatus
 from hvtrain.pipeline.cutting import Cutting
 from hvtrain.pipeline.padding.plans import Plan
+from hvtrain.pipeline.proof.objective import Objective
 from hvtrain.pipeline.proof.padding import key_of
 from hvtrain.pipeline.proof.prover import CannotCut, Prover
-from hvtrain.pipeline.proof.trials import Objective, save
+from hvtrain.pipeline.proof.trials import save
 from hvtrain.pipeline.proof.verdicts import UNKNOWN, Case, Verdict
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.report import advise, make_report

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from hvtrain.pipeline.cutting import Cutting
 from hvtrain.pipeline.padding.plans import OutputAxes, Plan, plans_for, sizes_of
 from hvtrain.pipeline.proof.compare import distance
+from hvtrain.pipeline.proof.results import Failed, Result, Run
 from hvtrain.pipeline.proof.steady import Conditions
-from hvtrain.pipeline.proof.trials import Failed, Result, Run, Trials
+from hvtrain.pipeline.proof.trials import Trials
 
 _EVERY_PLAN = "all"
 

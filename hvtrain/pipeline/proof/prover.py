@@ -18,7 +18,8 @@ from hvtrain.pipeline.padding.plans import Plan
 from hvtrain.pipeline.proof import padding, verdicts
 from hvtrain.pipeline.proof.lending import modules_of
 from hvtrain.pipeline.proof.marks import state_of
-from hvtrain.pipeline.proof.trials import Objective, Trials
+from hvtrain.pipeline.proof.objective import Objective
+from hvtrain.pipeline.proof.trials import Trials
 from hvtrain.pipeline.proof.verdicts import Case, Verdict, judge
 from hvtrain.pipeline.split_model import SplitModel
 

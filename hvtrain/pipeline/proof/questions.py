@@ -24,8 +24,9 @@ from hvtrain.pipeline.outputs import concatenate
 from hvtrain.pipeline.proof.choices import joined_picks
 from hvtrain.pipeline.proof.compare import Sample, distance, side_by_side
 from hvtrain.pipeline.proof.marks import first_apart, first_apart_in_pieces, state_of
+from hvtrain.pipeline.proof.results import Failed, Result, Run, Split
 from hvtrain.pipeline.proof.steady import CannotRun, Conditions
-from hvtrain.pipeline.proof.trials import Failed, Result, Run, Split, Trials
+from hvtrain.pipeline.proof.trials import Trials
 from hvtrain.tree import Structure, flatten, plain_values, tensor_names, unflatten
 
 Distances = dict[str, float]  # by the name of what is compared

@@ -1,26 +1,27 @@
 """The runs that the questions compare: the whole forward, and the pipeline. They leave no mark."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from hvtrain.control.exceptions import ends_the_job, headline, is_out_of_memory, own_error
+from hvtrain.control.exceptions import ends_the_job, is_out_of_memory, own_error
 from hvtrain.devices.base import Device
 from hvtrain.pipeline.batches import Microbatch, call
 from hvtrain.pipeline.cutting import Cutting, Span
 from hvtrain.pipeline.label_counts import LabelCounts, loss_in
-from hvtrain.pipeline.logits.deferred import Deferred
 from hvtrain.pipeline.outputs import sum_of
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.proof.choices import Choices
-from hvtrain.pipeline.proof.compare import Sample, sample_of, tolerance_for
+from hvtrain.pipeline.proof.compare import tolerance_for
 from hvtrain.pipeline.proof.lending import Lending, layers_of, modules_of
-from hvtrain.pipeline.proof.marks import Marker, Marks, digest_of, state_of
+from hvtrain.pipeline.proof.marks import Marker, digest_of, state_of
+from hvtrain.pipeline.proof.objective import Differentiation, Objective
+from hvtrain.pipeline.proof.results import Failed, Result, Run, Split, described, read, sampled
 from hvtrain.pipeline.proof.steady import (
     CannotRun,
     Conditions,
@@ -29,77 +30,16 @@ from hvtrain.pipeline.proof.steady import (
     Steady,
     under,
 )
-from hvtrain.pipeline.proof.whole import Whole, leaf_name
+from hvtrain.pipeline.proof.whole import Whole
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.pipeline.unmodified.caches import caches_off, configs_of
 from hvtrain.trace.boundaries import BoundaryProbes
 from hvtrain.trace.readout import Readout
-from hvtrain.tree import Structure, flatten, map_tensors, tensor_names, without_objects
+from hvtrain.tree import flatten, map_tensors
 from hvtrain.weights.levels import OptLevel, widen
 from hvtrain.weights.saved import Saved
 
 _NO_MEMORY = "no memory"
-
-
-@dataclass(frozen=True)
-class Term:
-    """A micro-batch's part in the loss, which is the sum of the totals over that of the counts."""
-
-    total: Tensor
-    count: Tensor | float
-    is_pair: bool  # whether the loss function returned the two so
-
-
-class Objective(NamedTuple):
-    term: Callable[[Any, Microbatch], Term]  # from the output, and the micro-batch on its device
-    loss_fn: Any  # the user's, or None for the model's own loss
-
-
-class Failed(Exception):
-    """The model, or the loss, has raised an exception in a trial."""
-
-
-@dataclass
-class Result:
-    """What one call of the model gave. Its tensors are samples, on the host."""
-
-    examples: int
-    structure: Structure
-    outputs: dict[str, Sample]
-    labels: float | None = None  # how many targets the model's own loss is the mean of
-    picks: list[Tensor] = field(default_factory=list)  # see `Choices`
-    # The rest is only known where there is an objective.
-    total: float | None = None
-    count: float | None = None
-    is_pair: bool = False
-    loss_error: str | None = None
-    # For the outputs and the last layers' results: their values, and the gradient of the total.
-    gradients: dict[str, tuple[Sample, Sample]] = field(default_factory=dict)
-    bypasses_outputs: bool = False  # whether the loss reads more of the model than its output
-
-
-@dataclass
-class Run:
-    """Some calls of the model, one after another."""
-
-    results: list[Result] = field(default_factory=list)
-    tolerance: float = 0.0
-    largest: int = 0  # bytes of one activation
-    picked_among: set[int] = field(default_factory=set)  # see `Choices`
-    has_tied: bool = False
-    model_drew: bool = False  # random numbers, in spite of `Steady`
-    loss_drew: bool = False
-    changed_batch: bool = False  # an object in the inputs, such as a cache
-    marks: Marks = field(default_factory=dict)
-
-
-class Split(NamedTuple):
-    """A pass of the pipeline. The marks and the states are each rank's."""
-
-    run: Run
-    marks: list[Marks]
-    states: list[dict[str, dict[str, str]]]
-    has_same_inputs: bool  # on all ranks; known only if the pass was marked
 
 
 class _Request(NamedTuple):
@@ -142,6 +82,11 @@ class Trials:
         """The last stage's, on the prover. Any other rank gets one of its own."""
         workers = self.model.layout.workers
         return workers[max(workers)].device
+
+    @property
+    def _differentiation(self) -> Differentiation:
+        assert self.objective is not None
+        return Differentiation(self.objective, self._device, self._raise_unless_survivable)
 
     def serve(self) -> None:
         """On the other ranks, until the prover has done."""
@@ -194,11 +139,14 @@ class Trials:
                         calling.enter_context(context)
                     output = self._call(inputs, precision, by_layers)
                 run.model_drew |= not run.loss_drew and self.saved.has_drawn()
-                result = self._read(_sampled(output, part.examples))
+                result = read(sampled(output, part.examples), self._device)
                 if with_loss:
                     target = map_tensors(lambda tensor: device.upload(tensor.detach()), part.target)
                     part = part._replace(target=target)
-                    self._differentiate(result, precision.cast_outputs(output), part, steady, whole)
+                    modes = [steady, whole]
+                    self._differentiation.add_to(
+                        result, precision.cast_outputs(output), part, modes
+                    )
                     run.loss_drew |= self.saved.has_drawn()
                 if (labels := counts.take(part.inputs, output)) is not None:
                     result.labels = float(labels)
@@ -275,7 +223,7 @@ class Trials:
         counts = LabelCounts(model.model)
 
         def keep(index: int, output: Any, target: Any) -> None:
-            result = _sampled(output, parts[index].examples)
+            result = sampled(output, parts[index].examples)
             if request.pieces:
                 self._weigh(result, output, parts[index]._replace(target=target), counts, request)
             results.append(result)
@@ -303,7 +251,7 @@ class Trials:
         readout.fetch()
         problem = None
         if error := own_error(failure):
-            problem = _described(error)
+            problem = described(error)
             if is_out_of_memory(error) or isinstance(error, NoMemory):
                 problem = _NO_MEMORY
         elif probes.mismatches():
@@ -317,7 +265,7 @@ class Trials:
         rows = self.lending.row.gather(own)
         problems, marks, all_states, digests, changes, among = zip(*rows, strict=True)
         run = Run(
-            results=[self._read(result) for result in results],
+            results=[read(result, self._device) for result in results],
             tolerance=self._tolerance_of_pipeline(),
             picked_among={size for sizes in among for size in sizes},
             changed_batch=any(changes),
@@ -341,7 +289,8 @@ class Trials:
             result.count = result.labels
             return
         with torch.enable_grad():
-            self._differentiate(self._read(result), map_tensors(_as_leaf, output), part)
+            leaves = map_tensors(_as_leaf, output)
+            self._differentiation.add_to(read(result, self._device), leaves, part)
 
     def _tolerance_of_pipeline(self) -> float:
         dtypes = {parameter.dtype for parameter in self.model.model.parameters()}
@@ -357,7 +306,7 @@ class Trials:
                 yield
         except Exception as error:
             self._raise_unless_survivable(error)
-            raise Failed(_described(error)) from None
+            raise Failed(described(error)) from None
         finally:
             self.saved.restore()
 
@@ -377,50 +326,6 @@ class Trials:
             value = layer(value)
         return value
 
-    def _differentiate(self, result: Result, output: Any, part: Microbatch, *modes: Any) -> None:
-        """The loss function is called under the `modes`."""
-        assert self.objective is not None
-        tensors, structure = flatten(output)
-        subjects = dict(zip(tensor_names(structure, "output"), tensors, strict=True))
-        nodes = {tensor.grad_fn for tensor in tensors}
-        try:
-            with ExitStack() as stack:
-                for mode in modes:
-                    stack.enter_context(mode)
-                term = self.objective.term(output, part)
-        except Exception as error:
-            self._raise_unless_survivable(error)
-            result.loss_error = _described(error)
-            return
-        result.total = float(term.total.detach())
-        result.count = float(term.count)
-        result.is_pair = term.is_pair
-        result.bypasses_outputs = bool(_leaves_of(term.total, nodes))
-        subjects |= _leaves_of(term.total, set())
-        subjects = {
-            name: tensor
-            for name, tensor in subjects.items()
-            if tensor.requires_grad and not isinstance(tensor, Deferred)  # which has no values
-        }
-        if not subjects or not term.total.requires_grad:
-            return
-        try:
-            gradients = torch.autograd.grad(term.total, [*subjects.values()], allow_unused=True)
-        except Exception as error:  # a checkpointed block would run again, without its weights
-            self._raise_unless_survivable(error)
-            return
-        for (name, tensor), gradient in zip(subjects.items(), gradients, strict=True):
-            if gradient is not None:
-                values = result.outputs.get(name) or self._on_host(sample_of(tensor))
-                result.gradients[name] = values, self._on_host(sample_of(gradient))
-
-    def _read(self, result: Result) -> Result:
-        result.outputs = {name: self._on_host(sample) for name, sample in result.outputs.items()}
-        return result
-
-    def _on_host(self, sample: Sample) -> Sample:
-        return sample._replace(values=self._device.read(widen(sample.values)))
-
 
 def save(model: SplitModel, parts: Sequence[Microbatch], objective: Objective | None) -> Saved:
     """All that a pass over these micro-batches may change."""
@@ -431,29 +336,3 @@ def save(model: SplitModel, parts: Sequence[Microbatch], objective: Objective | 
 
 def _as_leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.is_floating_point())
-
-
-def _sampled(output: Any, examples: int) -> Result:
-    tensors, structure = flatten(output)
-    names = tensor_names(structure, "output")
-    samples = {name: sample_of(tensor) for name, tensor in zip(names, tensors, strict=True)}
-    return Result(examples, without_objects(structure), samples)
-
-
-def _leaves_of(loss: Tensor, boundary: set[Any]) -> dict[str, Tensor]:
-    """The last layers' results from which the loss is reached, but not through the `boundary`."""
-    leaves = {}
-    seen = boundary | {None}
-    pending = [loss.grad_fn]
-    while pending:
-        node: Any = pending.pop()
-        if node not in seen:
-            seen.add(node)
-            pending += [child for child, _ in node.next_functions]
-            if hasattr(node, "variable") and (name := leaf_name(node.variable)):
-                leaves[name] = node.variable
-    return leaves
-
-
-def _described(error: BaseException) -> str:
-    return f"{type(error).__name__}: {headline(error)}"

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from hvtrain.pipeline.cutting import Cutting, Span
 from hvtrain.pipeline.proof.questions import BatchQuestions, ModelQuestion, PipedQuestions
+from hvtrain.pipeline.proof.results import Failed, Run
 from hvtrain.pipeline.proof.steady import CannotRun, Conditions, NeedsOtherRanks, NoMemory
-from hvtrain.pipeline.proof.trials import Failed, Run, Trials
+from hvtrain.pipeline.proof.trials import Trials
 
 # While a whole batch's largest activation is under this many bytes, all of it is compared.
 _SMALL_BYTES = 2**22
