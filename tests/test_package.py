@@ -16,7 +16,6 @@ from tests.launch import ROOT, free_port
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 BUILD_INPUTS = ("pyproject.toml", "setup.py", "README.md", "LICENSE")
-# Not pydantic, which typer itself requires.
 OPTIONAL = ("lmdb", "lz4", "msgpack", "tensorboard", "sklearn", "transformers")
 
 
@@ -80,7 +79,8 @@ def test_help_needs_neither_torch_nor_an_extra(tmp_path):
     ("arguments", "extra"),
     [
         (["demo", "--output_dir", "run"], "demo"),
-        (["train", "--config", "config.json"], "uniter"),
+        (["train", "--config", ROOT / "examples/configs/vqa-base.json"], "uniter"),
+        (["train", "--pretrained_model", "model"], "finetune"),
         (["prepare", "nlvr2", "lines.jsonl", "--output", "db"], "prepare"),
     ],
 )

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from hvtrain.cli import prepare, uniter
+from hvtrain.cli import configs, prepare, uniter
 from hvtrain.cli.doctor import doctor
 from hvtrain.cli.install_horovod import install_horovod
 from hvtrain.cli.plan import plan
@@ -17,9 +17,9 @@ EXIT_TRAINING_FAULT = 1
 EXIT_BAD_INPUT = 2
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (uniter.train, uniter.check, plan, uniter.demo):
-    app.command(context_settings=uniter.TAKES_CONFIG_KEYS, epilog=uniter.PIPELINE_FLAGS)(command)
-app.command(context_settings=uniter.TAKES_CONFIG_KEYS)(uniter.infer)
+for command in (configs.train, configs.check, plan, uniter.demo):
+    app.command(context_settings=configs.TAKES_CONFIG_KEYS, epilog=configs.PIPELINE_FLAGS)(command)
+app.command(context_settings=configs.TAKES_CONFIG_KEYS)(uniter.infer)
 app.add_typer(prepare.app, name="prepare")
 app.command()(report)
 app.command()(restart)

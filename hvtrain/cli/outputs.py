@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hvtrain.errors import InputError
-from hvtrain.uniter.files import replacing
+from hvtrain.files import replacing
 
 _MARK_WITHIN_BYTES = 512
 

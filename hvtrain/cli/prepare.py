@@ -9,7 +9,7 @@ import typer
 from hvtrain.cli.extras import require_extra
 from hvtrain.cli.terminal import say
 from hvtrain.errors import InputError
-from hvtrain.uniter.files import write_json
+from hvtrain.files import write_json
 from hvtrain.uniter.prepare import annotations as formats
 from hvtrain.uniter.prepare import vqa as vqa_format
 

@@ -21,7 +21,7 @@ def hvtrain_command(*words):
     out, err = io.StringIO(), io.StringIO()
     with (
         mock.patch.object(sys, "argv", ["hvtrain", *map(str, words)]),
-        mock.patch("hvtrain.uniter.logs.log_to_terminal"),  # its handler would outlive the test
+        mock.patch("hvtrain.monitoring.logs.log_to_terminal"),  # its handler would outlive the test
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
         pytest.raises(SystemExit) as ended,

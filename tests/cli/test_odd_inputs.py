@@ -7,9 +7,9 @@ import pytest
 
 from hvtrain.cli.report.charts import chart_history
 from hvtrain.cli.report.reading import read_faults
+from hvtrain.files import write_csv
 from hvtrain.report import make_report, write_report
 from hvtrain.runs import RUN_FILE, UNPUBLISHED, Run, begin_run, newest_run
-from hvtrain.uniter.files import write_csv
 from tests.cli.in_process import hvtrain_command
 
 

@@ -15,7 +15,7 @@ CONFIG = ROOT / "examples/configs/vqa-base.json"
 def run(monkeypatch, capsys):
     def run(*words, entry=main):
         monkeypatch.setattr(sys, "argv", ["hvtrain", *map(str, words)])
-        monkeypatch.setattr("hvtrain.uniter.logs.log_to_terminal", lambda: None)
+        monkeypatch.setattr("hvtrain.monitoring.logs.log_to_terminal", lambda: None)
         with pytest.raises(SystemExit) as ended:
             entry()
         return ended.value.code, "".join(capsys.readouterr())

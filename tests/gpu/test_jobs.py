@@ -11,9 +11,9 @@ import torch
 
 import hvtrain
 from hvtrain.cli.install_horovod import proof
+from hvtrain.monitoring.monitor import Monitor
 from hvtrain.pipeline.batches import call
 from hvtrain.pipeline.channels.device import DeviceChannel
-from hvtrain.uniter.commands.monitor import Monitor
 from hvtrain.uniter.commands.preflight import open_data
 from hvtrain.uniter.commands.train import train
 from hvtrain.uniter.data.corpus import Shard

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from hvtrain import InputError
+from hvtrain.config.flags import parse_flags, parse_mounts
 from hvtrain.uniter.config.architecture import load_architecture
-from hvtrain.uniter.config.flags import parse_flags, parse_mounts
 from hvtrain.uniter.config.loading import load_options
 from hvtrain.uniter.config.options import OPTIONS_OF_TASK
 from tests.launch import ROOT

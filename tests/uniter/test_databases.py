@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from hvtrain import InputError
+from hvtrain.files import write_csv
 from hvtrain.uniter.commands.check import check
 from hvtrain.uniter.data.corpus import Databases, Shard
 from hvtrain.uniter.data.image_db import ImageDb, RegionRule
 from hvtrain.uniter.data.sampler import TokenBuckets
 from hvtrain.uniter.data.text_db import TextDb
 from hvtrain.uniter.data.writers import write_image_db, write_text_db
-from hvtrain.uniter.files import write_csv
 from tests.uniter.small_data import (
     ARCHITECTURE,
     RULE,

@@ -14,14 +14,14 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from hvtrain import InputError
+from hvtrain.monitoring.logs import log_to_terminal
+from hvtrain.monitoring.monitor import Monitor
 from hvtrain.uniter.commands.infer import infer
-from hvtrain.uniter.commands.monitor import Monitor
 from hvtrain.uniter.commands.preflight import open_data
 from hvtrain.uniter.commands.run_folder import RunFolder
 from hvtrain.uniter.commands.train import train
 from hvtrain.uniter.config.inference import load_inference
 from hvtrain.uniter.config.loading import load_options
-from hvtrain.uniter.logs import log_to_terminal
 from hvtrain.uniter.model.network import PooledHead
 from tests.faults import unchecked
 from tests.launch import launch, on_ranks

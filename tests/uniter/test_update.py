@@ -8,7 +8,7 @@ import torch
 
 import hvtrain
 from benchmarks.operations import OperationCounter
-from hvtrain.uniter.commands.monitor import Monitor
+from hvtrain.monitoring.monitor import Monitor
 from hvtrain.uniter.commands.train import train
 from hvtrain.uniter.data.writers import write_image_db
 from hvtrain.uniter.model.encoder import SelfAttention

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hvtrain.cli.chrome_trace import TRACE_MARK, chrome_trace
+from hvtrain.cli.configs import Config, Mount, options_of
 from hvtrain.cli.outputs import write_own_file
 from hvtrain.cli.plan.picture import draw
 from hvtrain.cli.terminal import say
-from hvtrain.cli.uniter import Config, Mount, options_of
+from hvtrain.errors import InputError
+from hvtrain.finetune.options import FinetuneOptions
 
 if TYPE_CHECKING:
     from hvtrain.cli.plan.forecast import Forecast
@@ -29,6 +31,8 @@ def plan(
 ) -> None:
     """Show a config's split, memory per stage, bubble and schedule, without a GPU."""
     options = options_of(context, config, mount)
+    if isinstance(options, FinetuneOptions):
+        raise InputError("A fine-tune cannot be planned yet.")
     from hvtrain.cli.plan.forecast import make_forecast
 
     forecast = make_forecast(options)

@@ -7,9 +7,9 @@ from types import NoneType
 from typing import Any
 
 from hvtrain.errors import InputError
+from hvtrain.files import read_json
 from hvtrain.report import REPORT_VERSION
 from hvtrain.runs import newest_run
-from hvtrain.uniter.files import read_json
 
 MAX_REPORT_BYTES = 2**26
 _FIELDS: dict[str, tuple[type, ...]] = {

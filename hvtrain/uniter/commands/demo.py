@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hvtrain.errors import InputError
+from hvtrain.files import write_json
 from hvtrain.uniter.commands import digits
 from hvtrain.uniter.commands.infer import infer
 from hvtrain.uniter.commands.ranks import join_job
@@ -15,7 +16,6 @@ from hvtrain.uniter.commands.train import train
 from hvtrain.uniter.config.inference import load_inference
 from hvtrain.uniter.config.loading import load_options, refuse_unknown_flags
 from hvtrain.uniter.config.options import Runtime, VqaOptions
-from hvtrain.uniter.files import write_json
 
 logger = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from hvtrain.files import write_json
 from hvtrain.uniter.data.image_db import RegionRule
 from hvtrain.uniter.data.text_db import Vocabulary
 from hvtrain.uniter.data.writers import write_image_db, write_text_db
-from hvtrain.uniter.files import write_json
 
 PIXELS = 64
 CORNERS = ("top left", "top right", "bottom left", "bottom right")

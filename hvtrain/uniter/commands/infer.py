@@ -40,7 +40,7 @@ def infer(inference: Inference) -> list[dict[str, float]]:
         # The same half-precision model as O2, without master weights that nothing would update.
         opt_level="O3" if options.precision == "O2" else options.precision,
         trace=options.trace,
-        timeout=runner.chosen_timeout(options),
+        timeout=options.chosen_timeout,
     )
     found = []
     means = []

@@ -7,8 +7,8 @@ from typing import Any
 
 from hvtrain.checkpoint.run_folder import LOCK_FILE, claim
 from hvtrain.errors import InputError
+from hvtrain.files import read_json, read_settings, write_json
 from hvtrain.uniter.config.options import Runtime
-from hvtrain.uniter.files import read_json, read_settings, write_json
 from hvtrain.uniter.tasks.base import Task
 
 FORMAT_VERSION = 1

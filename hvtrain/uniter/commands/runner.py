@@ -11,7 +11,7 @@ from torch import Tensor
 import hvtrain
 from hvtrain.errors import InputError, PeerAbortedError
 from hvtrain.uniter.commands.ranks import collect
-from hvtrain.uniter.config.options import Options, Runtime
+from hvtrain.uniter.config.options import Options
 from hvtrain.uniter.data.batch import Microbatch
 from hvtrain.uniter.data.prefetch import Assembler, Order
 from hvtrain.uniter.data.source import Source, Target
@@ -102,10 +102,3 @@ def _groups(
     ready = assembler.stream(orders, ahead=2 * group)
     while batches := list(islice(ready, group)):
         yield hvtrain.Microbatches(microbatch for [microbatch] in batches)
-
-
-def chosen_timeout(options: Runtime) -> float | None:
-    """A run's settings are written out with their defaults, so the default counts as no choice."""
-    if options.timeout == Runtime.model_fields["timeout"].default:
-        return None
-    return options.timeout

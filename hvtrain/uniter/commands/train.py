@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor
 
 import hvtrain
+from hvtrain.monitoring.monitor import Monitor, monitoring
 from hvtrain.uniter.commands import runner
-from hvtrain.uniter.commands.monitor import Monitor, monitoring
 from hvtrain.uniter.commands.preflight import (
     RunData,
     describe_data,
@@ -90,7 +90,7 @@ def build_trainer(
         trace=options.trace,
         on_fault=options.on_fault,
         output_dir=output_dir,
-        timeout=runner.chosen_timeout(options),
+        timeout=options.chosen_timeout,
     )
 
 

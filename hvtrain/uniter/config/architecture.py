@@ -7,8 +7,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from hvtrain.uniter.config.schema import Count, Positive, Probability, Settings, require_apex
-from hvtrain.uniter.files import read_settings, refuse_misnamed
+from hvtrain.config.schema import Count, Positive, Probability, Settings, require_apex
+from hvtrain.files import read_settings, refuse_misnamed
 
 logger = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from hvtrain.config.schema import Count, Location, Mounts, Settings, remap
 from hvtrain.errors import InputError
+from hvtrain.files import read_settings
 from hvtrain.uniter.config.loading import infer_task, refuse_unknown_flags
 from hvtrain.uniter.config.options import OPTIONS_OF_TASK, Options, Runtime
-from hvtrain.uniter.config.schema import Count, Location, Mounts, Settings, remap
-from hvtrain.uniter.files import read_settings
 
 logger = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from hvtrain.config.schema import Mounts, nearest_key
 from hvtrain.errors import InputError, require_choice
+from hvtrain.files import read_settings
 from hvtrain.uniter.config.options import OPTIONS_OF_TASK, Options
-from hvtrain.uniter.config.schema import Mounts, nearest_key
-from hvtrain.uniter.files import read_settings
 
 logger = logging.getLogger(__name__)
 
@@ -32,10 +32,15 @@ _ADVERSARIAL_KEYS = ("adv_", "norm_type")
 def load_options(
     path: Path | None, flags: Mapping[str, Any] | None = None, mounts: Mounts | None = None
 ) -> Options:
-    flags = flags or {}
     in_file = {}
     if path:
         in_file = read_settings(path)
+    return parse_options(in_file, flags or {}, path, mounts)
+
+
+def parse_options(
+    in_file: Mapping[str, Any], flags: Mapping[str, Any], path: Path | None, mounts: Mounts | None
+) -> Options:
     values = {**in_file, **flags}
     task = infer_task(values)
     schema = OPTIONS_OF_TASK[task]

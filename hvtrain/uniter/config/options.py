@@ -1,12 +1,14 @@
 """Every key of a training config, with the original's spelling and its default for each task."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from hvtrain.pipeline.schedule import SCHEDULES
-from hvtrain.uniter.config.schema import (
+from hvtrain.config.runtime import Execution, Schedule
+from hvtrain.config.schema import (
+    Beta,
     Count,
+    GradNorm,
     Integer,
     Location,
     Natural,
@@ -18,24 +20,15 @@ from hvtrain.uniter.config.schema import (
     require_apex,
 )
 
-Beta = Annotated[Real, Field(ge=0, lt=1)]
 Optim = Literal["adam", "adamax", "adamw"]
 Locations = Annotated[list[Location], Field(default_factory=list)]
 
 
-class Runtime(Settings):
+class Runtime(Execution):
     """Where and how a run executes. A resumed run may change any of these."""
 
-    pipeline_stages: Annotated[Count, Field(le=1024)] = 1
     pipeline_executor: Literal["in-process", "process"] = "in-process"
-    pipeline_microbatches: Count | None = None
-    pipeline_schedule: Literal[*SCHEDULES] = "1f1b"  # type: ignore[valid-type]
-    pipeline_split: list[str] | None = None
-    pipeline_recompute: bool = False
-    trace: Literal["off", "stage", "module"] = "stage"
-    on_fault: Literal["raise", "skip"] = "raise"
-    timeout: Positive = 600
-    save_every: Count | None = None
+    pipeline_schedule: Schedule = "1f1b"
     n_workers: Annotated[Natural, Field(le=256)] = 4
     pin_mem: bool = False
     join_batches: bool = True
@@ -46,14 +39,6 @@ class Runtime(Settings):
         if self.compile and self.trace == "module":
             raise ValueError("compile fuses the modules that trace=module would probe; drop one")
         return self
-
-    @model_validator(mode="before")
-    @classmethod
-    def _split_implies_stages(cls, values: dict[str, Any]) -> dict[str, Any]:
-        split = values.get("pipeline_split")
-        if isinstance(split, list) and values.get("pipeline_schedule") != "interleaved":
-            return {"pipeline_stages": len(split) + 1} | values
-        return values
 
 
 class Options(Runtime):
@@ -85,18 +70,11 @@ class Options(Runtime):
     fused_optimizer: bool = False
     betas: tuple[Beta, Beta] = (0.9, 0.98)
     weight_decay: NonNegative = 0.0
-    grad_norm: Real = 0.25
+    grad_norm: GradNorm = 0.25
     dropout: Probability = 0.1
     seed: Natural = 42
     fp16: bool = False
     opt_level: Literal["O0", "O1", "O2", "O3", "bf16"] | None = None
-
-    @field_validator("grad_norm")
-    @classmethod
-    def _positive_or_off(cls, value: float) -> float:
-        if value <= 0 and value != -1:
-            raise ValueError("it must be positive, or -1 for no clipping")
-        return value
 
     @model_validator(mode="after")
     def _apex_can_update(self) -> Self:
@@ -175,7 +153,7 @@ class WithTestSplit(Options):
 class VqaOptions(ManyDatabases):
     ans2label: Location | None = None
     lr_mul: Positive = 10.0
-    grad_norm: Real = 2.0
+    grad_norm: GradNorm = 2.0
 
 
 class VeOptions(OneDatabase, WithTestSplit):
@@ -223,7 +201,7 @@ class ReOptions(OneDatabase):
 
 class VcrOptions(ManyDatabases):
     lr_mul: Positive = 10.0
-    grad_norm: Real = 2.0
+    grad_norm: GradNorm = 2.0
     # The checkpoint's own shapes say which it is, so either value loads either kind.
     checkpoint_from: Literal["pretrain", "vcr_pretrain"] = "pretrain"
 
@@ -255,7 +233,7 @@ class PretrainOptions(Options):
     warmup_steps: Natural = 10_000
     optim: Optim = "adamw"
     weight_decay: NonNegative = 0.01
-    grad_norm: Real = 2.0
+    grad_norm: GradNorm = 2.0
 
     @model_validator(mode="after")
     def _loaders_are_distinct_and_drawn(self) -> Self:

@@ -13,8 +13,8 @@ import msgpack
 import numpy as np
 
 from hvtrain.errors import InputError
+from hvtrain.files import read_json
 from hvtrain.uniter.data.store import open_store, require_folder
-from hvtrain.uniter.files import read_json
 
 MAX_IMAGE_BYTES = 2**28
 

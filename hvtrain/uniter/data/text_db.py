@@ -7,10 +7,10 @@ from typing import Any
 import lz4.frame
 import msgpack
 
+from hvtrain.config.schema import Natural, Settings
 from hvtrain.errors import InputError
-from hvtrain.uniter.config.schema import Natural, Settings
+from hvtrain.files import read_json, read_settings
 from hvtrain.uniter.data.store import open_store
-from hvtrain.uniter.files import read_json, read_settings
 
 MAX_RECORD_BYTES = 2**20
 FORMAT_VERSION = 1

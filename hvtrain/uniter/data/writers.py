@@ -15,9 +15,9 @@ import msgpack
 import numpy as np
 
 from hvtrain.errors import InputError
+from hvtrain.files import write_json
 from hvtrain.uniter.data.image_db import RegionRule
 from hvtrain.uniter.data.text_db import FORMAT_VERSION, Vocabulary
-from hvtrain.uniter.files import write_json
 
 _COMMIT_BYTES = 2**26
 _FIRST_MAP_BYTES = 2**28

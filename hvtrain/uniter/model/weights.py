@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hvtrain.errors import InputError
-from hvtrain.uniter.files import replacing
+from hvtrain.files import replacing
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from hvtrain.errors import InputError
-from hvtrain.uniter.files import MAX_INDEX_BYTES, read_text, refuse_misnamed, refuse_repeated_keys
+from hvtrain.files import MAX_INDEX_BYTES, read_text, refuse_misnamed, refuse_repeated_keys
 
 MAX_TEXT_CHARACTERS = 10_000
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")  # files joined with `cat` keep their byte-order marks

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from hvtrain.errors import InputError
+from hvtrain.files import refuse_misnamed, squash
 from hvtrain.uniter.data.image_db import MAX_IMAGE_BYTES, RegionRule
 from hvtrain.uniter.data.writers import write_image_db
-from hvtrain.uniter.files import refuse_misnamed, squash
 
 Arrays = dict[str, np.ndarray]
 _DIMENSIONS = {"features": 2, "norm_bb": 2, "conf": 1, "soft_labels": 2}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hvtrain.errors import InputError
-from hvtrain.uniter.files import squash
+from hvtrain.files import squash
 from hvtrain.uniter.prepare.annotations import Text, name_image
 from hvtrain.uniter.prepare.entries import Entry, read_document, tidy
 

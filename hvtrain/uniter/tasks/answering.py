@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from hvtrain.errors import InputError
+from hvtrain.files import replacing, write_json
 from hvtrain.uniter.config.inference import Inference
 from hvtrain.uniter.data.batch import Example, Microbatch, Row, pooled_inputs
 from hvtrain.uniter.data.corpus import Corpus
 from hvtrain.uniter.data.examples import Examples, unlabelled
 from hvtrain.uniter.data.source import Objective, Source, Target
-from hvtrain.uniter.files import replacing, write_json
 from hvtrain.uniter.model.network import Backbone, Head, PooledHead, two_layer_scorer
 from hvtrain.uniter.tasks.base import OptionsT, Outcome, Task
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hvtrain.files import write_csv
 from hvtrain.uniter.config.inference import Inference
 from hvtrain.uniter.config.options import Nlvr2Options
 from hvtrain.uniter.data.batch import Example, Microbatch, Packing, Row
@@ -15,7 +16,6 @@ from hvtrain.uniter.data.corpus import Corpus
 from hvtrain.uniter.data.examples import Examples, unlabelled
 from hvtrain.uniter.data.image_db import join_regions
 from hvtrain.uniter.data.source import Objective, Source, Target
-from hvtrain.uniter.files import write_csv
 from hvtrain.uniter.model.attention import pad
 from hvtrain.uniter.model.encoder import Encoding
 from hvtrain.uniter.model.network import Backbone, Head, PooledHead

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hvtrain.errors import InputError
+from hvtrain.files import as_text, read_json, write_json
 from hvtrain.uniter.config.inference import Inference
 from hvtrain.uniter.config.options import ReOptions
 from hvtrain.uniter.data.batch import Example, Microbatch, Packing, Row, present
@@ -17,7 +18,6 @@ from hvtrain.uniter.data.corpus import Corpus, Databases
 from hvtrain.uniter.data.examples import Concatenation, Examples
 from hvtrain.uniter.data.sampler import FixedSize
 from hvtrain.uniter.data.source import Objective, Source, Target
-from hvtrain.uniter.files import as_text, read_json, write_json
 from hvtrain.uniter.model.attention import pad
 from hvtrain.uniter.model.encoder import Encoding
 from hvtrain.uniter.model.network import Backbone, Head, two_layer_scorer

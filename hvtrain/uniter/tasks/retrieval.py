@@ -9,13 +9,13 @@ import numpy as np
 from torch import Tensor, nn
 
 from hvtrain.errors import InputError
+from hvtrain.files import replacing, write_json
 from hvtrain.uniter.config.inference import Inference
 from hvtrain.uniter.config.options import ItmOptions
 from hvtrain.uniter.data.batch import Example, Microbatch, pooled_inputs
 from hvtrain.uniter.data.examples import Concatenation
 from hvtrain.uniter.data.sampler import FixedSize
 from hvtrain.uniter.data.source import Objective, Source, Target
-from hvtrain.uniter.files import replacing, write_json
 from hvtrain.uniter.model.network import Backbone, Head, PooledHead, UniterModel
 from hvtrain.uniter.tasks.base import Outcome, Task
 from hvtrain.uniter.tasks.recall import recalls, retrieval_metrics

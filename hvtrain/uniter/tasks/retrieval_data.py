@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from hvtrain.errors import InputError
+from hvtrain.files import read_json
 from hvtrain.uniter.data.batch import Example, Row
 from hvtrain.uniter.data.corpus import Corpus
 from hvtrain.uniter.data.examples import Examples
 from hvtrain.uniter.data.image_db import ImageDb
-from hvtrain.uniter.files import read_json
 
 Pair = tuple[str, str]  # a text's id and an image's key
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hvtrain.errors import InputError
+from hvtrain.files import write_csv, write_json
 from hvtrain.uniter.config.inference import Inference
 from hvtrain.uniter.config.options import VcrOptions
 from hvtrain.uniter.data.batch import Example, Microbatch, Row, pooled_inputs
@@ -18,7 +19,6 @@ from hvtrain.uniter.data.examples import Concatenation, Examples, unlabelled
 from hvtrain.uniter.data.image_db import ImageDb, join_regions
 from hvtrain.uniter.data.sampler import FixedSize
 from hvtrain.uniter.data.source import Objective, Source, Target
-from hvtrain.uniter.files import write_csv, write_json
 from hvtrain.uniter.model.network import Backbone, Head, PooledHead, two_layer_scorer
 from hvtrain.uniter.tasks.base import Outcome, Task
 from hvtrain.uniter.tasks.classification import NO_LABEL, measure_classes

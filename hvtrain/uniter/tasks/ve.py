@@ -3,9 +3,9 @@
 import pickle
 from pathlib import Path
 
+from hvtrain.files import replacing
 from hvtrain.uniter.config.options import VeOptions
 from hvtrain.uniter.data.source import Source
-from hvtrain.uniter.files import replacing
 from hvtrain.uniter.tasks.answering import Answering, AnsweringTask
 
 ANSWERS = ("contradiction", "entailment", "neutral")

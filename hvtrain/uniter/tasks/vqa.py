@@ -5,9 +5,9 @@ from functools import cached_property
 from pathlib import Path
 
 from hvtrain.errors import InputError
+from hvtrain.files import read_json, write_json
 from hvtrain.uniter.config.options import VqaOptions
 from hvtrain.uniter.data.source import Source
-from hvtrain.uniter.files import read_json, write_json
 from hvtrain.uniter.tasks.answering import Answering, AnsweringTask
 
 logger = logging.getLogger(__name__)

@@ -44,6 +44,12 @@ def _refuse_boolean(value: Any) -> Any:
     return value
 
 
+def _positive_or_off(value: float) -> float:
+    if value <= 0 and value != -1:
+        raise ValueError("it must be positive, or -1 for no clipping")
+    return value
+
+
 Location = Annotated[str, AfterValidator(_locate)]
 Integer = Annotated[int, BeforeValidator(_refuse_boolean), Field(le=2**31 - 1)]
 Real = Annotated[float, BeforeValidator(_refuse_boolean)]
@@ -52,6 +58,8 @@ Natural = Annotated[Integer, Field(ge=0)]
 Positive = Annotated[Real, Field(gt=0)]
 NonNegative = Annotated[Real, Field(ge=0)]
 Probability = Annotated[Real, Field(ge=0, le=1)]
+Beta = Annotated[Real, Field(ge=0, lt=1)]
+GradNorm = Annotated[Real, AfterValidator(_positive_or_off)]
 
 
 class Settings(BaseModel):

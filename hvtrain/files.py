@@ -33,7 +33,7 @@ def read_json(path: Path, expected: type = dict, max_bytes: int = MAX_INDEX_BYTE
             f"near {near!r}. JSON has straight double quotes, no comments and no trailing commas."
         ) from None
     except RecursionError:
-        raise InputError(f"{path} is nested too deeply to be a UNITER file.") from None
+        raise InputError(f"{path} is nested too deeply. Is it the right file?") from None
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
     if not isinstance(value, expected):

@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.text import Text
 
 import hvtrain
-from hvtrain.uniter.logs import logging_to, print_line
+from hvtrain.monitoring.logs import logging_to, print_line
 
 logger = logging.getLogger(__name__)
 

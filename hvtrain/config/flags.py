@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from hvtrain.config.schema import Mounts
 from hvtrain.errors import InputError
-from hvtrain.uniter.config.schema import Mounts
 
-_TAKES_A_LIST = {"betas", "train_txt_dbs", "train_img_dbs", "pipeline_split"}
+_TAKES_A_LIST = {"betas", "train_txt_dbs", "train_img_dbs", "pipeline_split", "lora_targets"}
 
 
 def parse_flags(words: Sequence[str]) -> dict[str, Any]:

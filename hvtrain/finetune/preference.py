@@ -1,0 +1,62 @@
+"""Direct preference optimisation, as a module that one GPU could run as it is."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hvtrain.pipeline.label_counts import IGNORED
+
+
+class Preference(nn.Module):
+    """The policy, and the model that it began as. With LoRA, that is the policy without it."""
+
+    def __init__(self, policy: Any, beta: float) -> None:
+        super().__init__()
+        self.beta = beta
+        self.reference = None
+        if not hasattr(policy, "disable_adapter"):
+            self.reference = copy.deepcopy(policy).requires_grad_(False)
+        self.policy = policy
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, answer_mask: Tensor
+    ) -> dict[str, Tensor]:
+        """Each argument is [pairs, 2, length], so that a cut of the batch parts no pair.
+
+        The chosen answer comes first. A pair's margin is positive if the policy has moved to it.
+        """
+        rows = [tensor.flatten(0, 1) for tensor in (input_ids, attention_mask, answer_mask)]
+        with torch.no_grad():
+            if self.reference is None:
+                with self.policy.disable_adapter():
+                    before = _log_likelihoods(self.policy, *rows)
+            else:
+                before = _log_likelihoods(self.reference, *rows)
+        gains = (_log_likelihoods(self.policy, *rows) - before).view(-1, 2)
+        margins = self.beta * (gains[:, 0] - gains[:, 1])
+        return {"loss": -nn.functional.logsigmoid(margins).mean(), "margins": margins.detach()}
+
+
+def _log_likelihoods(
+    model: nn.Module, input_ids: Tensor, attention_mask: Tensor, answer_mask: Tensor
+) -> Tensor:
+    """Of each row's answer. By `cross_entropy`, for which a Pipeline needs no whole logits."""
+    logits = model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits
+    labels = input_ids.masked_fill(answer_mask == 0, IGNORED)
+    following = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+    losses = nn.functional.cross_entropy(
+        logits.float().flatten(0, 1), following.flatten(), reduction="none"
+    )
+    return -losses.view_as(following).sum(1)
+
+
+def switch_dropout_off(model: nn.Module) -> None:
+    """Its noise would pass for a difference between the policy and the reference."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        for name, value in list(vars(module).items()):
+            if name.endswith(("dropout", "layerdrop")) and isinstance(value, float):
+                setattr(module, name, 0.0)
