@@ -86,8 +86,9 @@ class Checkpointer:
     def contents(self) -> Contents:
         """All ranks call this. It holds the run's own tensors, and no copies."""
         self._optimizers.agree_on_shares()
+        of_owner, described = self._states_of_owners()
         with self.model.mesh.world.together():
-            return self._own_contents()
+            return self._own_contents(of_owner, described)
 
     def load(self, folder: Path, check: Callable[[Checkpoint], None] | None = None) -> None:
         """`check` may refuse the checkpoint, before anything is changed."""
@@ -134,7 +135,22 @@ class Checkpointer:
             self._knows_settings = True
             self._optimizers.note_start()
 
-    def _own_contents(self) -> Contents:
+    def _states_of_owners(self) -> tuple[Tensors, dict[str, Any]]:
+        """Of an optimizer sharded by whole tensors: this replica's, and a description of all.
+
+        Each replica writes the tensors that it has, so none travels.
+        """
+        mesh = self.model.mesh
+        tensors = Tensors()
+        if not self.model.masters.are_shares:
+            return tensors, {}
+        with mesh.world.together():
+            states = self._optimizers.states_held_alone(self.model.whole.owned(mesh.here.stage))
+            own = _encode_part(states, tensors, "optimizer")
+        # Replica 0's file describes the state of all, as it does under any other layout.
+        return tensors, dict(ChainMap(*mesh.copies.gather(own)))
+
+    def _own_contents(self, of_owner: Tensors, described: dict[str, Any]) -> Contents:
         model = self.model
         mesh = self.model.mesh
         owned = model.whole.owned(mesh.here.stage)
@@ -156,7 +172,7 @@ class Checkpointer:
         of_optimizer = Tensors()
         text = {key: _encode_part(parts[key], own, key) for key in parts}
         states = _encode_part(self._optimizers.states(parameters), of_optimizer, "optimizer")
-        text["optimizer"] = {} if mesh.here.replica else states
+        text["optimizer"] = {} if mesh.here.replica else states | described
         weights: Tensors = {name: self._full(tensor) for name, tensor in parameters.items()}
         of_frozen = {name: weights.pop(name) for name in frozen}
         is_sharded = model.masters.are_shares
@@ -164,6 +180,7 @@ class Checkpointer:
         of_optimizer = DealtTensors(
             of_optimizer, mesh.here.replica, mesh.replicas, is_collective=is_sharded
         )
+        of_optimizer.update(of_owner)
         if mesh.here.replica == 0:
             weights.update({name: self._full(buffer) for name, buffer in buffers.items()})
         elif not is_sharded:

@@ -77,7 +77,8 @@ class OptimizerState:
         mesh = self._model.mesh
         if not masters.are_shares:
             return
-        shares = {w.name: masters.of(w.tensor) for w in self._model.placement.parameters()}
+        weights = self._model.placement.parameters()
+        shares = {w.name: masters.of(w.tensor) for w in weights if masters.is_cut(w.tensor)}
         own = [
             name
             for name, state in self._own_states().items()
@@ -86,16 +87,28 @@ class OptimizerState:
         self._unjoinable = {name for names in mesh.world.gather(own) for name in names}
 
     def states(self, owned: dict[str, Tensor]) -> dict[str, Any]:
-        """Those of these parameters, whole, unless they are among the settings' "shares"."""
+        """Those of these parameters that every replica has or helps to make, whole."""
         masters = self._model.masters
         own = self._own_states()
         states = {n: dict(own[n]) for n in owned if n in own and n not in self._unjoinable}
         if masters.are_shares:
+            states = {name: state for name, state in states.items() if masters.is_cut(owned[name])}
             for name, state in states.items():
                 for key in per_element(state):
                     whole = partial(masters.whole, owned[name], state[key])
                     state[key] = Deferred(owned[name].shape, state[key].dtype, whole)
         return states
+
+    def states_held_alone(self, owned: Mapping[str, Tensor]) -> dict[str, Any]:
+        """Those of these parameters that no other replica updates."""
+        masters = self._model.masters
+        return {
+            name: state
+            for name, state in self._own_states().items()
+            if name in owned
+            and masters.is_updated_here(owned[name])
+            and not masters.is_cut(owned[name])
+        }
 
     @contextmanager
     def restoring(self, saved: Checkpoint) -> Iterator[None]:
@@ -180,13 +193,17 @@ class OptimizerState:
         return {name: packed["state"][n] for name, n in pairs if n in packed["state"]}
 
     def _require_same_shares(self, saved: Checkpoint) -> None:
-        is_sharded = self._model.masters.are_shares
-        is_alike = is_sharded and self._model.mesh.replicas == saved.replicas
-        if not is_alike and _saved_shares(saved):
+        shares = _saved_shares(saved)
+        masters = self._model.masters
+        weights = self._model.placement.parameters()
+        is_elementwise = all(masters.is_cut(w.tensor) for w in weights if w.name in shares)
+        is_sharded = masters.are_shares and is_elementwise
+        if shares and not (is_sharded and self._model.mesh.replicas == saved.replicas):
             raise InputError(
                 f"{saved.folder} holds the state of {self.optimizers.name} in {saved.replicas} "
                 "shares that cannot be joined, as an 8-bit optimizer's cannot. Go on with "
-                f"shard_optimizer=True and {saved.replicas} replicas or, to take only its weights, "
+                f"optimizer.elementwise = True, shard_optimizer=True and {saved.replicas} replicas "
+                "or, to take only its weights, "
                 f"call pipe.load_state_dict({str(saved.folder / 'model')!r})."
             )
 
@@ -237,6 +254,7 @@ class OptimizerState:
         local = {weight.name: weight.tensor for weight in self._model.placement.parameters()}
         states: Any = ChainMap(*(saved.entries(r, "optimizer") for r in saved.first_row))  # type: ignore[arg-type]
         shares = _saved_shares(saved)
+        masters = self._model.masters
         packed: dict[str, Any] = self.optimizers.state_dict()
         before = packed["state"]
         packed["state"] = {}
@@ -262,7 +280,7 @@ class OptimizerState:
             for name, number in zip(names, group["params"], strict=True):
                 if name in local and name in shares:
                     packed["state"][number] = map_tensors(torch.clone, shares[name])
-                elif name in local and name in states:
+                elif name in local and name in states and masters.is_updated_here(local[name]):
                     packed["state"][number] = self._placed(
                         local[name], states[name], before.get(number, {})
                     )

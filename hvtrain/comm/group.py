@@ -42,13 +42,15 @@ class Group:
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value."""
-        text = json.dumps(value).encode()
+        return [json.loads(text) for text in self.gather_uneven(json.dumps(value).encode())]
+
+    def gather_uneven(self, data: bytes) -> list[bytes]:
+        """Every rank's `data`, of any length."""
         # The lengths go first, because all rows of a gather must be equally long.
-        lengths = self.gather_bytes(len(text).to_bytes(8), "gather")
-        longest = max(map(int.from_bytes, lengths))
+        lengths = [*map(int.from_bytes, self.gather_bytes(len(data).to_bytes(8), "gather"))]
         # Few distinct widths, because Horovod caches each one.
-        padded = text.ljust(1 << longest.bit_length())
-        return [json.loads(row) for row in self.gather_bytes(padded, "gather")]
+        rows = self.gather_bytes(data.ljust(1 << max(lengths).bit_length()), "gather")
+        return [row[:length] for row, length in zip(rows, lengths, strict=True)]
 
     def allgather(self, flat: Tensor) -> Tensor:
         """A matrix of every rank's equally long tensor, on its device."""

@@ -1,7 +1,7 @@
 """Gradients as views into flat buckets, each summed over its ranks as soon as it is complete."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
@@ -132,12 +132,19 @@ def _norm_of_rows(rows: Tensor) -> Tensor:
 
 class GradientBuckets:
     """Losses are divided by the global count before the backward pass, so the sum over replicas
-    is already their mean, and float16 cannot overflow on the way to it."""
+    is already their mean, and float16 cannot overflow on the way to it.
+
+    `in_runs` has the numbers of the weights of which each replica updates one run of elements.
+    """
 
     def __init__(
-        self, weights: Iterable[Weight], workers: Mapping[int, Worker], *, sharded: bool = False
+        self,
+        weights: Iterable[Weight],
+        workers: Mapping[int, Worker],
+        *,
+        in_runs: Container[int] = (),
     ) -> None:
-        self.buckets = list(_fill_buckets(weights, workers, sharded))
+        self.buckets = list(_fill_buckets(weights, workers, in_runs))
         self.used: set[int] = set()
         self._started = len(self.buckets)
         self._closing_stage: int | None = None
@@ -255,7 +262,7 @@ def _notify(method: weakref.WeakMethod, index: int, number: int, _: Tensor) -> N
 
 
 def _fill_buckets(
-    weights: Iterable[Weight], workers: Mapping[int, Worker], sharded: bool
+    weights: Iterable[Weight], workers: Mapping[int, Worker], in_runs: Container[int]
 ) -> Iterator[Bucket]:
     """In the order in which backward passes finish. Tied weights go last, in an order that all
     their stages agree on."""
@@ -270,7 +277,7 @@ def _fill_buckets(
         gathered: list[Weight] = []
         size = 0
         for weight in alike:
-            if sharded and _is_worth_scattering(weight):
+            if weight.number in in_runs and _is_worth_scattering(weight):
                 yield ScatteredBucket(weight, workers[weight.stage])
                 continue
             gathered.append(weight)

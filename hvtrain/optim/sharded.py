@@ -1,7 +1,9 @@
 """ZeRO-1: each replica keeps the optimizer's state, and the master weights, for its share alone.
 
-Every parameter is cut into one run of elements for each replica, so the shares are even whatever
-the parameters' sizes. After an update, the replicas exchange their runs.
+If the optimizer updates each element on its own, every parameter is cut into one run of elements
+for each replica, so the shares are even whatever the parameters' sizes. After an update, the
+replicas exchange their runs. Under any other optimizer, one replica owns the whole parameter, and
+the others' shares of it are empty.
 """
 
 from collections import Counter, defaultdict
@@ -9,7 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor, nn, optim
 from torch.nn.functional import pad
 
 from hvtrain.bits import in_memory_order, is_dense
@@ -17,6 +19,7 @@ from hvtrain.comm.group import Group
 from hvtrain.devices.choose import device_of
 from hvtrain.devices.foreach import copy_all
 from hvtrain.errors import InputError
+from hvtrain.optim.owners import Owners
 from hvtrain.tree import flatten
 from hvtrain.weights.masters import MasterWeights, pinned_as
 
@@ -28,16 +31,11 @@ _COUNTERS = ("step", "mu", "eta", "mu_product")  # state that is one number for 
 _EXCHANGE_BYTES = 2**24
 
 
-def require_shardable(optimizer: optim.Optimizer) -> None:
-    """Its `step` must update each element from that element's own history."""
+def is_elementwise(optimizer: optim.Optimizer) -> bool:
+    """Whether its `step` is known to update each element from that element's own history."""
     owner = next(kind for kind in type(optimizer).__mro__ if "step" in vars(kind))
     is_known = owner in (*_ELEMENTWISE, optim.AdamW) or owner.__name__ in ("FusedAdam", "FusedSGD")
-    if not (is_known or getattr(optimizer, "elementwise", False)):
-        raise InputError(
-            f"shard_optimizer=True cannot shard {type(optimizer).__name__}, which may use whole "
-            "tensors, as Muon, Adafactor and LAMB do. Drop shard_optimizer or, if it does update "
-            "each element on its own, set optimizer.elementwise = True."
-        )
+    return is_known or bool(getattr(optimizer, "elementwise", False))
 
 
 class ShardedWeights(MasterWeights):
@@ -50,6 +48,19 @@ class ShardedWeights(MasterWeights):
         self._parameters = set(parameters)
         self._replicas = replicas
         self._place = replicas.place
+        self._owners = Owners(replicas)
+
+    def is_cut(self, parameter: Tensor) -> bool:
+        return parameter not in self._owners
+
+    def is_updated_here(self, parameter: Tensor) -> bool:
+        return self.is_cut(parameter) or self._owners.is_own(parameter)
+
+    def adopt(self, optimizer: optim.Optimizer) -> None:
+        if not is_elementwise(optimizer):
+            held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            self._keep_whole([p for p in held if p in self._parameters and self.is_cut(p)])
+        super().adopt(optimizer)
 
     def before_update(self) -> None:
         """A share that needs no wider copy is a view, and its parameter may have moved."""
@@ -61,7 +72,8 @@ class ShardedWeights(MasterWeights):
     def copy_to_model(self, updated: Iterable[Tensor] | None = None) -> None:
         batches: dict[Any, list[Tensor]] = defaultdict(list)
         sizes: Counter[Any] = Counter()
-        for parameter in (p for p in updated or () if p in self._masters and p.numel()):
+        changed = [p for p in updated or () if p in self._masters and p.numel()]
+        for parameter in filter(self.is_cut, changed):
             batches[kind := (device_of(parameter), parameter.dtype)].append(parameter)
             sizes[kind] += parameter.nbytes
             if sizes[kind] >= _EXCHANGE_BYTES:
@@ -69,8 +81,13 @@ class ShardedWeights(MasterWeights):
                 self._exchange(batches.pop(kind))
         for batch in batches.values():
             self._exchange(batch)
+        self._spread([parameter for parameter in changed if not self.is_cut(parameter)])
 
     def part(self, parameter: Tensor, whole: Tensor) -> Tensor:
+        if not self.is_updated_here(parameter):
+            return whole.new_empty(0)
+        if not self.is_cut(parameter):
+            return whole
         if whole.stride() != parameter.stride():
             whole = torch.empty_like(parameter, dtype=whole.dtype, device=whole.device).copy_(whole)
         size = self._run_length(parameter)
@@ -78,17 +95,26 @@ class ShardedWeights(MasterWeights):
 
     @torch.no_grad()
     def whole(self, parameter: Tensor, part: Tensor) -> Tensor:
+        if not self.is_cut(parameter):
+            if not self.is_updated_here(parameter):
+                part = part.new_empty(parameter.shape)
+            self._replicas.broadcast([part], self._owners.rank_of(parameter))
+            return part
         whole = torch.empty_like(parameter, dtype=part.dtype)
         if whole.numel():
             self._gather([whole], [part.to(whole.device)])
         return whole
 
     def part_of_state(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+        if not self.is_updated_here(parameter):
+            return {}
+        if not self.is_cut(parameter):
+            return state
         if not can_be_cut(state, parameter.shape):
             raise InputError(
                 "shard_optimizer=True cannot divide this optimizer's existing state, part of which "
                 "has no value for each element, as an 8-bit optimizer's has not. Drop "
-                "shard_optimizer, or start with a new optimizer and take only the weights."
+                "optimizer.elementwise = True, so that it is sharded by whole tensors."
             )
         return state | {key: self.part(parameter, state[key]).clone() for key in per_element(state)}
 
@@ -97,14 +123,29 @@ class ShardedWeights(MasterWeights):
             parameter.data = parameter.data.contiguous()
         return parameter in self._parameters
 
+    def _keep_whole(self, parameters: list[Tensor]) -> None:
+        # The optimizer of an earlier Trainer may have had them in runs.
+        earlier = {p: self.value_of(p) for p in parameters if p in self._masters}
+        self._owners.deal(parameters)
+        for parameter, value in earlier.items():
+            master = nn.Parameter(self._first_value(parameter), parameter.requires_grad)
+            self._masters[parameter] = master
+            self.assign(parameter, value)
+
+    def _spread(self, parameters: list[Tensor]) -> None:
+        for parameter in filter(self.is_updated_here, parameters):
+            parameter.copy_(self._on_device(parameter))
+        self._owners.spread(parameters)
+
     def _exchange(self, parameters: list[Tensor]) -> None:
-        shares = []
-        for parameter in parameters:
-            share = self.of(parameter)
-            if self.is_on_host(parameter):
-                share = device_of(parameter).upload(pinned_as(parameter, share))
-            shares.append(share)
-        self._gather(parameters, shares)
+        self._gather(parameters, [self._on_device(parameter) for parameter in parameters])
+
+    def _on_device(self, parameter: Tensor) -> Tensor:
+        """This replica's share, where the parameter is."""
+        share = self.of(parameter)
+        if self.is_on_host(parameter):
+            return device_of(parameter).upload(pinned_as(parameter, share))
+        return share
 
     def _gather(self, wholes: list[Tensor], parts: list[Tensor]) -> None:
         """One operation packs the runs, and one unpacks them. Uneven tensors need a second copy."""

@@ -35,7 +35,8 @@ class Update:
         self._weights = weights
         self._workers = {weight.device: workers[weight.stage] for weight in weights}.values()
         trained = [weight for weight in weights if weight.tensor.requires_grad]
-        self.gradients = GradientBuckets(trained, workers, sharded=masters.are_shares)
+        in_runs = {weight.number for weight in trained if masters.is_cut(weight.tensor)}
+        self.gradients = GradientBuckets(trained, workers, in_runs=in_runs)
         self._downloads = None
         if masters.are_on_host:
             self._downloads = Downloads(set(workers.values()))
@@ -123,7 +124,7 @@ class Update:
         for weight in bucket.weights:
             if not was_used(weight.number):
                 weight.tensor.grad = weight.updated.grad = None
-            elif weight.number in gradients:
+            elif weight.number in gradients and self._masters.is_updated_here(weight.tensor):
                 weight.updated.grad = gradients[weight.number]
 
     def _in_float32(self, bucket: Bucket) -> tuple[Tensor, dict[int, Tensor]]:

@@ -73,6 +73,15 @@ def check_numbers(grad_norm: Any, timeout: Any, save_every: Any, output_dir: Any
             raise InputError("save_every needs an output_dir to save to.")
 
 
+def check_whole_batch_loss(whole_batch_loss: Any, loss_fn: Any) -> None:
+    if isinstance(whole_batch_loss, str) and whole_batch_loss != "all":
+        raise InputError(f"whole_batch_loss={whole_batch_loss!r} is not False, True or 'all'.")
+    if whole_batch_loss and loss_fn is None:
+        raise InputError(
+            f"whole_batch_loss={whole_batch_loss!r} needs a loss_fn, to give the joined outputs to."
+        )
+
+
 def check_state(state: Any) -> None:
     rule = (
         "state must map names to objects that have state_dict() and load_state_dict(), as in "

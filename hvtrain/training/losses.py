@@ -30,6 +30,7 @@ class Joined(NamedTuple):
 
     indices: range
     whole: Microbatch  # as the loss takes them; with no target, it gets theirs joined
+    with_other_replicas: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Find out whether an optimizer's update of one parameter depends on the others.
 
 D-Adaptation and Prodigy work out one step size from all the gradients. With one rank per stage,
-each stage's optimizer would find a size of its own.
+each stage's optimizer would find a size of its own, and so would each replica's if it is sharded.
 """
 
 import copy
@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from hvtrain.devices.base import Device
 from hvtrain.errors import InputError
+from hvtrain.optim.sharded import is_elementwise
 from hvtrain.randomness import python_seeded, randomness_kept, seed_device
 
 _STEPS = 12  # an adaptive step size takes a few to leave its first value
@@ -28,9 +29,8 @@ Builder = Callable[[Optimizer, dict[str, Any]], Optimizer]
 
 
 def require_separable(optimizer: Optimizer, device: Device) -> None:
-    """The trial is on a copy. An optimizer that cannot be copied for it is let through."""
-    owner = next(kind for kind in type(optimizer).__mro__ if "step" in vars(kind))
-    if owner.__module__.startswith("torch.optim.") or not _couples_parameters(optimizer, device):
+    """For one rank per stage."""
+    if not _couples_parameters(optimizer, device):
         return
     raise InputError(
         f"The optimizer {type(optimizer).__name__} updates each parameter according to the others' "
@@ -40,7 +40,27 @@ def require_separable(optimizer: Optimizer, device: Device) -> None:
     )
 
 
+def require_shardable(optimizer: Optimizer, device: Device) -> None:
+    if is_elementwise(optimizer):
+        return
+    name = type(optimizer).__name__
+    if hasattr(optimizer, "train") and hasattr(optimizer, "eval"):
+        raise InputError(
+            f"shard_optimizer=True cannot shard {name}, whose train() and eval() would change "
+            "only each replica's own share of the weights. Drop shard_optimizer."
+        )
+    if _couples_parameters(optimizer, device):
+        raise InputError(
+            f"shard_optimizer=True cannot shard {name}, which updates each parameter according to "
+            "the others' gradients too. Drop shard_optimizer."
+        )
+
+
 def _couples_parameters(optimizer: Optimizer, device: Device) -> bool:
+    """The trial is on a copy. An optimizer that cannot be copied for it is let through."""
+    owner = next(kind for kind in type(optimizer).__mro__ if "step" in vars(kind))
+    if owner.__module__.startswith("torch.optim."):
+        return False
     for build in (_constructed, _copied):
         with (
             suppress(Exception),  # it may need what only the real parameters have

@@ -4,7 +4,7 @@ import logging
 import math
 import weakref
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from hvtrain.devices.stopwatch import Work
 from hvtrain.errors import InputError, TrainingFault, shared
@@ -22,7 +22,7 @@ from hvtrain.training.losses import Joined, LossFunction, Weighting, average
 from hvtrain.training.model_state import ModelState
 from hvtrain.training.proving import Proving
 from hvtrain.training.recovery import Recovery
-from hvtrain.training.whole_batch import as_loaded, as_one_group
+from hvtrain.training.whole_batch import across_replicas, as_loaded, as_one_group
 
 log = logging.getLogger("hvtrain")
 
@@ -70,7 +70,7 @@ class Measured(NamedTuple):
 @dataclass(frozen=True)
 class StepOptions:
     loss_fn: LossFunction | None
-    whole_batch: bool
+    whole_batch: bool | Literal["all"]
     grad_norm: float | None
     seed: int | None  # None leaves it to the run's first launch
     trace: str
@@ -209,7 +209,7 @@ class Stepper:
             loaded,
             self._prover,
             self._recovery.shrink,
-            keeps_padding=self._options.whole_batch,
+            keeps_padding=bool(self._options.whole_batch),
             drains=drains,
         )
 
@@ -256,6 +256,8 @@ class Stepper:
 
     def _groups(self, batch: Batch) -> list[Joined] | None:
         """The micro-batches whose outputs are joined for the loss, if any are."""
+        if self._options.whole_batch == "all" and self._mesh.replicas > 1:
+            return across_replicas(batch, self._mesh.copies)
         if self._options.whole_batch and len(batch.microbatches) > 1:
             return as_one_group(batch)
         can_join = self._prover.joins_outputs and self._options.loss_fn is not None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.optim import Optimizer
@@ -24,12 +24,16 @@ from hvtrain.optim.offload import require_offloadable
 from hvtrain.optim.scaler import LossScaler
 from hvtrain.optim.scaling import LossScaling
 from hvtrain.optim.several import Optimizers, Schedulers, as_list
-from hvtrain.optim.sharded import require_shardable
 from hvtrain.pipeline.batches import Microbatches
 from hvtrain.pipeline.pipeline import Pipeline
 from hvtrain.pipeline.proof.prover import Prover
 from hvtrain.randomness import randomness_kept
-from hvtrain.training.arguments import check_numbers, check_parts, check_state
+from hvtrain.training.arguments import (
+    check_numbers,
+    check_parts,
+    check_state,
+    check_whole_batch_loss,
+)
 from hvtrain.training.batch import Loaded
 from hvtrain.training.display import Scalars
 from hvtrain.training.evaluation import (
@@ -45,6 +49,7 @@ from hvtrain.training.limits import Limits
 from hvtrain.training.loop import Loop
 from hvtrain.training.losses import LossFunction
 from hvtrain.training.model_state import ModelState
+from hvtrain.training.optimizer_trial import require_shardable
 from hvtrain.training.recovery import Recovery
 from hvtrain.training.resuming import Resuming
 from hvtrain.training.saving import Saving
@@ -80,7 +85,8 @@ class Trainer:
         keep_checkpoints: How many of the newest stay in `output_dir`.
         shard_optimizer: Whether each replica keeps only its share of the optimizer's state.
         offload_optimizer: Whether master weights and the optimizer's state live on the host.
-        whole_batch_loss: Whether `loss_fn` gets a replica's joined outputs, once in a step.
+        whole_batch_loss: Whether `loss_fn` gets a replica's joined outputs, once in a step. With
+            "all", it gets those of all replicas.
         state: More objects to save and resume, by name, such as an EMA.
         tensorboard: A folder for TensorBoard's scalars.
         on_finding: From a kind of finding to "ignore", "warn" (the default) or "raise".
@@ -107,7 +113,7 @@ class Trainer:
         keep_checkpoints: int = 3,
         shard_optimizer: bool = False,
         offload_optimizer: bool = False,
-        whole_batch_loss: bool = False,
+        whole_batch_loss: bool | Literal["all"] = False,
         state: Mapping[str, Any] | None = None,
         tensorboard: str | PathLike[str] | None = None,
         on_finding: Mapping[str, str] | None = None,
@@ -127,13 +133,10 @@ class Trainer:
         check_state(state)
         for each in optimizers:
             if shard_optimizer:
-                require_shardable(each)
+                require_shardable(each, pipe.split_model.layout.distinct_workers()[0].device)
             if offload_optimizer:
                 require_offloadable(each)
-        if whole_batch_loss and loss_fn is None:
-            raise InputError(
-                "whole_batch_loss=True needs a loss_fn, to give the joined outputs to."
-            )
+        check_whole_batch_loss(whole_batch_loss, loss_fn)
         level = find_level(opt_level).for_weights_of(pipe.model).for_buffers_of(pipe.model)
         require_choice("trace", trace, ("off", "stage", "module"))
         require_choice("on_fault", on_fault, ("raise", "skip"))

@@ -2,25 +2,32 @@
 
 A first pass computes the outputs without a graph. The loss and its gradient for them are taken
 once. The usual pass then computes them again, from the same randomness, and sends that back.
+
+If the loss is of all replicas' outputs, each replica takes that same loss, and keeps the gradient
+for its own outputs. So only outputs travel between them, and no gradients.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hvtrain.comm.progress import Position
+from hvtrain.comm.group import Group
 from hvtrain.control.exceptions import Failure, ends_the_job
-from hvtrain.errors import InputError
+from hvtrain.devices.base import Device
+from hvtrain.errors import InputError, is_shared
 from hvtrain.pipeline.batches import Microbatch
 from hvtrain.pipeline.label_counts import LabelCounts
 from hvtrain.pipeline.outputs import concatenate
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.split_model import SplitModel
+from hvtrain.randomness import derive_seed, python_seeded, randomness_kept, seed_device
 from hvtrain.training.batch import Batch
 from hvtrain.training.losses import Joined
+from hvtrain.training.other_replicas import Part, gather_parts, join_parts, report_failure
 from hvtrain.tree import flatten, map_tensors
 
 
@@ -34,6 +41,17 @@ def as_one_group(batch: Batch) -> list[Joined]:
         target = first.target
     whole = Microbatch(None, target, sum(part.examples for part in parts))
     return [Joined(range(len(parts)), whole)]
+
+
+def across_replicas(batch: Batch, replicas: Group) -> list[Joined]:
+    """For `whole_batch_loss="all"`. Every rank calls this, even one with no batch."""
+    own = Joined(range(0), Microbatch(None, None, 0))
+    if batch.microbatches:
+        [own] = as_one_group(batch)
+    # The loss is weighed by its examples, which are those of all replicas.
+    counts = replicas.gather_bytes(own.whole.examples.to_bytes(8), "the size of the batch")
+    whole = own.whole._replace(examples=sum(map(int.from_bytes, counts)))
+    return [Joined(own.indices, whole, with_other_replicas=True)]
 
 
 def as_loaded(batch: Batch) -> list[Joined]:
@@ -80,44 +98,99 @@ def run_twice(
     with label_counts.watching():
         failure = model.run(first)
     restore()
-    if outputs and failure is None:
-        position = model.mesh.progress.at("forward", model.layout.stages - 1)
-        failure = _differentiate(model, current, groups, outputs, counts, position)
+    if model.layout.stages - 1 in model.layout.workers:
+        failure = _JoinedLoss(model, current, outputs, counts).differentiate(groups, failure)
     later = model.run(replace(current, compute_loss=stand_in, abandoned=failure is not None))
     return failure or later
 
 
-def _differentiate(
-    model: SplitModel,
-    current: Pass,
-    groups: list[Joined],
-    outputs: list[Any],
-    counts: list[Any],
-    position: Position,
-) -> Failure | None:
-    device = model.layout.workers[model.layout.stages - 1].device
-    try:
-        for number, (indices, whole) in enumerate(groups):
-            parts = [current.microbatches[index] for index in indices]
-            examples = [part.examples for part in parts]
-            target = whole.target
-            if len(parts) > 1 and any(part.weight is not None for part in parts):
-                raise InputError(
-                    "whole_batch_loss=True gives one loss, so Microbatches has no weights."
-                )
-            if target is None:
-                target = concatenate([part.target for part in parts], examples)
-            own = slice(indices.start, indices.stop)
+class _JoinedLoss:
+    """On the last stage, between the passes. It leaves a gradient on each of the `outputs`."""
+
+    def __init__(
+        self, model: SplitModel, current: Pass, outputs: list[Any], counts: list[Any]
+    ) -> None:
+        self._mesh = model.mesh
+        self._stage = model.layout.stages - 1
+        self._device = model.layout.workers[self._stage].device
+        self._current = current
+        self._outputs = outputs
+        self._counts = counts
+
+    def differentiate(self, groups: list[Joined], failure: Failure | None) -> Failure | None:
+        """`failure` is that of the first pass."""
+        if failure is not None:
+            if groups[0].with_other_replicas:
+                report_failure(self._mesh.copies)
+            return failure
+        position = self._mesh.progress.at("forward", self._stage)
+        try:
             with torch.enable_grad():
-                joined = concatenate(outputs[own], examples, counts[own])
-                loss = current.compute_loss(number, joined, map_tensors(device.upload, target))
-                if loss is not None and loss.requires_grad:
-                    loss.backward()
-    except Exception as error:
-        if ends_the_job(error, position):
+                for number, group in enumerate(groups):
+                    if group.with_other_replicas:
+                        self._with_other_replicas(number, group)
+                    else:
+                        part = self._joined(group)
+                        self._backward(number, part.output, part.target)
+        except Exception as error:
+            is_cut_off = self._mesh.progress.waiting_in is not None
+            if is_cut_off or is_shared(error) or ends_the_job(error, position):
+                raise
+            return Failure(error, position)
+        return None
+
+    def _with_other_replicas(self, number: int, group: Joined) -> None:
+        replicas = self._mesh.copies
+        own = None
+        try:
+            if group.indices:
+                own = self._joined(group)
+        except Exception:
+            report_failure(replicas)
             raise
-        return Failure(error, position)
-    return None
+        parts = gather_parts(replicas, own, self._device)
+        if own is None:
+            return
+        with _drawing_alike(self._device, self._current):
+            self._backward(number, *join_parts(parts))
+        # The step divides by the counts of all the replicas that took the loss. That is right for
+        # a weight that `loss_fn` itself uses, but only this replica has these outputs' gradients.
+        for tensor in flatten(self._outputs)[0]:
+            if tensor.grad is not None:
+                tensor.grad = tensor.grad * len(parts)
+
+    def _joined(self, group: Joined) -> Part:
+        parts = [self._current.microbatches[index] for index in group.indices]
+        examples = [part.examples for part in parts]
+        is_one_of_several = len(parts) > 1 or group.with_other_replicas
+        if is_one_of_several and any(part.weight is not None for part in parts):
+            raise InputError(
+                "whole_batch_loss=True gives one loss, so Microbatches has no weights."
+            )
+        target = group.whole.target
+        if target is None:
+            target = concatenate([part.target for part in parts], examples)
+        own = slice(group.indices.start, group.indices.stop)
+        counts = self._counts[own]
+        count = None
+        if all(each is not None for each in counts):
+            count = sum(counts)
+        output = concatenate(self._outputs[own], examples, counts)
+        return Part(output, map_tensors(self._device.upload, target), sum(examples), count)
+
+    def _backward(self, number: int, output: Any, target: Any) -> None:
+        loss = self._current.compute_loss(number, output, target)
+        if loss is not None and loss.requires_grad:
+            loss.backward()
+
+
+@contextmanager
+def _drawing_alike(device: Device, current: Pass) -> Iterator[None]:
+    """A loss that samples its negatives must sample the same ones on every replica."""
+    run_seed, step, _ = current.seed
+    with randomness_kept(device.generators()), python_seeded(derive_seed(run_seed, step)):
+        seed_device(device, run_seed, step)
+        yield
 
 
 def as_leaf(tensor: Tensor) -> Tensor:

@@ -57,6 +57,14 @@ class MasterWeights:
         """Whether its master is."""
         return self.are_on_host and self.is_wider(parameter)
 
+    def is_cut(self, parameter: Tensor) -> bool:
+        """Whether each replica updates one run of its elements."""
+        return False
+
+    def is_updated_here(self, parameter: Tensor) -> bool:
+        """Whether this rank updates any of it."""
+        return True
+
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
         return list(self._masters.items())
 

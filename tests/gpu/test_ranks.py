@@ -60,12 +60,29 @@ def test_each_replica_spans_its_share_of_the_cards(job):
     assert [device.index for device in trainer.pipe.devices] == [first, first + 1]
 
 
-@pytest.mark.parametrize("level", ["O0", "O2"])
 @on_pool(*TWO_BY_TWO)
-def test_a_sharded_optimizer_gives_the_weights_of_a_whole_one(job, level, monkeypatch):
+def test_replicas_share_their_negatives(job):
+    def contrastive(output, target):
+        labels = torch.arange(len(target), device=target.device)
+        return torch.nn.functional.cross_entropy(output @ target.T, labels)
+
+    oracle = Oracle(model := mlp(), contrastive)
+    trainer = make_trainer(model, contrastive, own_card(job), whole_batch_loss="all")
+    batches = [vector_batch(replica, 5 + replica) for replica in range(job.replicas)]
+    trainer.step(*batches[job.replica])
+    oracle.step([*map(torch.cat, zip(*batches, strict=True))])
+    oracle.assert_same_gradients(trainer.pipe)
+
+
+@pytest.mark.parametrize(
+    ("level", "optimizer"),
+    [("O0", torch.optim.AdamW), ("O2", torch.optim.AdamW), ("O2", torch.optim.Adafactor)],
+)
+@on_pool(*TWO_BY_TWO)
+def test_a_sharded_optimizer_gives_the_weights_of_a_whole_one(job, level, optimizer, monkeypatch):
     monkeypatch.setattr("hvtrain.optim.sharded._EXCHANGE_BYTES", 1)  # many gathers in a row
     monkeypatch.setattr(buckets, "SCATTERED_ELEMENTS", 64)
-    options = {"optimizer": torch.optim.AdamW, "opt_level": level, "loss_scale": 16}
+    options = {"optimizer": optimizer, "opt_level": level, "loss_scale": 16}
     weights = []
     with warnings.catch_warnings(action="error", category=FutureWarning):
         for sharded, offloaded in [(False, False), (True, False), (True, True)]:

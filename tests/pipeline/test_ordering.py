@@ -117,7 +117,7 @@ def scattered_bucket():
     group = SimpleNamespace(ranks=(0, 1), size=2, place=0, reduce_scatter=reduce_scatter)
     group.allreduce = lambda squares, _: lambda: squares.mul_(2)
     weight = Weight(0, "w", "parameter", tensor, 0, worker.device, group)
-    gradients = GradientBuckets([weight], {0: worker}, sharded=True)
+    gradients = GradientBuckets([weight], {0: worker}, in_runs={0})
     with checking():
         gradients.begin()
         worker.enter()

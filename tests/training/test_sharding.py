@@ -1,11 +1,13 @@
 """`shard_optimizer=True` gives the weights of plain PyTorch, in a share of the memory."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from torch import nn
 
 import hvtrain
-from hvtrain.optim import buckets
+from hvtrain.optim import buckets, owners
 from tests.pool import Ranks, on_pool
 from tests.toys import (
     LanguageModel,
@@ -172,6 +174,105 @@ def test_state_that_cannot_be_joined_resumes_in_its_shares_or_not_at_all(job, tm
         make(True).load(tmp_path / "whole")
 
 
-def test_an_optimizer_that_uses_whole_tensors_is_refused_by_name():
-    with pytest.raises(hvtrain.InputError, match="cannot shard Adafactor"):
-        make_trainer(mlp(), optimizer=torch.optim.Adafactor, shard_optimizer=True)
+def muon_and_adamw(parameters):
+    matrices = [parameter for parameter in parameters if parameter.dim() == 2]
+    others = [parameter for parameter in parameters if parameter.dim() != 2]
+    return [torch.optim.Muon([{"params": matrices}], 0.01), adamw([{"params": others}])]
+
+
+def adafactor(parameters):
+    return [torch.optim.Adafactor(parameters, 0.01, eps=(1e-3, 1e-3))]
+
+
+def adamw_in_8_bits(parameters):
+    pytest.importorskip("huggingface_hub")
+    with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):  # its import asks for kernels
+        optim = pytest.importorskip("bitsandbytes.optim")
+    return [optim.AdamW8bit(parameters, 0.01, eps=1e-3, min_8bit_size=64)]
+
+
+def elements_with_state(optimizers):
+    return sum(p.numel() for each in optimizers for p, state in each.state.items() if state)
+
+
+@on_pool(Ranks("mpi", 3), Ranks("torchrun", 4, stages=2))
+@pytest.mark.parametrize(
+    ("make", "offloaded"),
+    [(muon_and_adamw, False), (adafactor, False), (adafactor, True), (adamw_in_8_bits, False)],
+)
+def test_whole_tensors_are_updated_as_in_plain_pytorch(job, make, offloaded, monkeypatch):
+    monkeypatch.setattr(buckets, "SCATTERED_ELEMENTS", 8)
+    monkeypatch.setattr(owners, "_PIECE_BYTES", 400)  # which cuts through the matrices
+    model = LanguageModel(tied=True)
+    oracle = Oracle(model, text_loss, grad_norm=1.0)
+    oracle.optimizer = torch.optim.SGD(oracle.model.parameters(), 0)
+    plain = make(list(oracle.model.parameters()))
+    options = {"grad_norm": 1.0, "shard_optimizer": True, "offload_optimizer": offloaded}
+    trainer = make_trainer(model, text_loss, optimizer=make, **options)
+    for step in range(3):
+        batches = [text_batch(10 * step + replica) for replica in range(job.replicas)]
+        result = trainer.step(*batches[job.replica])
+        assert_close((result.loss, result.grad_norm), oracle.step(*batches))
+        for optimizer in plain:
+            optimizer.step()
+        # Muon's bfloat16 and the 8 bits may round the other way. An update is about 1e-2.
+        oracle.assert_same_weights(trainer.pipe, 1e-5 if make is adafactor else 2e-4)
+        oracle.model.load_state_dict(trainer.pipe.state_dict())
+    of_stage = sum(parameter.numel() for parameter in trainer.pipe.parameters())
+    assert elements_with_state(trainer.optimizer) == pytest.approx(of_stage / job.replicas, rel=0.1)
+
+
+@on_pool(Ranks("torchrun", 4, stages=2))
+@pytest.mark.parametrize(
+    ("make", "level"), [(muon_and_adamw, "O0"), (adafactor, "O2"), (adamw_in_8_bits, "O0")]
+)
+def test_whole_tensors_resume_under_any_layout(job, make, level, tmp_path):
+    def trainer_for(stages, sharded):
+        hvtrain.init(stages)
+        options = {"opt_level": level, "loss_scale": 8, "shard_optimizer": sharded}
+        return make_trainer(mlp(), pipeline={"microbatches": 2}, optimizer=make, **options)
+
+    batch = vector_batch(0)  # for every replica, so that all layouts give the same bits
+    unbroken = trainer_for(2, False)
+    for _ in range(4):
+        unbroken.step(*batch)
+    expected = unbroken.pipe.state_dict()
+    for step, layout in enumerate([(2, True), (1, True), (2, False), (1, True)]):
+        trainer = trainer_for(*layout)
+        if step:
+            trainer.load(tmp_path / str(step - 1))
+        trainer.step(*batch)
+        trainer.save(tmp_path / str(step))
+    assert_close(trainer.pipe.state_dict(), expected, tolerance=1e-6)
+
+
+@on_pool(Ranks("mpi", 3))
+def test_masters_that_were_cut_are_made_whole_for_a_later_optimizer(job):
+    def train(sharded):
+        options = {"opt_level": "O2", "loss_scale": 8, "shard_optimizer": sharded}
+        first = make_trainer(mlp(), optimizer=adamw, **options)
+        first.step(*vector_batch(job.replica))
+        optimizers = adafactor(list(first.pipe.parameters()))
+        second = hvtrain.Trainer(first.pipe, optimizers, nn.functional.mse_loss, **options)
+        second.step(*vector_batch(job.replica))
+        return second.pipe.state_dict()
+
+    assert_close(train(True), train(False), tolerance=1e-6)
+
+
+class OneStepSize(torch.optim.SGD):
+    def step(self):
+        nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 1.0)
+        super().step()
+
+
+class WithModes(torch.optim.Adafactor):
+    train = eval = print
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"), [(OneStepSize, "the others' gradients"), (WithModes, "train.. and eval")]
+)
+def test_an_optimizer_that_needs_all_the_weights_is_refused(kind, reason):
+    with pytest.raises(hvtrain.InputError, match=f"cannot shard {kind.__name__}.*{reason}"):
+        make_trainer(mlp(), optimizer=kind, shard_optimizer=True)
