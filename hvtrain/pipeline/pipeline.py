@@ -12,10 +12,11 @@ from hvtrain.devices.choose import DeviceName
 from hvtrain.errors import InputError, TrainingFault, require_count
 from hvtrain.job import current_job
 from hvtrain.pipeline.batches import Microbatch
+from hvtrain.pipeline.generation.generate import Generation
 from hvtrain.pipeline.options import PipelineOptions, plan_split
 from hvtrain.pipeline.outputs import Outputs
 from hvtrain.pipeline.passes import Pass
-from hvtrain.pipeline.pretrained import load_model, refuse_generate, save_model
+from hvtrain.pipeline.pretrained import load_model, save_model
 from hvtrain.pipeline.proof.prover import Batching, Prover
 from hvtrain.pipeline.whole_model import Source
 from hvtrain.trace.boundaries import BoundaryProbes
@@ -86,8 +87,7 @@ class Pipeline:
         staged = _check_edges(through_host, self.num_stages)
         self.split_model.place(plan.partition)
         self.split_model.connect(staged, self.microbatches)
-        if self.split_model.mesh.stages > 1:
-            refuse_generate(model)
+        self._generation = Generation(self.split_model)
         self._calls = 0
         # Batch norm, for one, can be cut in evaluation mode only.
         self._provers = {mode: Prover(self.split_model, self.batching) for mode in (False, True)}
@@ -146,6 +146,15 @@ class Pipeline:
     def save_pretrained(self, path: str | PathLike[str]) -> None:
         """Write the model to the folder `path`, for transformers or peft. Every rank calls this."""
         save_model(self.split_model, Path(path).absolute())
+
+    def generate(self, inputs: Any, **options: Any) -> Any:
+        """transformers' `generate`, in evaluation mode. Every rank of a replica calls this.
+
+        Args:
+            inputs: Token ids, or a mapping such as a tokenizer returns.
+            options: For the model's own `generate`, such as `max_new_tokens`.
+        """
+        return self._generation.run(inputs, options)
 
     @property
     def microbatches(self) -> int:

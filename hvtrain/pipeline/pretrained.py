@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -118,20 +118,6 @@ def _has_merged_its_adapters(model: Any) -> bool:
     if not hasattr(model, "get_base_model") or model.active_peft_config.is_prompt_learning:
         return False
     return not any(hasattr(module, "adapter_layer_names") for module in model.modules())
-
-
-def refuse_generate(model: nn.Module) -> None:
-    for module in model.modules():
-        if hasattr(type(module), "generate"):
-            vars(module)["generate"] = _cannot_generate
-
-
-def _cannot_generate(*_: Any, **__: Any) -> NoReturn:
-    raise InputError(
-        "generate() needs the whole model, and this one is spread over ranks. Call "
-        "pipe.save_pretrained(folder) on every rank, and generate with the model that "
-        "transformers' from_pretrained(folder) gives."
-    )
 
 
 def _write(model: Any, values: dict[str, Tensor], folder: Path) -> None:

@@ -126,13 +126,17 @@ class SplitModel:
             self._runner = Runner(self.placement, self._router, self.mesh.progress)
         self.is_settled = True
 
+    def require_values(self) -> None:
+        """Of the weights that were built on the meta device."""
+        self.placement.require_values(self._unloaded)
+        self._unloaded = []
+
     def run(self, current: Pass) -> Failure | None:
         try:
-            self.placement.require_values(self._unloaded)
+            self.require_values()
         except InputError as error:
             self._runner.run(replace(current, abandoned=True))  # the peers are waiting
             return Failure(error, Position("set-up"))
-        self._unloaded = []
         with ExitStack() as stack:
             if self._has_large_table and current.gradients is not None:
                 stack.enter_context(adding_rows())

@@ -381,12 +381,6 @@ def test_compiled_blocks_across_ranks(job, how):
     runs_compiled(how)
 
 
-@on_pool(TWO_RANKS)
-def test_generate_is_refused_across_ranks(job):
-    with pytest.raises(hvtrain.InputError, match="save_pretrained"):
-        hvtrain.Pipeline(zoo.gpt2()).model.generate()
-
-
 def test_functional_dropout_between_blocks_is_the_same_under_every_schedule():
     def body(model, x):
         for layer in model.layers:

@@ -17,7 +17,7 @@ from hvtrain.devices.patching import intercepted
 from hvtrain.internals import HOROVOD_CALL, NormWithStatistics
 from hvtrain.pipeline.proof.choices import CHOOSERS, Choices
 from hvtrain.pipeline.proof.draws import OTHER_DRAWS, USUAL_DRAWS
-from hvtrain.tree import flatten
+from hvtrain.pipeline.unmodified.calls import edited_by
 
 _DROPOUTS = {
     *("dropout", "dropout_", "dropout1d", "dropout2d", "dropout3d"),
@@ -25,7 +25,6 @@ _DROPOUTS = {
 }
 _DROPOUT_POSITIONS = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}
 _LAYERS = {"linear", "addmm", "matmul", "layer_norm", "rms_norm", "conv1d", "conv2d", "conv3d"}
-_EDITS = {"__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 
 
 @dataclass(frozen=True)
@@ -78,10 +77,9 @@ class Steady(TorchFunctionMode):
             return args[0] if args else kwargs["input"]
         if name in _DROPOUT_POSITIONS:
             args, kwargs = _without_dropout(_DROPOUT_POSITIONS[name], args, kwargs)
-        if is_edit(name) or kwargs.get("inplace") or "out" in kwargs:
-            for tensor in flatten((args[:1], kwargs.get("out")))[0]:
-                self._before_write(tensor)
-        elif kwargs.get("max_norm") is not None:  # an embedding then rescales its own rows
+        for tensor in edited_by(name, args, kwargs):
+            self._before_write(tensor)
+        if kwargs.get("max_norm") is not None:  # an embedding then rescales its own rows
             self._before_write(args[1])
         if func is nn.functional.batch_norm and not self._conditions.batch_statistics:
             return _by_running_statistics(*args, **kwargs)
@@ -94,11 +92,6 @@ class Steady(TorchFunctionMode):
         if name in CHOOSERS:
             return self._choices.call(func, args, kwargs)
         return func(*args, **kwargs)
-
-
-def is_edit(name: str) -> bool:
-    """Whether a torch function of this name changes its first operand in place."""
-    return name in _EDITS or (name.endswith("_") and not name.endswith("__"))
 
 
 @contextmanager

@@ -23,8 +23,9 @@ from hvtrain.internals import editable, no_function_modes, tensor_tables
 from hvtrain.pipeline.logits import tables
 from hvtrain.pipeline.logits.deferred import deferred_linear
 from hvtrain.pipeline.proof.lending import Lending, Place
-from hvtrain.pipeline.proof.steady import CannotRun, Conditions, is_edit, jittered
+from hvtrain.pipeline.proof.steady import CannotRun, Conditions, jittered
 from hvtrain.pipeline.split_model import SplitModel
+from hvtrain.pipeline.unmodified.calls import is_edit
 from hvtrain.tree import ATOMS, flatten, unflatten
 from hvtrain.weights.levels import widen
 from hvtrain.weights.slots import weights_of

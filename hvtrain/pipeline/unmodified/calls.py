@@ -12,11 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from hvtrain.bits import as_flat, as_words, has_storage
+from hvtrain.tree import flatten
 
 TENSOR = "\0"  # stands among a call's settings where an operand is
 _AS_THEY_ARE = frozenset({type(None), bool, int})
 _NAME_A_DEVICE = frozenset({"to", "cuda", "device"})  # which differs from stage to stage
 _CHECKSUM_ELEMENTS = 2**16
+_OPERATORS = ("add", "sub", "mul", "truediv", "and", "or", "xor")
+_EDITS = frozenset({"__setitem__", "__set__", *(f"__i{name}__" for name in _OPERATORS)})
 
 
 class Call(NamedTuple):
@@ -37,6 +40,20 @@ def name_of(function: Any) -> str:
     if name == "__get__":  # as for `shape` and `T`
         return "." + getattr(function.__self__, "__name__", name)
     return name
+
+
+def is_edit(name: str) -> bool:
+    """Whether a torch function of this name changes its first operand in place."""
+    return name in _EDITS or (name.endswith("_") and not name.endswith("__"))
+
+
+def edited_by(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that a call says it will write to."""
+    if "out" in kwargs:
+        return flatten(kwargs["out"])[0]
+    if is_edit(name) or kwargs.get("inplace"):
+        return flatten(args[:1])[0]
+    return []
 
 
 class Operands:
