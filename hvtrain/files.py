@@ -18,6 +18,7 @@ from hvtrain.errors import InputError
 MAX_SETTINGS_BYTES = 2**20
 MAX_INDEX_BYTES = 2**32
 MAX_SETTINGS_DEPTH = 16
+_BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")  # files joined with `cat` keep their byte-order marks
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -42,15 +43,57 @@ def read_json(path: Path, expected: type = dict, max_bytes: int = MAX_INDEX_BYTE
     return value
 
 
+def read_objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Those of a JSON Lines file, of a JSON list or of a JSON document, each after its place."""
+    text = read_text(path, MAX_INDEX_BYTES)
+    line_end = "\n" if "\n" in text else "\r"
+    decoder = json.JSONDecoder(object_pairs_hook=refuse_repeated_keys)
+    line = 1
+    start = 0
+    end = 0
+    while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
+        line += text.count(line_end, start, gap.end())
+        start = gap.end()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            line += text.count(line_end, start, error.pos)
+            near = text[max(error.pos - 30, 0) : error.pos + 30]
+            raise InputError(
+                f"{path}, line {line}, is not valid JSON: {error.msg}, near {near!r}. Was it cut "
+                "short? JSON has straight double quotes, no comments and no trailing commas."
+            ) from None
+        except RecursionError:
+            raise InputError(f"{path}, line {line}, is nested too deeply. Check it.") from None
+        except ValueError as error:
+            raise InputError(f"{path}, line {line}: {error}") from None
+        if isinstance(value, list):
+            yield from (as_object(f"{path}, item {n}", item) for n, item in enumerate(value, 1))
+        else:
+            yield as_object(f"{path}, line {line}", value)
+
+
+def as_object(place: str, value: Any) -> tuple[str, dict[str, Any]]:
+    if not isinstance(value, dict):
+        raise InputError(f"{place} is {value!r:.60}. It must be a JSON object, {{...}}.")
+    return place, value
+
+
 def read_settings(path: Path) -> dict[str, Any]:
     """A small JSON object that a person wrote."""
     settings = read_json(path, max_bytes=MAX_SETTINGS_BYTES)
-    level: list[Any] = [settings]
-    for _ in range(MAX_SETTINGS_DEPTH):
-        level = [child for value in level for child in _children(value)]
-    if level:
+    if is_nested_past(settings, MAX_SETTINGS_DEPTH):
         raise InputError(f"{path} is nested past the limit of {MAX_SETTINGS_DEPTH} levels.")
     return settings
+
+
+def is_nested_past(root: Any, depth: int) -> bool:
+    level = [root]
+    for _ in range(depth):
+        level = [child for value in level for child in _children(value)]
+        if not level:
+            return False
+    return True
 
 
 def _children(value: Any) -> Iterable[Any]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hvtrain.cli.extras import require_extra
+from hvtrain.cli.terminal import say
 from hvtrain.config.flags import parse_flags, parse_mounts
 from hvtrain.errors import InputError
 from hvtrain.files import read_settings
@@ -72,11 +73,17 @@ def check(
     """Check a training config, its data and its model, without a GPU."""
     options = options_of(context, config, mount)
     if isinstance(options, FinetuneOptions):
-        raise InputError("A fine-tune cannot be checked yet.")
-    from hvtrain.uniter.commands.check import check
+        if not no_data:
+            options.require("train_file", "output_dir")
+        from hvtrain.finetune.check import check as check_finetune
 
-    for finding in check(options, replicas, with_data=not no_data):
-        print(finding, flush=True)
+        findings = check_finetune(options, with_data=not no_data)
+    else:
+        from hvtrain.uniter.commands.check import check as check_uniter
+
+        findings = check_uniter(options, replicas, with_data=not no_data)
+    for finding in findings:
+        say(finding)
     if no_data:
         print("The config is valid.")
     else:

@@ -6,7 +6,14 @@ from typing import Any
 from hvtrain.config.schema import Mounts
 from hvtrain.errors import InputError
 
-_TAKES_A_LIST = {"betas", "train_txt_dbs", "train_img_dbs", "pipeline_split", "lora_targets"}
+_TAKES_A_LIST = {
+    "betas",
+    "train_txt_dbs",
+    "train_img_dbs",
+    "pipeline_split",
+    "lora_targets",
+    "columns",
+}
 
 
 def parse_flags(words: Sequence[str]) -> dict[str, Any]:

@@ -29,6 +29,10 @@ def device_of(tensor: Tensor) -> Device:
     return allocation.device
 
 
+def gpus_have_bfloat16() -> bool:
+    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def share_of_gpus(gpus: int, local_rank: int, local_size: int) -> list[int]:
     """An equal, consecutive share for each rank of this host, or one that ranks must share."""
     if not gpus:

@@ -1,5 +1,7 @@
 """From a config to the module that is trained: the base model, 4-bit weights, LoRA and DPO."""
 
+import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from accelerate import init_empty_weights
+from safetensors import SafetensorError
 from torch import nn
 
 from hvtrain.errors import InputError
@@ -21,6 +24,12 @@ _WEIGHTS_OF_LEVEL = {
     "O2": torch.float16,
     "bf16": torch.bfloat16,
 }
+
+
+def quieten_libraries() -> None:
+    transformers.logging.disable_progress_bar()  # every rank would draw its own
+    # On being imported, it advises trusting remote code, for a kernel that training does not need.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 def model_options(options: FinetuneOptions, precision: str) -> dict[str, Any]:
@@ -91,6 +100,31 @@ def read_model_config(options: FinetuneOptions) -> Any:
     return config
 
 
+def most_positions(config: Any) -> int:
+    """The longest sequence that the model takes."""
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if not isinstance(positions, int) or positions < 1:
+        return sys.maxsize
+    return positions
+
+
+def require_weights(options: FinetuneOptions) -> None:
+    """Of a folder. Those on the Hub are not fetched until they are loaded."""
+    folder = Path(options.pretrained_model)
+    if folder.is_dir() and not [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]:
+        raise InputError(
+            f"pretrained_model {folder} holds no weights. Copy the model's safetensors files there."
+        )
+
+
+def describe_model(skeleton: nn.Module, options: FinetuneOptions) -> str:
+    weights = list(skeleton.parameters())
+    trained = sum(weight.numel() for weight in weights if weight.requires_grad)
+    frozen = sum(weight.numel() for weight in weights) - trained
+    task = {"sft": "SFT", "dpo": "DPO", None: "a fine-tune"}[options.task]
+    return f"{task} of {options.pretrained_model}: {trained:,} weights trained, {frozen:,} frozen"
+
+
 @contextmanager
 def opening_model(options: FinetuneOptions) -> Iterator[None]:
     """Around a call of transformers that reads the model's files."""
@@ -98,7 +132,7 @@ def opening_model(options: FinetuneOptions) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         name = options.pretrained_model
         if "trust_remote_code" in str(error):
             raise InputError(

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from hvtrain.config.runtime import Execution
 from hvtrain.config.schema import (
@@ -60,6 +60,21 @@ _KEY_OF_FOREIGN_NAME = {
 }
 
 
+def _pairs_as_mapping(value: Any) -> Any:
+    """As a flag, they are words such as prompt=question."""
+    if isinstance(value, list):
+        return {name: own for name, _, own in (str(word).partition("=") for word in value)}
+    return value
+
+
+Column = Literal[
+    "text", "messages", "prompt", "completion", "chosen", "rejected", "system", "tools"
+]
+OwnColumns = Annotated[
+    dict[Column, str], BeforeValidator(_pairs_as_mapping), Field(default_factory=dict)
+]
+
+
 class FinetuneRuntime(Execution):
     """A resumed run may change any of these."""
 
@@ -79,6 +94,9 @@ class FinetuneOptions(FinetuneRuntime):
     val_file: Location | None = None
     output_dir: Location | None = None
     task: Literal["sft", "dpo"] | None = None  # None until the columns of train_file are known
+    columns: OwnColumns
+    use_chat_template: bool | None = None  # for plain prompts; by default, if the model has one
+    val_fraction: Annotated[Probability, Field(lt=1)] = 0.0
 
     max_length: Annotated[Count, Field(ge=2, le=MAX_LENGTH)] = 1024
     batch_size: Annotated[Count, Field(le=2**20)] = 16
@@ -105,6 +123,17 @@ class FinetuneOptions(FinetuneRuntime):
             if getattr(self, key) and self.lora_rank is None:
                 raise ValueError(f"{key} is for LoRA, so add a lora_rank such as 16, or remove it")
         return self
+
+    @model_validator(mode="after")
+    def _one_source_is_held_out(self) -> Self:
+        if self.val_file is not None and self.val_fraction:
+            raise ValueError("give val_file or val_fraction, and not both")
+        return self
+
+    def require(self, *keys: str) -> None:
+        for key in keys:
+            if not getattr(self, key):
+                raise InputError(f"A fine-tune needs {key}. Add it to the config, or as --{key}.")
 
     @property
     def peak_learning_rate(self) -> float:

@@ -38,6 +38,9 @@ class Preference(nn.Module):
         margins = self.beta * (gains[:, 0] - gains[:, 1])
         return {"loss": -nn.functional.logsigmoid(margins).mean(), "margins": margins.detach()}
 
+    def generate(self, *args: Any, **options: Any) -> Any:
+        return self.policy.generate(*args, **options)
+
 
 def _log_likelihoods(
     model: nn.Module, input_ids: Tensor, attention_mask: Tensor, answer_mask: Tensor

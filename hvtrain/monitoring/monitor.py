@@ -32,8 +32,12 @@ class Monitor:
         self._steps = steps
         self._live = live
         self._losses: dict[str, float] = {}
-        self._started = self._last_shown = time.monotonic()
         self._steps_seen = 0
+        self.start_clock()
+
+    def start_clock(self) -> None:
+        """Again after a slow set-up, which would count in the time that is left."""
+        self._started = self._last_shown = time.monotonic()
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():

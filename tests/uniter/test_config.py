@@ -160,7 +160,7 @@ def test_a_bert_config_loads_without_complaint(tmp_path, caplog):
 
 def test_the_examples_have_a_base_and_a_large_config_for_each_task():
     found = set()
-    for path in (ROOT / "examples/configs").glob("*.json"):
+    for path in (ROOT / "examples/configs").glob("*-*.json"):
         options = load_options(path)
         assert json.loads(path.read_text()).keys() <= set(options.known_keys())
         found.add((options.task, load_architecture(options.architecture).hidden_size))

@@ -1,6 +1,5 @@
 """The objects of an annotation file. Each knows its place, so a refusal can point at it."""
 
-import json
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
@@ -9,10 +8,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from hvtrain.errors import InputError
-from hvtrain.files import MAX_INDEX_BYTES, read_text, refuse_misnamed, refuse_repeated_keys
+from hvtrain.files import as_object, read_objects, refuse_misnamed
 
 MAX_TEXT_CHARACTERS = 10_000
-_BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")  # files joined with `cat` keep their byte-order marks
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WHOLE_NUMBER = re.compile(r"[0-9]{1,18}")
 _WITH_ZERO_FRACTION = re.compile(r"([0-9]+)[.,]0{1,2}|([0-9]+)\.0{4,}")  # 1.000 may be 1000
@@ -80,7 +78,8 @@ class Entry:
         values = self._value(key)
         if not isinstance(values, list):
             raise self.refusal(key, "a list")
-        return (_entry(f"{self.place}, {key}[{n}]", value) for n, value in enumerate(values))
+        found = (as_object(f"{self.place}, {key}[{n}]", value) for n, value in enumerate(values))
+        return (Entry(place, fields) for place, fields in found)
 
     def refusal(self, key: str, wanted: str) -> InputError:
         return InputError(f"{self.place}: {key} is {self.fields[key]!r:.60}. It must be {wanted}.")
@@ -100,33 +99,7 @@ def tidy(words: str) -> str:
 
 
 def read_entries(path: Path) -> Iterator[Entry]:
-    """The objects of a JSON Lines file, of a JSON list, or the one of a JSON document."""
-    text = read_text(path, MAX_INDEX_BYTES)
-    line_end = "\n" if "\n" in text else "\r"
-    decoder = json.JSONDecoder(object_pairs_hook=refuse_repeated_keys)
-    line = 1
-    start = 0
-    end = 0
-    while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
-        line += text.count(line_end, start, gap.end())
-        start = gap.end()
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            line += text.count(line_end, start, error.pos)
-            near = text[max(error.pos - 30, 0) : error.pos + 30]
-            raise InputError(
-                f"{path}, line {line}, is not valid JSON: {error.msg}, near {near!r}. Was it cut "
-                "short? JSON has straight double quotes, no comments and no trailing commas."
-            ) from None
-        except RecursionError:
-            raise InputError(f"{path}, line {line}, is nested too deeply. Check it.") from None
-        except ValueError as error:
-            raise InputError(f"{path}, line {line}: {error}") from None
-        if isinstance(value, list):
-            yield from (_entry(f"{path}, item {n}", item) for n, item in enumerate(value, 1))
-        else:
-            yield _entry(f"{path}, line {line}", value)
+    return (Entry(place, fields) for place, fields in read_objects(path))
 
 
 def read_document(path: Path) -> Entry:
@@ -135,9 +108,3 @@ def read_document(path: Path) -> Entry:
     if document is None or next(entries, None) is not None:
         raise InputError(f"{path} must hold one JSON object. docs/prepare.md gives the format.")
     return Entry(str(path), document.fields)
-
-
-def _entry(place: str, value: Any) -> Entry:
-    if not isinstance(value, dict):
-        raise InputError(f"{place} is {value!r:.60}. It must be a JSON object, {{...}}.")
-    return Entry(place, value)

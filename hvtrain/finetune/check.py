@@ -1,0 +1,36 @@
+"""Find what would stop a fine-tune, on one process and without loading a weight."""
+
+from collections.abc import Iterator
+
+import hvtrain
+from hvtrain.finetune.assembly import pipeline_options
+from hvtrain.finetune.data.rows import with_task
+from hvtrain.finetune.model import (
+    build_skeleton,
+    describe_model,
+    quieten_libraries,
+    require_weights,
+)
+from hvtrain.finetune.options import FinetuneOptions
+from hvtrain.finetune.preflight import describe_training, open_tokenizer, read_files
+from hvtrain.finetune.run_folder import RunFolder
+from hvtrain.pipeline.options import PipelineOptions, plan_split
+
+
+def check(options: FinetuneOptions, with_data: bool = True) -> Iterator[str]:
+    """Yield findings as they are made, and raise the first problem."""
+    quieten_libraries()
+    if with_data:
+        options = with_task(options)
+    skeleton = build_skeleton(options, options.precision(has_bfloat16=False))
+    yield describe_model(skeleton, options)
+    layout = pipeline_options(options, hvtrain.init())
+    layout["devices"] = ["cpu"] * layout.pop("stages")
+    plan_split(skeleton, PipelineOptions(**layout))
+    if not with_data:
+        return
+    require_weights(options)
+    files, lines = read_files(options, open_tokenizer(options))
+    yield from lines
+    yield from describe_training(options, files)
+    RunFolder(options).require_usable(files.digests())
