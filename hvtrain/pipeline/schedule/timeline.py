@@ -8,6 +8,8 @@ from typing import NamedTuple
 from hvtrain.pipeline.schedule.actions import Action, Kind
 
 Cost = Callable[[Action], float]
+# What an action does to the number of micro-batches whose activations its stage holds.
+CHANGE_IN_FLIGHT = {Kind.FORWARD: 1, Kind.BACKWARD: -1, Kind.WEIGHT_GRADIENT: -1}
 _COMPLETE = (
     {Kind.FORWARD},
     {Kind.FORWARD, Kind.BACKWARD},
@@ -45,12 +47,11 @@ class Timeline:
 
     def peak_activations(self) -> dict[int, int]:
         """For each stage, the most micro-batches whose activations it holds at once."""
-        change = {Kind.FORWARD: 1, Kind.BACKWARD: -1, Kind.WEIGHT_GRADIENT: -1}
         held: Counter[int] = Counter()
         peak: Counter[int] = Counter()
         for span in self.spans:
             kind, stage, _ = span.action
-            held[stage] += change.get(kind, 0)
+            held[stage] += CHANGE_IN_FLIGHT.get(kind, 0)
             peak[stage] = max(peak[stage], held[stage])
         return dict(peak)
 
