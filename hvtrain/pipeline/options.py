@@ -48,11 +48,14 @@ def plan_split(model: nn.Module, options: PipelineOptions) -> SplitPlan:
     _check(model, options)
     mesh = current_job().mesh
     schedule = SCHEDULES[options.schedule or "1f1b"]
+    laps, rest = divmod(len(options.split or ()) + 1, mesh.stages)
+    if options.schedule is None and mesh.stages > 1 and laps > 1 and not rest:
+        schedule = SCHEDULES["interleaved"]
     layout = lay_out(
         mesh, options.devices, options.stages, options.split, schedule, options.recompute
     )
     defaults = Defaults(model, mesh, layout)
-    if options.schedule is None and defaults.suits_zero_bubble():
+    if options.schedule is None and layout.laps == 1 and defaults.suits_zero_bubble():
         schedule = SCHEDULES["zero-bubble"]
         layout = replace(layout, schedule=schedule)  # whose stages lie where 1f1b's do
     workers = layout.worker_count
@@ -67,10 +70,18 @@ def plan_split(model: nn.Module, options: PipelineOptions) -> SplitPlan:
     if options.memory_limit is not None:  # a device's stages share its memory
         stage_limit = options.memory_limit * workers / stages
     wanted = PartitionOptions(
-        stages, options.split, options.balance, held, stage_limit, defaults.memory_for_state
+        stages,
+        options.split,
+        options.balance,
+        held,
+        stage_limit,
+        defaults.memory_for_state,
+        layout.laps,
     )
 
-    split_model = SplitModel(model, mesh, layout, wanted)
+    is_free = options.schedule is None and mesh.stages > 1
+    may_add_laps = workers > 1 and (is_free or schedule.takes_any_multiple)
+    split_model = SplitModel(model, mesh, layout, wanted, may_add_laps=may_add_laps)
     inputs = None
     if options.sample is not None:
         inputs = Cutting(options.sample, None, microbatches, markers_of(model)).parts[0].inputs

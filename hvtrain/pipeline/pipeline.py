@@ -82,8 +82,6 @@ class Pipeline:
             plan.microbatches, microbatches is not None, prove, plan.most_tokens
         )
         self.model = model
-        self.schedule = self.split_model.layout.schedule.name
-        self.num_stages = self.split_model.layout.stages
         staged = _check_edges(through_host, self.num_stages)
         self.split_model.place(plan.partition)
         self.split_model.connect(staged, self.microbatches)
@@ -157,6 +155,16 @@ class Pipeline:
         return self._generation.run(inputs, options)
 
     @property
+    def schedule(self) -> str:
+        """The schedule's name."""
+        return self.split_model.layout.schedule.name
+
+    @property
+    def num_stages(self) -> int:
+        """How many stages a replica has."""
+        return self.split_model.layout.stages
+
+    @property
     def microbatches(self) -> int:
         """How many pieces a batch is cut into. Setting it counts as choosing it."""
         return self.batching.microbatches
@@ -226,7 +234,10 @@ class Pipeline:
             sample = inputs
             if parts := prover.cut(inputs, None).parts:
                 sample = parts[0].inputs
-            model.settle(model.profile(sample))
+            if model.mesh.stages == 1:
+                model.settle(model.profile(sample))
+            elif model.mesh.replicas == 1:  # other replicas need not be making this call
+                model.settle_together(sample)
         self._calls += 1
         with model.race_checked():
             parts = prover.proved_cut(inputs, None, self._calls).parts

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from hvtrain.devices.patching import intercepted
 from hvtrain.errors import InputError
 from hvtrain.internals import COMPILED_PREFIX, uncompiled
-from hvtrain.pipeline.partition.guess import keep_guess
+from hvtrain.pipeline.partition.guess import inherit_profile
 from hvtrain.pipeline.split_model import SplitModel
 
 _SHARD_BYTES = 2**29
@@ -61,7 +61,7 @@ def load_model(
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
         model = prepare(model)
-    keep_guess(prepared, model)
+    inherit_profile(prepared, model)
     return model
 
 

@@ -1,6 +1,8 @@
 """This rank's share of a split model: what `Pipeline` and `Trainer` both work with."""
 
+import logging
 import os
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -25,7 +27,8 @@ from hvtrain.pipeline.partition.assign import (
     partition_layers,
     partition_model,
 )
-from hvtrain.pipeline.partition.guess import guess_profile
+from hvtrain.pipeline.partition.guess import guess_profile, inherited_or
+from hvtrain.pipeline.partition.laps import duplicated_share, may_take_laps, split_by_laps
 from hvtrain.pipeline.partition.layout import Layout
 from hvtrain.pipeline.partition.placement import Placement
 from hvtrain.pipeline.partition.profile import (
@@ -44,12 +47,26 @@ from hvtrain.weights.levels import LEVELS, OptLevel
 from hvtrain.weights.masters import MasterWeights
 from hvtrain.weights.saved import Saved
 
+log = logging.getLogger("hvtrain")
+
+_DUPLICATED = (
+    "%.0f%% of the model's layers are used by stages on several devices, and each of those needs a "
+    "copy, so the split saves little memory. If forward() calls one model several times, pass "
+    "schedule='interleaved' and sample=: each call then goes round the devices."
+)
+
 
 class SplitModel:
     """Call `place` and then `connect` before anything else."""
 
     def __init__(
-        self, model: nn.Module, mesh: Mesh, layout: Layout, options: PartitionOptions
+        self,
+        model: nn.Module,
+        mesh: Mesh,
+        layout: Layout,
+        options: PartitionOptions,
+        *,
+        may_add_laps: bool,
     ) -> None:
         self.model = model
         self.mesh = mesh
@@ -58,7 +75,8 @@ class SplitModel:
         self._device = next(iter(layout.workers.values())).device
         self.precision = OptLevel()
         self.masters = MasterWeights()
-        self.is_settled = True  # on one rank, an unmodified model's split may wait for a batch
+        self._may_add_laps = may_add_laps
+        self._unsettled: set[bool] = set()  # values of `model.training` that wait for a batch
         self._unloaded: list[Tensor] = []
         self.head = Head(model)
         self.starting_weights = StartingWeights(model)
@@ -78,16 +96,40 @@ class SplitModel:
                 measured = [LayerCost(*row) for row in rows]
             return partition_layers(model, layers, options, measured)
         if sample is not None:
-            return partition_model(model, options, world.from_first(lambda: self._measure(sample)))
-        self.is_settled = self.layout.cuts_forward
-        if self.is_settled and (guess := guess_profile(model, self._device, world)):
+            profile = inherited_or(model, lambda: world.from_first(lambda: self._measure(sample)))
+            return self._partition_by(profile)
+        if not self.layout.cuts_forward:
+            self._unsettled = {False, True}
+        elif guess := inherited_or(model, lambda: guess_profile(model, self._device, world)):
             with suppress(InputError):  # those inputs may not reach the split
-                return partition_model(model, options, guess)
-        return partition_model(model, options, None)
+                return self._partition_by(guess)
+        elif self._may_add_laps and may_take_laps(model, self.layout.worker_count):
+            self._unsettled = {False, True}
+        return self._partition_by(None)
+
+    def _partition_by(self, profile: Profile | None) -> Partition:
+        """In laps, if the model takes them and the schedule allows it."""
+        if self._may_add_laps and (split := self._laps_for(self._options.split, profile)):
+            self._take_laps(split)
+        return partition_model(self.model, self._options, profile)
+
+    def _laps_for(self, cuts: Sequence[str] | None, profile: Profile | None) -> list[str] | None:
+        count = self.layout.worker_count
+        held = self._options.microbatches_held[:count]
+        one_lap = replace(self._options, stages=count, split=cuts, microbatches_held=held, laps=1)
+        split = split_by_laps(self.model, one_lap, profile)
+        if split is None or (cuts is not None and len(split) < len(cuts)):
+            return None
+        return split
+
+    def _take_laps(self, split: list[str]) -> None:
+        self.layout = layout = self.layout.with_laps((len(split) + 1) // self.layout.worker_count)
+        self._options = replace(self._options, stages=layout.stages, split=split, laps=layout.laps)
 
     def connect(self, through_host: set[Edge], microbatches: int) -> None:
         mesh = self.mesh
         self._through_host = through_host
+        self._microbatches = microbatches
         if mesh.stages == 1:
             self._router = Router(self.layout.workers, {}, through_host, mesh.progress)
         else:
@@ -111,7 +153,7 @@ class SplitModel:
             return Connector(mesh, self.layout, self._through_host).connect(transport)
 
     def profile(self, inputs: Any) -> Profile | None:
-        saved = Saved.take([], [self._device], inputs)  # the model may add to a cache among them
+        saved = Saved.take([self.model], [self._device], inputs)
         try:
             return without_sizes(profile_model(self._copy(), inputs, self._device, self.precision))
         except Exception:  # the real pass will meet the same error, and say where it arose
@@ -119,12 +161,43 @@ class SplitModel:
         finally:
             saved.restore()
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether the split needs no batch to show how `forward` runs in the present mode."""
+        return self.model.training not in self._unsettled
+
     def settle(self, profile: Profile | None) -> None:
-        """Move each parameter of an unmodified model to the stage that uses it first."""
-        if profile is not None:
-            self.place(partition_model(self.model, self._options, profile))
-            self._runner = Runner(self.placement, self._router, self.mesh.progress)
-        self.is_settled = True
+        """Follow a first batch's profile. With one rank per stage, every rank calls this."""
+        self._unsettled.discard(self.model.training)
+        if not self.layout.cuts_forward:
+            self._unsettled.clear()
+            if profile is not None:  # each parameter moves to the stage that uses it first
+                self.place(partition_model(self.model, self._options, profile))
+                self._runner = Runner(self.placement, self._router, self.mesh.progress)
+        elif profile is not None:
+            self._settle_laps(profile)
+
+    def settle_together(self, inputs: Any) -> None:
+        """Every rank calls this, with the inputs of a micro-batch or None."""
+        profile = None if inputs is None else self.profile(inputs)
+        # One replica's batch stands for all, which must keep the same stages.
+        self.settle(next(filter(None, self.mesh.world.gather(profile)), None))
+
+    def _settle_laps(self, profile: Profile) -> None:
+        """The weights stay on their ranks, where the optimizer has them."""
+        before = self.placement.partition
+        if not (split := self._laps_for(before.split, profile)):
+            return
+        self._take_laps(split)
+        partition = partition_model(self.model, self._options, profile)
+        count = self.layout.worker_count
+        for tensor, stages in partition.holders.items():
+            devices = {stage % count for stage in before.holders.get(tensor, stages)}
+            if {stage % count for stage in stages} != devices:
+                every = range(self.layout.stages)
+                partition.holders[tensor] = [stage for stage in every if stage % count in devices]
+        self.place(partition)
+        self.connect(self._through_host, self._microbatches)
 
     def require_values(self) -> None:
         """Of the weights that were built on the meta device."""
@@ -203,6 +276,9 @@ class SplitModel:
 
     def place(self, partition: Partition) -> None:
         self.placement = Placement(self.model, partition, self.layout, self.mesh)
+        share = duplicated_share(self.model, partition, self.layout)
+        if share > 0.5 and self.mesh.rank == 0:
+            log.warning(_DUPLICATED, 100 * share)
         self._unloaded += self.placement.move_tensors()
         self._has_large_table = has_large_table_on_cpu(self.model)
         self.whole = WholeModel(self.placement, self.mesh.own_replica)

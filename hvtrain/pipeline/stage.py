@@ -41,6 +41,7 @@ class Activations:
     roots: list[tuple[Tensor, Tensor | None]] = field(default_factory=list)  # with gradients
     recompute: Callable[[], None] | None = None  # fills in `exports`, or the loss as a root
     weight_gradients: Callable[[], None] | None = None
+    kept: dict[int, Tensor] = field(default_factory=dict)  # by this device's lap before
     note: Any = None  # for the subclass
 
     def start_from(self, loss: Tensor | None) -> None:

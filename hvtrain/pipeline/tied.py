@@ -36,6 +36,7 @@ class TiedWeights:
         self._training = training
         self._serials = count()
         self._loans = {stage: {} for stage in self._workers}
+        self._shared: set[Tensor] = set()
         self._statistics: set[Tensor] | None = None
         try:
             yield
@@ -49,6 +50,9 @@ class TiedWeights:
                 f"Stage {stage} shares a buffer or parameter with another stage, and the model has "
                 "replaced it. Update it in place, or keep its module within one stage."
             )
+        if self._workers[self._placement.held[tensor].stage] is self._workers[stage]:
+            self._shared.add(tensor)  # one stream orders both stages' work, so it needs no copy
+            return tensor
         loan = self._loans[stage].get(tensor)
         stale = loan is None or loan.home_version != version_of(tensor)
         if loan is None or (stale and not tensor.requires_grad):
@@ -59,7 +63,7 @@ class TiedWeights:
         return loan.copy
 
     def lent(self) -> list[Tensor]:
-        return [tensor for loans in self._loans.values() for tensor in loans]
+        return [*self._shared, *(tensor for loans in self._loans.values() for tensor in loans)]
 
     def write_back(self, stage: int) -> None:
         """Carry home whatever the stage has edited in place."""

@@ -4,7 +4,8 @@ import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice
+from contextlib import suppress
+from itertools import chain, islice
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -82,7 +83,7 @@ class Evaluation(ABC):
             for root in roots:
                 root.eval()
             progress.at("loading")
-            for item in self._until_stopped(one_pass(loader)):
+            for item in self._until_stopped(self._settling(one_pass(loader))):
                 with self._model.race_checked():
                     self._evaluate(*as_pair(item))
                 if self._is_refused:
@@ -94,6 +95,18 @@ class Evaluation(ABC):
                     module.train(training)
         self._judge(faults)
         return self._result()
+
+    def _settling(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """The first batch may show that `forward` takes more laps."""
+        model = self._model
+        if model.is_settled or model.mesh.stages == 1:
+            return batches
+        first = list(islice(batches, 1))
+        inputs = None
+        with suppress(InputError, IndexError):  # the pass will say what is wrong with the batch
+            inputs = self._prover.cut(*as_pair(first[0])).parts[0].inputs
+        model.settle_together(inputs)
+        return chain(first, batches)
 
     def _until_stopped(self, batches: Iterator[Any]) -> Iterator[Any]:
         replica = self._model.mesh.own_replica

@@ -122,9 +122,7 @@ class Lockstep(TorchFunctionMode):
         """The flattened result, with its number in place of each operand that is returned."""
         given = [copies.get(id(tensor), tensor) for tensor in tensors]
         if any(tensor.is_meta for tensor in given):
-            self._relay.refuse(
-                f"{name} is given what TorchScript, an extension or an earlier call made"
-            )
+            self._relay.refuse(f"{name} is given the result of TorchScript or an extension")
         args, kwargs = arguments
         if copies:
             args, kwargs = map_tensors(lambda tensor: copies.get(id(tensor), tensor), arguments)

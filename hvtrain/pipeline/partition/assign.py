@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from hvtrain.errors import InputError
 from hvtrain.pipeline.partition.balance import UnitCost, balance, total
-from hvtrain.pipeline.partition.profile import LayerCost, Profile, blank_profile
+from hvtrain.pipeline.partition.order import Order, order_of
+from hvtrain.pipeline.partition.profile import LayerCost, Profile
 from hvtrain.pipeline.partition.split_points import (
     blocks_within_stages,
     find_modules,
@@ -20,9 +21,9 @@ from hvtrain.pipeline.partition.split_points import (
     units_of,
     without_cuts_between_branches,
 )
-from hvtrain.pipeline.partition.work import TABLES, forward_work, layer_work, with_backward
+from hvtrain.pipeline.partition.work import forward_work, layer_work, with_backward
 from hvtrain.weights.levels import HALF_TYPES
-from hvtrain.weights.slots import tensor_names_of, tensors_of
+from hvtrain.weights.slots import tensors_of
 
 NamedLayers = list[tuple[str, nn.Module]]
 
@@ -38,6 +39,7 @@ class PartitionOptions:
     microbatches_held: Sequence[int]  # by each stage
     memory_limit: float | None  # the user's, for one stage
     card_memory: float = math.inf  # what a stage's weights and state may take of its card
+    laps: int = 1  # how often the stages go round the devices
 
 
 @dataclass
@@ -46,8 +48,11 @@ class Partition:
     holders: dict[Tensor, list[int]]  # the stages that need each parameter or buffer
     costs: list[UnitCost]  # of each stage
     layers: list[list[nn.Module]] | None = None  # of each stage, for a layer sequence
-    # For any other model: the modules whose call begins a stage, unless it has begun.
-    entries: dict[nn.Module, int] = field(default_factory=dict)
+    # For any other model: the modules whose call begins the next of these stages, unless it is in
+    # one of them.
+    entries: dict[nn.Module, list[int]] = field(default_factory=dict)
+    # The stages that keep their results without a gradient for their device's next lap.
+    keepers: set[int] = field(default_factory=set)
 
 
 def as_layers(model: nn.Module, options: PartitionOptions) -> NamedLayers | None:
@@ -92,60 +97,80 @@ def partition_layers(
 def partition_model(
     model: nn.Module, options: PartitionOptions, profile: Profile | None
 ) -> Partition:
-    """By the order of execution, or, until a profile has shown it, the order of definition.
-
-    A tensor's holders are all the stages that use it, and the first of them is its home.
-    """
-    names = {module: name for name, module in model.named_modules()}
-    entered, used = _positions(model, profile)
-    by_position = _position_costs(model, used, profile)
+    """A tensor's holders are all the stages that use it, and the first of them is its home."""
+    order = order_of(model, profile)
     if options.split is None:
-        units = [unit for unit in units_of(model, options.stages) if unit in entered]
-        units.sort(key=entered.__getitem__)
-        units = without_cuts_between_branches(model, units, options.stages)
-        costs = _costs_between([entered[unit] for unit in units[1:]], by_position)
-        modules = [units[start] for start in _balanced(costs[: len(units)], options)]
+        modules = balanced_cuts(model, order, options)
+        names = {module: name for name, module in model.named_modules()}
         split = [names[module] for module in modules]
     else:
         modules = [first_called(module) for module in find_modules(model, options.split)]
         split = list(options.split)
-        _check_order(split, [entered.get(module) for module in modules], profiled=bool(profile))
-    starts = sorted(entered[module] for module in modules)
+    starts = _starts_of(split, modules, order, profiled=profile is not None)
     holders = {}
-    for tensor, positions in used.items():
+    for tensor, positions in order.used.items():
         holders[tensor] = sorted({bisect_right(starts, position) for position in positions})
     if profile is None:  # constants, such as rotary frequencies, are often defined out of turn
         saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
         for buffer in model.buffers():
             if id(buffer) not in saved:
                 holders[buffer] = list(range(options.stages))
-    entries = {module: bisect_right(starts, entered[module]) for module in modules}
+    lap = options.stages // options.laps
+    entries: dict[nn.Module, list[int]] = {module: [] for module in modules}
+    for start in starts:  # a model that begins a later lap has begun the first one too
+        calls = (p for p in range(start + 1) if order.calls[p] is order.calls[start])
+        entries[order.calls[start]] = sorted({bisect_right(starts, p) for p in calls})
     for block in blocks_within_stages(model, modules):  # layer drop may skip the one that is named
         stages = {stage for parameter in block.parameters() for stage in holders[parameter]}
-        if len(stages) == 1 and (stage := stages.pop()):
-            entries.setdefault(block, stage)
-    return Partition(split, holders, _costs_between(starts, by_position), None, entries)
+        if len({stage % lap for stage in stages}) == 1:
+            entries.setdefault(block, sorted(stages))
+    costs = _costs_between(starts, _position_costs(order))
+    return Partition(split, holders, costs, None, entries, _keepers(starts, lap, profile))
 
 
-def _positions(
-    model: nn.Module, profile: Profile | None
-) -> tuple[dict[nn.Module, int], dict[Tensor, list[int]]]:
-    """When each module is first called, and when each parameter or buffer is used."""
-    tensor_names = tensor_names_of(model)
-    entered: dict[nn.Module, int] = {}
-    used: dict[Tensor, list[int]] = {}
-    latest = 0  # what the profile did not see stays with what is defined before it
-    for index, (name, module) in enumerate(model.named_modules()):
-        if profile is None:
-            latest = entered[module] = index
-        elif name in profile["entered"]:
-            latest = entered[module] = profile["entered"][name]
-        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-            if profile and (seen := profile["used"].get(tensor_names[tensor])):
-                used[tensor] = seen
-            else:
-                used[tensor] = [*used.get(tensor, ()), latest]
-    return entered, used
+def balanced_cuts(model: nn.Module, order: Order, options: PartitionOptions) -> list[nn.Module]:
+    """The modules of `model` that begin its stages after the first."""
+    entered = {order.calls[position]: position for position in reversed(order.span)}
+    units = [unit for unit in units_of(model, options.stages) if unit in entered]
+    units.sort(key=entered.__getitem__)
+    units = without_cuts_between_branches(model, units, options.stages)
+    starts = [entered[unit] - order.span.start for unit in units[1:]]
+    costs = _costs_between(starts, _position_costs(order)[order.span.start : order.span.stop])
+    return [units[start] for start in _balanced(costs[: len(units)], options)]
+
+
+def _starts_of(
+    split: list[str], modules: list[nn.Module], order: Order, *, profiled: bool
+) -> list[int]:
+    """Each module's first call after that of the one before, so one may be named in each lap."""
+    positions: list[int | None] = []
+    for index, module in enumerate(modules):
+        position = None
+        if profiled and index and module is not modules[index - 1]:
+            position = order.first_call(module, after=positions[-1] or 0)
+        positions.append(position or order.first_call(module))
+    _check_order(split, positions, profiled=profiled)
+    starts = [position for position in positions if position is not None]
+    if len(set(starts)) < len(starts):
+        raise InputError(
+            f"split={split!r} names a module twice, and only a batch can show its calls. Pass "
+            "sample=, the inputs of a typical batch."
+        )
+    return sorted(starts)
+
+
+def _keepers(starts: list[int], lap: int, profile: Profile | None) -> set[int]:
+    """The last stages of laps whose results no other device needs, as a teacher's logits."""
+    if profile is None or lap == 1:
+        return set()
+    last = lap - 1
+    keepers = set(range(last, len(starts), lap))
+    for made, read in profile["reads"]:
+        maker = bisect_right(starts, made)
+        reader = bisect_right(starts, read)
+        if maker % lap == last and reader % lap != last:
+            keepers.discard(reader - reader % lap - 1)
+    return keepers
 
 
 def _layer_costs(layers: list[nn.Module], measured: Sequence[LayerCost] | None) -> list[UnitCost]:
@@ -162,13 +187,9 @@ def _layer_costs(layers: list[nn.Module], measured: Sequence[LayerCost] | None) 
     ]
 
 
-def _position_costs(
-    model: nn.Module, used: dict[Tensor, list[int]], profile: Profile | None
-) -> list[UnitCost]:
-    if profile is None:
-        modules = list(model.modules())
-        profile = blank_profile(len(modules))
-        profile["lookups"] = [n for n, module in enumerate(modules) if isinstance(module, TABLES)]
+def _position_costs(order: Order) -> list[UnitCost]:
+    used = order.used
+    profile = order.profile
     weights: list[set[Tensor]] = [set() for _ in profile["seconds"]]
     for tensor, positions in used.items():
         if isinstance(tensor, nn.Parameter):

@@ -55,7 +55,7 @@ def balance(
         firsts = preferred
     costs = [total(costs[start:end]) for start, end in pairwise([*firsts, len(costs)])]
     load = _running(_loads(costs, by))
-    memories = [_running([memory_bytes(cost, max(n, 1)) for cost in costs]) for n in held]
+    memories = [_running([memory_bytes(cost, n) for cost in costs]) for n in held]
     limit = memory_limit
     if limit is None:
         limit = card_memory

@@ -4,7 +4,7 @@ With one rank per stage the split must be known before the first batch, and the 
 modules are defined is often not the one in which they run.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -22,25 +22,29 @@ from hvtrain.weights.slots import tensor_names_of
 
 _USUAL_IMAGE_SIZE = 224
 _SOUND_SAMPLES = 4000
-_guesses: WeakKeyDictionary[nn.Module, Profile | None] = WeakKeyDictionary()
+_profiles: WeakKeyDictionary[nn.Module, Profile | None] = WeakKeyDictionary()
 _inherited: WeakKeyDictionary[nn.Module, Profile | None] = WeakKeyDictionary()
 
 
 def guess_profile(model: nn.Module, device: Device, world: Group) -> Profile | None:
     """Every rank calls this. None if the model runs on none of the inputs."""
-    if model in _inherited:
-        return _inherited.pop(model)
     if _dummy_inputs(model) is None and not hasattr(model, "main_input_name"):
         return None
     # Rank 0 guesses for all, so that all take the same split.
-    _guesses[model] = world.from_first(lambda: _first_that_runs(model, device))
-    return _guesses[model]
+    return world.from_first(lambda: _first_that_runs(model, device))
 
 
-def keep_guess(skeleton: nn.Module, model: nn.Module) -> None:
-    """The model was loaded by the skeleton's split, so it must be split by the same guess."""
-    if skeleton in _guesses:
-        _inherited[model] = _guesses.pop(skeleton)
+def inherited_or(model: nn.Module, find: Callable[[], Profile | None]) -> Profile | None:
+    if model in _inherited:
+        return _inherited.pop(model)
+    _profiles[model] = find()
+    return _profiles[model]
+
+
+def inherit_profile(skeleton: nn.Module, model: nn.Module) -> None:
+    """The model was loaded by the skeleton's split, so it must be split by the same profile."""
+    if skeleton in _profiles:
+        _inherited[model] = _profiles.pop(skeleton)
 
 
 class _OffMeta(TorchFunctionMode):

@@ -1,13 +1,14 @@
 """Check a Pipeline's arguments, and settle how many workers and stages they mean."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hvtrain.comm.grid import Grid
 from hvtrain.comm.mesh import Mesh
 from hvtrain.devices.choose import DeviceName, default_devices, make_workers
 from hvtrain.devices.worker import Worker
 from hvtrain.errors import InputError, require_count
+from hvtrain.pipeline.schedule import interleaved
 from hvtrain.pipeline.schedule.actions import Schedule
 from hvtrain.pipeline.schedule.timeline import simulate
 
@@ -25,6 +26,25 @@ class Layout:
     def cuts_forward(self) -> bool:
         """Whether a micro-batch's forward pass may have to wait between two stages."""
         return self.grid.stages > 1 or self.schedule.name not in ("gpipe", "1f1b")
+
+    @property
+    def laps(self) -> int:
+        """How often the stages go round the devices in the same order."""
+        if self.schedule.takes_any_multiple:
+            return self.stages // self.worker_count
+        return 1
+
+    def with_laps(self, laps: int) -> "Layout":
+        """On the same devices. For a layout whose stages lie where those of "interleaved" do."""
+        count = self.worker_count
+        stages = range(laps * count)
+        return replace(
+            self,
+            schedule=interleaved.SCHEDULE,
+            stages=len(stages),
+            recomputed={stage for stage in stages if stage % self.stages in self.recomputed},
+            workers={s: self.workers[s % count] for s in stages if s % count in self.workers},
+        )
 
     def holder_of(self, stage: int) -> int:
         """Which of a replica's ranks holds it, as a `Place` counts them."""

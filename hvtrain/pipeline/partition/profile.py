@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from hvtrain.devices.base import Device
 from hvtrain.errors import InputError
@@ -36,8 +37,9 @@ _REPEATS = 3  # the fastest counts, so the first serves as a warm-up
 class Profile(TypedDict):
     """A position is the number of module calls begun so far. As JSON, ranks can share it."""
 
-    entered: dict[str, int]  # module name -> position of its first call
+    calls: list[str]  # the name of the module whose call begins at each position
     used: dict[str, list[int]]  # parameter or buffer name -> positions
+    reads: list[tuple[int, int]]  # a floating tensor made at one position is read at the other
     lookups: list[int]  # the positions at which a table is looked up
     seconds: list[float]  # by position, like the rest
     activation_bytes: list[int]
@@ -52,8 +54,9 @@ class LayerCost(NamedTuple):
 
 def blank_profile(positions: int) -> Profile:
     return Profile(
-        entered={},
+        calls=[""] * positions,
         used={},
+        reads=[],
         lookups=[],
         seconds=[0.0] * positions,
         activation_bytes=[0] * positions,
@@ -64,7 +67,8 @@ def blank_profile(positions: int) -> Profile:
 def without_sizes(profile: Profile) -> Profile:
     """Only what is the same for every batch, so that a resumed run is split as it was."""
     blank = blank_profile(len(profile["seconds"]))
-    blank["entered"] = profile["entered"]
+    blank["calls"] = profile["calls"]
+    blank["reads"] = profile["reads"]
     blank["used"] = profile["used"]
     blank["lookups"] = profile["lookups"]
     return blank
@@ -106,7 +110,9 @@ class _Profiler:
         self._names = {id(tensor): name for tensor, name in tensor_names_of(model).items()}
         self._buffers: dict[int, str] = {}
         self._found = blank_profile(1)
-        self._lap_began = 0.0
+        self._made_at = WeakIdKeyDictionary()
+        self._reads: set[tuple[int, int]] = set()
+        self._interval_began = 0.0
 
     def run(self, inputs: Any, precision: OptLevel) -> Profile:
         slots = buffer_slots([self._model])
@@ -119,22 +125,29 @@ class _Profiler:
             inputs = precision.cast_inputs(
                 map_tensors(partial(_fetch, device=self._backend), inputs)
             )
-            self._lap(count=False)
+            self._end_interval(count=False)
             with substituted(slots, stand_ins), precision.autocast(self.device.type):
                 eager = torch.compiler.set_stance("force_eager")
                 with eager, self._counter or nullcontext(), Relocation(self):
                     call(self._model, inputs)
                 self._end_position()
+        self._found["reads"] = sorted(self._reads)
         return self._found
+
+    @property
+    def _position(self) -> int:
+        return len(self._found["calls"]) - 1
 
     def localise(self, tensor: Tensor) -> Tensor:
         if name := self._names.get(id(tensor)) or self._buffers.get(id(tensor)):
-            self._found["used"].setdefault(name, []).append(len(self._found["seconds"]) - 1)
+            self._found["used"].setdefault(name, []).append(self._position)
+        if (made := self._made_at.get(tensor, self._position)) != self._position:
+            self._reads.add((made, self._position))
         if id(tensor) not in self._names:
             return tensor
-        self._lap()
+        self._end_interval()
         fetched = _fetch(tensor, self._backend)
-        self._lap(count=False)
+        self._end_interval(count=False)
         return fetched
 
     def graph_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -144,31 +157,34 @@ class _Profiler:
         if isinstance(result, Deferred) and result.call is None:
             [product] = result.formula.products
             self._found["operations"][-1] = 2 * result.numel() * product.hidden.size(-1)
-        made = (tensor for tensor in flatten(result)[0] if base_of(tensor) is None)
-        self._found["activation_bytes"][-1] += sum(t.numel() * t.itemsize for t in made)
+        for tensor in flatten(result)[0]:
+            if tensor.is_floating_point():
+                self._made_at.setdefault(tensor, self._position)
+            if base_of(tensor) is None:
+                self._found["activation_bytes"][-1] += tensor.numel() * tensor.itemsize
 
     def _enter(self, name: str, *_: Any) -> None:
         self._end_position()
-        self._found["entered"].setdefault(name, len(self._found["seconds"]))
+        self._found["calls"].append(name)
         self._found["seconds"].append(0.0)
         self._found["activation_bytes"].append(0)
         self._found["operations"].append(0)
 
     def _end_position(self) -> None:
-        self._lap()
+        self._end_interval()
         if (counter := self._counter) is None:
             return
         if counter.operations:  # none are of deferred logits that no loss has taken
             self._found["operations"][-1] = counter.operations
         if counter.lookups:
-            self._found["lookups"].append(len(self._found["operations"]) - 1)
+            self._found["lookups"].append(self._position)
         counter.operations = counter.lookups = 0
 
-    def _lap(self, *, count: bool = True) -> None:
+    def _end_interval(self, *, count: bool = True) -> None:
         now = _finished_at(self._backend)
         if count:
-            self._found["seconds"][-1] += now - self._lap_began
-        self._lap_began = now
+            self._found["seconds"][-1] += now - self._interval_began
+        self._interval_began = now
 
 
 def measure_layers(layers: Sequence[nn.Module], inputs: Any, device: Device) -> list[LayerCost]:

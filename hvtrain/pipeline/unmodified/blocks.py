@@ -35,6 +35,10 @@ class Outcome(NamedTuple):
 class Follower(Protocol):
     """Whatever runs the model's `forward` at the moment."""
 
+    @property
+    def reached(self) -> int:
+        """The stage that `forward` has come to."""
+
     def enter(self, stage: int) -> None:
         """A module that belongs to this stage is about to be called."""
 
@@ -48,7 +52,7 @@ class Blocks:
     """With `self_contained`, a sealed block must also read no tensor but its own and its inputs."""
 
     def __init__(
-        self, model: nn.Module, entries: dict[nn.Module, int], *, self_contained: bool
+        self, model: nn.Module, entries: dict[nn.Module, list[int]], *, self_contained: bool
     ) -> None:
         self._entries = entries
         self._self_contained = self_contained
@@ -109,8 +113,12 @@ class Blocks:
             self._stance.enter_context(torch.compiler.set_stance("force_eager"))
 
     def enter(self, module: nn.Module) -> None:
-        if self.follower is not None and module in self._entries:
-            self.follower.enter(self._entries[module])
+        if self.follower is None:
+            return
+        for stage in self._entries.get(module, ()):
+            if stage >= self.follower.reached:
+                self.follower.enter(stage)
+                return
 
     def call(self, block: nn.Module, arguments: Arguments) -> Any:
         """As it is, under whatever mode follows its operations."""

@@ -30,6 +30,8 @@ from hvtrain.pipeline.unmodified.relocation import DEVICE, METADATA, retarget
 from hvtrain.pipeline.unmodified.stale import StaleValues
 from hvtrain.tree import flatten, map_tensors
 
+_TENSOR: Any = Tensor
+_FREEZING = {Tensor.requires_grad_, _TENSOR.requires_grad.__set__, _TENSOR.is_leaf.__get__}
 WAY_ROUND = (
     "Split the model elsewhere, or keep all its stages in one rank under schedule='1f1b', which "
     "has no such limit."
@@ -62,12 +64,13 @@ class Setting(NamedTuple):
     state: Callable[[], dict[str, Any]]
     stale: StaleValues
     repeats_blocks: bool  # this rank runs an earlier block's Python more than once a micro-batch
+    keeps: bool  # whether results without a gradient wait here for this rank's next lap
 
 
 class Forward(TorchFunctionMode):
-    """`received` are the tensors of `handover`, which this call may edit."""
+    """`received` are those of `handover` and those kept, by number. This call may edit them."""
 
-    def __init__(self, setting: Setting, handover: Handover, received: list[Tensor]) -> None:
+    def __init__(self, setting: Setting, handover: Handover, received: dict[int, Tensor]) -> None:
         super().__init__()
         self._setting = setting
         self._handover = handover
@@ -77,7 +80,8 @@ class Forward(TorchFunctionMode):
         self._writing = setting.stage < setting.stages - 1
         self.before_reading_block: Callable[[nn.Module], None] = lambda _: None
         self.sent: tuple[Handover, list[Tensor]] | None = None
-        self._reached = 0
+        self.kept: dict[int, Tensor] = {}  # for this rank's next lap, by number
+        self.reached = 0
         self._edits = Edits()
         self._exposed: set[int | None] = set()
         self._earlier_generators: list[torch.Generator] = []
@@ -94,6 +98,8 @@ class Forward(TorchFunctionMode):
             if args[0].is_meta:
                 return self._setting.device
             return retarget(func(*args), self._setting.device)
+        if func in _FREEZING and id(args[0]) in log.weight_names:
+            return func(*args, **kwargs)  # every stage for itself, as when peft disables adapters
         operands = Operands(name, args, kwargs)
         if self.reading:
             self._earlier_generators += operands.generators
@@ -147,9 +153,9 @@ class Forward(TorchFunctionMode):
         return value
 
     def enter(self, stage: int) -> None:
-        if stage <= self._reached:
+        if stage <= self.reached:
             return
-        self._reached = stage
+        self.reached = stage
         require_outside_checkpoint(stage)
         with no_function_modes():
             if not self.reading:
@@ -285,9 +291,8 @@ class Forward(TorchFunctionMode):
     def _arrive(self) -> None:
         handover = self._handover
         self.reading = False
-        values = dict(zip(handover.numbers, self._received, strict=True))
-        values |= {number: values[number].cpu() for number in handover.on_host}
-        self._received = []
+        values = self._received | {n: self._received[n].cpu() for n in handover.on_host}
+        self._received = {}
         for number, tensor in self.log.fill_in(values).items():
             if number in handover.aliased:
                 self.watch(tensor, "a tensor that shared its memory with another before the cut")
@@ -314,11 +319,19 @@ class Forward(TorchFunctionMode):
             if number in self._handover.aliased
             or (has_storage(tensor) and sharers[id(tensor.untyped_storage())] > 1)
         ]
+        if self._setting.keeps:
+            self.kept = {n: t for n, t in live.items() if n not in aliased and self._can_wait(n, t)}
+            live = {number: tensor for number, tensor in live.items() if number not in self.kept}
         on_host = [number for number, t in live.items() if t.is_cpu and device.type != "cpu"]
         tensors = [t.to(device) if n in on_host else t for n, t in live.items()]
         entries = list(self.log.entries)
         state = self._setting.state()
         return Handover(entries, self.log.count, (*live,), (*on_host,), (*aliased,), state), tensors
+
+    def _can_wait(self, number: int, tensor: Tensor) -> bool:
+        """For a stage that `keeps`, the profile has shown that no other rank reads such a one."""
+        is_own = number not in self._handover.numbers
+        return is_own and tensor.is_floating_point() and not tensor.requires_grad
 
 
 def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:

@@ -137,6 +137,11 @@ class FirstStage(Stage):
                 slot.table[slot.key] = self.router.move(crossing, slot.tensor, slot.key)
                 set_stage(slot.tensor, home)
 
+    @property
+    def reached(self) -> int:
+        assert self._scope is not None
+        return self._scope.stage
+
     def enter(self, stage: int) -> None:
         with no_function_modes():
             self._advance(stage)

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from hvtrain.control.exceptions import headline
 from hvtrain.devices.patching import intercepted
@@ -48,10 +48,16 @@ def replay_stages(placement: Placement, router: Router, tied: TiedWeights) -> di
             "Upgrade hvtrain, or keep all stages in one rank under schedule='1f1b'."
         )
     blocks = Blocks(placement.model, placement.partition.entries, self_contained=False)
-    return {s: ReplayStage(s, placement, router, tied, blocks) for s in placement.layout.workers}
+    layout = placement.layout
+    stages = {s: ReplayStage(s, placement, router, tied, blocks) for s in layout.workers}
+    for index in placement.partition.keepers & stages.keys():
+        stages[index].next_lap = stages[index + layout.worker_count]
+    return {**stages}
 
 
 class ReplayStage(LayerStage):
+    next_lap: "ReplayStage | None" = None  # this device's next stage, if this one keeps tensors
+
     def __init__(
         self, index: int, placement: Placement, router: Router, tied: TiedWeights, blocks: Blocks
     ) -> None:
@@ -82,14 +88,18 @@ class ReplayStage(LayerStage):
 
     def _compute(self, microbatch: int, saved: Activations) -> None:
         handover = Handover()
-        received = []
+        tensors = dict(saved.kept)
         for _, leaves, label in saved.imports:
             handover = label.note
-            enter = Tensor.clone if saved.recompute else editable
-            received = [
-                enter(leaf) if leaf.requires_grad or saved.recompute else leaf.detach()
-                for leaf in leaves
-            ]
+            tensors |= zip(handover.numbers, leaves, strict=True)
+        received = {}
+        for number, tensor in tensors.items():
+            if saved.recompute:  # the second run needs it as it was
+                received[number] = tensor.clone()
+            elif tensor.requires_grad:
+                received[number] = editable(tensor)
+            else:
+                received[number] = tensor.detach()
         device = self.worker.device.torch_device
         arrive = partial(self.seed, microbatch)
         weights = {name: slot.tensor for name, slot in self._slots.items()}
@@ -104,6 +114,7 @@ class ReplayStage(LayerStage):
             self._state,
             self._stale,
             repeats_blocks=self._follows_own_stage or self._recomputes,
+            keeps=self.next_lap is not None,
         )
         forward = Forward(setting, handover, received)
         del received
@@ -113,16 +124,18 @@ class ReplayStage(LayerStage):
                 target = self.upload("target", microbatch)
                 saved.start_from(self.current.loss(microbatch, output, target))
             return
-        handover, tensors = forward.sent
+        handover, sent = forward.sent
+        if saved.note is None and self.next_lap is not None:
+            self.next_lap.saved[microbatch].kept = forward.kept
         if saved.note is not None:  # a recomputation, whose outputs must be those that were sent
             require_same_state(forward, saved.note.state, handover.state)
             if saved.note.numbers != handover.numbers:
                 raise forward.refusal("forward() keeps other tensors when it is recomputed")
         saved.note = handover._replace(entries=[])
-        structure = flatten(dict(zip(handover.numbers, tensors, strict=True)))[1]
-        label = Label("tensor", structure, None, [t.requires_grad for t in tensors], handover)
+        structure = flatten(dict(zip(handover.numbers, sent, strict=True)))[1]
+        label = Label("tensor", structure, None, [t.requires_grad for t in sent], handover)
         saved.exports = [
-            Cut(Crossing(self.index, self.index + 1, microbatch, "forward"), tensors, label)
+            Cut(Crossing(self.index, self.index + 1, microbatch, "forward"), sent, label)
         ]
 
     def _call_model(self, forward: Forward, microbatch: int) -> Any:
