@@ -109,6 +109,14 @@ def _llama_measures(seconds: Seconds) -> list[Measure]:
     return [Measure("Unmodified Llama, 2 ranks", "a layer sequence", ratios, 1.05)]
 
 
+def _tensor_parallel_measures(seconds: Seconds) -> list[Measure]:
+    name, peer = "Llama on 2 tensor ranks", "transformers' tp_size=2"
+    return [
+        Measure(name, peer, _over(seconds, "hvtrain", "tp_size=2"), 1.0),
+        Measure(f"{name}, horovodrun", peer, _over(seconds, "hvtrain, horovodrun", "tp_size=2")),
+    ]
+
+
 def _sharding_measures(seconds: Seconds) -> list[Measure]:
     return [Measure("Sharded AdamW", "unsharded", _over(seconds, "sharded", "unsharded"), 1.05)]
 
@@ -210,6 +218,16 @@ RACES = {
         15,
         1,
         _llama_measures,
+    ),
+    "tensor-parallel": Race(
+        [
+            Contender("hvtrain", "tensor_parallel:ours", "torchrun", is_short=False),
+            Contender("hvtrain, horovodrun", "tensor_parallel:ours", "horovodrun", is_short=False),
+            Contender("tp_size=2", "tensor_parallel:peer", "torchrun", is_short=False),
+        ],
+        15,
+        1,
+        _tensor_parallel_measures,
     ),
     "sharding": Race(
         [

@@ -63,6 +63,7 @@ __all__ = [
 COMPILED_PREFIX = "_orig_mod."  # what `torch.compile` adds to the names within a module
 REPLICATE = "_replicate_for_data_parallel"  # the method by which `nn.DataParallel` copies a module
 DDP_FORWARD_START = "_pre_forward"  # the method of DDP's in which a forward pass may communicate
+ATTENTION_SETTING = "_attn_implementation"  # of a configuration of transformers'
 # The first thing that `torch.utils.checkpoint.checkpoint` calls, in newer releases and in older.
 CHECKPOINT_GENERATORS = (
     "_checkpoint_without_reentrant_generator_impl",

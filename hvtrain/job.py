@@ -18,16 +18,18 @@ from hvtrain.data.loader import Loader
 from hvtrain.devices.choose import share_of_gpus
 from hvtrain.errors import InputError, require_count, require_timeout
 from hvtrain.internals import has_context
+from hvtrain.report import note_tensor_ranks
 
 _MPI_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 class Job:
-    """Made by `hvtrain.init`. Each `stages` consecutive ranks hold one replica of the model.
+    """Made by `hvtrain.init`. Each `stages * tensor_parallel` consecutive ranks hold a replica.
 
     Attributes:
         rank, size, local_rank: This process among all, and on its host.
-        stage, stages: Its place among the ranks of its replica.
+        stage, stages: Its place along its replica's pipeline.
+        tensor_rank, tensor_parallel: Its place among the ranks that divide that stage.
         replica, replicas: That replica's place among all.
         engine: "horovod", "torch" or "local".
     """
@@ -40,6 +42,8 @@ class Job:
         self.local_rank = mesh.backend.local_rank
         self.stage = mesh.here.stage
         self.stages = mesh.stages
+        self.tensor_rank = mesh.here.tensor_rank
+        self.tensor_parallel = mesh.tensor_ranks
         self.replica = mesh.here.replica
         self.replicas = mesh.replicas
 
@@ -71,7 +75,7 @@ class Job:
         is_tensor = isinstance(value, Tensor)
         offer = [[str(value.dtype), list(value.shape)], None] if is_tensor else [None, value]
         offers = self.gather(offer if self.stage == self.stages - 1 else None)
-        for last in self.mesh.select(stage=self.stages - 1):
+        for last in self.mesh.select(stage=self.stages - 1, tensor_rank=0):
             layout, offered = offers[last]
             if layout is not None:
                 dtype = getattr(torch, layout[0].removeprefix("torch."))
@@ -86,39 +90,47 @@ class Job:
         return self.mesh.progress.busy()
 
     def __repr__(self) -> str:
+        divided = ""
+        if self.tensor_parallel > 1:
+            divided = f"tensor_rank={self.tensor_rank}, tensor_parallel={self.tensor_parallel}, "
         return (
             f"Job(rank={self.rank}, size={self.size}, stage={self.stage}, stages={self.stages}, "
-            f"replica={self.replica}, replicas={self.replicas}, engine={self.engine!r})"
+            f"{divided}replica={self.replica}, replicas={self.replicas}, engine={self.engine!r})"
         )
 
 
 _job: Job | None = None
 
 
-def init(stages: int = 1, *, timeout: float | None = None) -> Job:
+def init(stages: int = 1, *, tensor_parallel: int = 1, timeout: float | None = None) -> Job:
     """Join the job that horovodrun, mpirun or torchrun started, or run alone.
 
     Args:
-        stages: How many consecutive ranks hold one replica. Pipelines made afterwards use the
-            layout of the latest call.
+        stages: How many ranks a replica's pipeline runs through. Pipelines made afterwards use
+            the layout of the latest call.
+        tensor_parallel: How many neighbouring ranks divide each stage's matrices between them.
         timeout: Seconds without progress after which the job is ended, from this call on.
     """
     global _job
     require_count("stages", stages)
+    require_count("tensor_parallel", tensor_parallel)
     require_timeout(timeout)
     if _job is None:
         with watch_joining(progress := Progress(), timeout):
-            mesh = Mesh(_start_backend(stages, progress), stages, progress)
+            backend = _start_backend(stages * tensor_parallel, progress)
+            mesh = Mesh(backend, stages, progress, tensor_parallel)
         _share_the_host(mesh.backend)
-    elif _job.stages != stages:
-        mesh = Mesh(_job.mesh.backend, stages, _job.mesh.progress)
+    elif (_job.stages, _job.tensor_parallel) != (stages, tensor_parallel):
+        mesh = Mesh(_job.mesh.backend, stages, _job.mesh.progress, tensor_parallel)
     else:
         mesh = _job.mesh
     if _job is None or timeout is not None:
         watch_job(mesh, timeout)
     if _job is None or mesh is not _job.mesh:
-        if len(asked := set(mesh.world.gather(stages))) > 1:
-            raise InputError(f"All ranks must call hvtrain.init alike, but stages={sorted(asked)}.")
+        for name, own in {"stages": stages, "tensor_parallel": tensor_parallel}.items():
+            if len(asked := sorted(set(mesh.world.gather(own)))) > 1:
+                raise InputError(f"All ranks must call hvtrain.init alike, but {name}={asked}.")
+        note_tensor_ranks(mesh.tensor_groups())
         _job = Job(mesh)
     return _job
 
@@ -140,10 +152,10 @@ def find_launcher(environ: Mapping[str, str]) -> tuple[str, int]:
     return "local", 1
 
 
-def _start_backend(stages: int, progress: Progress) -> Backend:
+def _start_backend(ranks_of_a_replica: int, progress: Progress) -> Backend:
     name, size = find_launcher(os.environ)
     if name == "horovod":
-        return HorovodBackend(size, progress, needs_groups=stages > 1)
+        return HorovodBackend(size, progress, needs_groups=ranks_of_a_replica > 1)
     if name == "torch" or (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return TorchBackend(progress)
     return Backend()

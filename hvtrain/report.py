@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,15 @@ REPORT_VERSION = 1
 
 Report = dict[str, Any]
 log = logging.getLogger("hvtrain")
+_tensor_ranks: dict[int, int] = {}  # by rank, if the job has several
+
+
+def note_tensor_ranks(groups: Iterable[Sequence[int]]) -> None:
+    """So that every report can name them. Each group is those of one stage."""
+    _tensor_ranks.clear()
+    for group in groups:
+        if len(group) > 1:
+            _tensor_ranks.update({rank: number for number, rank in enumerate(group)})
 
 
 class Hint(NamedTuple):
@@ -76,9 +85,12 @@ def locate(
     step: int, ranks: Iterable[int], stage: int | None = None, microbatch: int | None = None
 ) -> str:
     """Such as "step 3, rank 1, stage 0, micro-batch 2"."""
+    ranks = list(ranks)
     parts = [f"step {step}", name_ranks(ranks)]
     if stage is not None:
         parts.append(f"stage {stage}")
+    if len(among := {_tensor_ranks.get(rank) for rank in ranks}) == 1 and None not in among:
+        parts.append(f"tensor rank {among.pop()}")
     if microbatch is not None:
         parts.append(f"micro-batch {microbatch}")
     return ", ".join(part for part in parts if part)

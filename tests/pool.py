@@ -44,9 +44,11 @@ class Ranks:
     stages: int = 1
     env: dict[str, str] = field(default_factory=dict)  # what must be set before a rank starts
     exhaustive: bool = False
+    tensor_parallel: int = 1
 
     def __str__(self):
-        return f"{self.launcher}-{self.size // self.stages}x{self.stages}"
+        name = f"{self.launcher}-{self.size // self.stages}x{self.stages}"
+        return name if self.tensor_parallel == 1 else f"{name}-tensor{self.tensor_parallel}"
 
 
 def on_pool(*places):
@@ -70,6 +72,7 @@ class Call:
     keywords: dict
     stages: int
     fixtures: tuple[str, ...] = ()  # "job" and "monkeypatch", which each rank makes for itself
+    tensor_parallel: int = 1
 
 
 @dataclass
@@ -251,6 +254,7 @@ class Pools:
         fixtures = tuple(name for name in ("job", "monkeypatch") if name in arguments)
         keywords = {name: value for name, value in arguments.items() if name not in fixtures}
         call = Call(module_of(function), function.__name__, (), keywords, ranks.stages, fixtures)
+        call.tensor_parallel = ranks.tensor_parallel
         self(ranks.launcher, ranks.size, ranks.env).send(call, timeout or _CALL_SECONDS)
 
     def close(self):

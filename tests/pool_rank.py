@@ -64,7 +64,8 @@ def answer(message):
         function = getattr(import_module(call.module), call.name)
         with clean_state(), pytest.MonkeyPatch.context() as monkeypatch:
             os.environ.update(settings)
-            made = {"job": hvtrain.init(stages=call.stages), "monkeypatch": monkeypatch}
+            job = hvtrain.init(stages=call.stages, tensor_parallel=call.tensor_parallel)
+            made = {"job": job, "monkeypatch": monkeypatch}
             fixtures = {name: made[name] for name in call.fixtures}
             result = function(*call.arguments, **call.keywords, **fixtures)
         watchdog = start_watchdog(current_job().mesh)

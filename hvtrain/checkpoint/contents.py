@@ -20,7 +20,9 @@ from hvtrain.checkpoint.files import Contents
 from hvtrain.checkpoint.identity import Identity
 from hvtrain.checkpoint.optimizers import OptimizerState
 from hvtrain.checkpoint.reader import BY_NAME, Checkpoint, open_checkpoint
+from hvtrain.checkpoint.sliced import joined, weights_behind, with_whole_tensors
 from hvtrain.checkpoint.tensors import DealtTensors, Deferred, Tensors, fingerprint
+from hvtrain.comm.grid import Grid
 from hvtrain.errors import DamagedCheckpointError, InputError, shared
 from hvtrain.optim.several import Optimizers, Schedulers
 from hvtrain.pipeline.split_model import SplitModel
@@ -128,7 +130,7 @@ class Checkpointer:
                     os.utime(saved.folder / damaged)  # so that the next save does not link it
         entries = model.whole.entries()
         kept = sorted({name for _, offered in offers for name in offered})
-        return {name: model.masters.value_of(entries[name]) for name in kept}
+        return {name: model.whole.value_of(entries[name], model.masters) for name in kept}
 
     def _note_settings(self) -> None:
         if not self._knows_settings:
@@ -186,28 +188,35 @@ class Checkpointer:
         elif not is_sharded:
             of_frozen = {}
         part = f"{mesh.here.stage}.{mesh.here.replica}" if mesh.here.replica else mesh.here.stage
+        # The files are those of a job without tensor ranks. Of a stage's, the first writes them.
+        writer = Grid(mesh.replicas, mesh.stages).rank_at(mesh.here._replace(tensor_rank=0))
         files = {
-            f"rank-{mesh.rank}.safetensors": own,
+            f"rank-{writer}.safetensors": own,
             f"model/stage-{part}.safetensors": weights,
             f"optimizer-{part}.safetensors": of_optimizer,
         }
         summary = {"stages": mesh.stages, "replicas": mesh.replicas}
         summary |= self._counters.state_dict() | {"identity": self._identity.state}
-        texts = {f"rank-{mesh.rank}.json": text}
+        texts = {f"rank-{writer}.json": text}
         return Contents(summary, texts, files, _frozen_file(mesh.here.stage), of_frozen)
 
     def _full(self, tensor: Tensor) -> Tensor | Deferred:
-        """At its full precision."""
+        """Whole, and at its full precision."""
         masters = self.model.masters
         widen = self.model.precision.cast_outputs
         encode(tensor, {}, "a weight", copy=False)  # refuses a sparse one
         if masters.is_wider(tensor):
-            return Deferred(tensor.shape, torch.float32, partial(masters.value_of, tensor))
-        dtype = widen(torch.empty(0, dtype=tensor.dtype, device="meta")).dtype
-        return Deferred(tensor.shape, dtype, partial(tensor.detach().to, dtype))
+            own = Deferred(tensor.shape, torch.float32, partial(masters.value_of, tensor))
+        else:
+            dtype = widen(torch.empty(0, dtype=tensor.dtype, device="meta")).dtype
+            own = Deferred(tensor.shape, dtype, partial(tensor.detach().to, dtype))
+        return joined(self.model, tensor, own)
 
     def _settings(self) -> dict[str, Any]:
-        state = {name: _with_values(own.state_dict()) for name, own in self._state.items()}
+        state = {
+            name: with_whole_tensors(self.model, name, _with_values(own.state_dict()))
+            for name, own in self._state.items()
+        }
         return self._optimizers.settings() | {"state": state}
 
     def _generators(self) -> list[torch.Generator]:
@@ -225,7 +234,7 @@ class Checkpointer:
             reshaped = {name for found in changes for name in found["shape"]}
             self._restore_weights(saved, kept, reshaped)
         for name, own in self._state.items():
-            _restore_state(saved, name, own)
+            _restore_state(self.model, saved, name, own)
         if self.optimizer:
             self._restore_changes(saved, changes)
             self._restore_position(saved)
@@ -269,7 +278,7 @@ def _with_values(state: Any) -> Any:
 
 
 @torch.no_grad()
-def _restore_state(saved: Checkpoint, name: str, own: Any) -> None:
+def _restore_state(model: SplitModel, saved: Checkpoint, name: str, own: Any) -> None:
     found = saved.entries(saved.twin, "state", name)
     now = own.state_dict()
     if found is None or not isinstance(now, Mapping):
@@ -278,12 +287,15 @@ def _restore_state(saved: Checkpoint, name: str, own: Any) -> None:
     # Under another split, a weight's average was on another rank of the same replica.
     sources: Any = ChainMap(found, *(saved.entries(r, "state", name) or {} for r in saved.row))  # type: ignore[arg-type]
     held = _with_values(now)
+    sliced = weights_behind(model, held)
     state = {}
     for key in dict.fromkeys([*now, *found]):
         if key in now and key not in held:
             state[key] = now[key]
         elif key in sources:
             value = sources[key]
+            if key in sliced:
+                value = model.slices.part(sliced[key], value)
             shape = getattr(now.get(key), "shape", None)
             is_alike = isinstance(value, Tensor) and value.shape == shape
             if isinstance(own, nn.Module) and is_alike:

@@ -82,7 +82,7 @@ class Write:
         with world.together():
             is_linked = self._link_frozen(earlier)
         # If the first replica could link the frozen weights' file, no replica has to make them.
-        if world.gather(is_linked)[self._mesh.copies.ranks[0]]:
+        if world.gather(is_linked)[self._mesh.select(stage=self._mesh.here.stage)[0]]:
             contents.frozen = {}
         with self._mesh.progress.busy():
             files = contents.files
@@ -90,6 +90,10 @@ class Write:
                 deque(values_of(contents.frozen), maxlen=0)  # only to help the first make them
             elif contents.frozen:
                 files = {contents.frozen_file: contents.frozen} | files
+            if self._mesh.here.tensor_rank:  # it only gives its slices to the first, in their order
+                deque(chain.from_iterable(map(values_of, files.values())), maxlen=0)
+                files = {}
+                contents.texts = {}
             contents.files = {}
             contents.frozen = {}
             self._in_background = snapshot is not None
@@ -158,7 +162,8 @@ class Write:
                 f"{self._partial}, which rank 0 has just made, is not on this host. Checkpoints "
                 "need a file system that all hosts share."
             )
-        if earlier is not None and frozen and self._mesh.here.replica == 0:
+        here = self._mesh.here
+        if earlier is not None and frozen and here.replica == here.tensor_rank == 0:
             with suppress(OSError, KeyError, DamagedCheckpointError):
                 entry = read_manifest(earlier)["files"][name]
                 if entry == entry | self._marks(earlier / name):

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hvtrain.checkpoint.reader import Checkpoint
+from hvtrain.checkpoint.sliced import joined
 from hvtrain.checkpoint.tensors import Deferred
 from hvtrain.errors import InputError, shared
 from hvtrain.optim.several import Optimizers, Schedulers
@@ -93,10 +94,13 @@ class OptimizerState:
         states = {n: dict(own[n]) for n in owned if n in own and n not in self._unjoinable}
         if masters.are_shares:
             states = {name: state for name, state in states.items() if masters.is_cut(owned[name])}
-            for name, state in states.items():
-                for key in per_element(state):
+        for name, state in states.items():
+            for key in per_element(state):
+                if masters.are_shares:
                     whole = partial(masters.whole, owned[name], state[key])
                     state[key] = Deferred(owned[name].shape, state[key].dtype, whole)
+                if state[key].shape == owned[name].shape:
+                    state[key] = joined(self._model, owned[name], state[key])
         return states
 
     def states_held_alone(self, owned: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -298,7 +302,11 @@ class OptimizerState:
     def _placed(self, parameter: Tensor, saved: Settings, before: Settings) -> Settings:
         """On its device at once, and in the memory of the state `before`, if there was any."""
         masters = self._model.masters
-        state = masters.part_of_state(parameter, saved)
+        slices = self._model.slices
+        shape = slices.whole_shape(parameter)
+        sliced = [key for key in per_element(saved) if saved[key].shape == shape]
+        own = saved | {key: slices.part(parameter, saved[key]) for key in sliced}
+        state = masters.part_of_state(parameter, own)
         updated = masters.of(parameter)
         for key, value in state.items():
             if isinstance(value, Tensor) and value.dim() and value.shape == updated.shape:

@@ -61,23 +61,23 @@ class DealtTensors(Tensors):
 
 def _make_round(items: list[Tensor | Deferred], own: int) -> Tensor:
     for index, item in enumerate(items):
-        value = _made(item)
+        value = made(item)
         if index == own:
             kept = value
     return kept
 
 
-def _made(item: Tensor | Deferred) -> Tensor:
+def made(item: Tensor | Deferred) -> Tensor:
     return item.make() if isinstance(item, Deferred) else item
 
 
 def values_of(tensors: Tensors) -> Iterator[Tensor]:
     """Read it to its end, for other replicas may need this one's help after its last value."""
     for _, item in _in_file_order(tensors):
-        yield _made(item)
+        yield made(item)
     if isinstance(tensors, DealtTensors):
         for item in tensors.helped:
-            _made(item)
+            made(item)
 
 
 def file_pieces(tensors: Tensors, values: Iterator[Tensor]) -> Iterator[bytes | memoryview]:

@@ -23,6 +23,7 @@ class Grid:
     def __init__(self, replicas: int, stages: int, tensor_ranks: int = 1) -> None:
         self.replicas = replicas
         self.stages = stages
+        self.tensor_ranks = tensor_ranks
         self.size = replicas * stages * tensor_ranks
         self.ranks = np.arange(self.size).reshape(replicas, stages, tensor_ranks)
         self.ranks.flags.writeable = False
@@ -33,6 +34,10 @@ class Grid:
 
     def rank_at(self, place: Place) -> int:
         return int(self.ranks[place])
+
+    def tensor_groups(self) -> list[list[int]]:
+        """The tensor ranks of each stage of each replica."""
+        return self.ranks.reshape(-1, self.tensor_ranks).tolist()
 
     def select(
         self, *, replica: Selection = ALL, stage: Selection = ALL, tensor_rank: Selection = ALL

@@ -26,6 +26,10 @@ class Check(ABC):
         """What every rank is to learn from this one. The readout has been fetched."""
         return ()
 
+    def has_evidence(self, record: Record, summaries: list[Numbers]) -> bool:
+        """Whether it must diagnose this very try, so that the step may not be tried anew."""
+        return False
+
     @abstractmethod
     def diagnose(self, record: Record, summaries: list[Numbers]) -> Report | None:
         """Branch only on what all ranks know: the summaries, the status, and what is gathered."""

@@ -83,6 +83,8 @@ class Judge:
 
     def doubts(self, record: Record) -> bool:
         """Whether a step without symptoms had better be tried anew."""
+        if any(check.has_evidence(record, self._summaries[check]) for check in self._checks):
+            return False
         return any(finding.doubts(record, self._summaries[finding]) for finding in self._findings)
 
     def note_findings(self, record: Record) -> None:

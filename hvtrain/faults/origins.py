@@ -113,13 +113,15 @@ def blame_runaway(report: Report, runaway: dict[str, Any]) -> tuple[str, str]:
 def _birthplace(
     reruns: Sequence[Rerun], rank: int, origin: Origin, grid: Grid
 ) -> tuple[int, Origin]:
-    replica = grid.select(replica=grid.place_of(rank).replica)
+    rank = origin.get("rank", rank)  # it may have come from another tensor rank, in a sum
     while origin["cause"] == "arrival":
+        place = grid.place_of(rank)
+        replica = grid.select(replica=place.replica, tensor_rank=place.tensor_rank)
         senders = [peer for peer in replica if origin["key"] in reruns[peer].sent]
         if not senders:
             return rank, origin | {"cause": "operation", "operation": "a transfer", "inputs": []}
-        rank = senders[0]
-        origin = reruns[rank].sent[origin["key"]]
+        origin = reruns[senders[0]].sent[origin["key"]]
+        rank = origin.get("rank", senders[0])
     return rank, origin
 
 

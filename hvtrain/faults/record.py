@@ -33,6 +33,14 @@ class Size(NamedTuple):
     value: float
 
 
+class Fingerprint(NamedTuple):
+    """Of something that all the tensor ranks of a stage compute alike."""
+
+    order: list[int]  # causes come first
+    place: dict[str, Any]  # its "tensor" is None for a loss
+    value: int
+
+
 class ScaledNorms(NamedTuple):
     """Of this rank's gradients, with the loss scale still in them."""
 
@@ -56,6 +64,7 @@ class Rerun(NamedTuple):
     sizes: Sequence[Size] = ()
     has_loss: bool = False  # whether the loss was computed again, and not only the gradients
     has_drawn: bool = False  # from a generator that could not be set back to the start of the step
+    fingerprints: Sequence[Fingerprint] = ()
 
     # A rerun that follows the operations gives these instead:
     origins: Sequence[Origin] = ()  # of the non-finite values in the losses, or in the gradients
@@ -143,6 +152,7 @@ class Record:
     row: Row = Row(0)  # noqa: RUF009  # this rank's, in the status
     failure: Failure | None = None
     mismatches: Sequence[dict[str, Any]] = ()  # changed transfers, each with its "order"
+    fingerprints: Sequence[Fingerprint] = ()  # only where there are several tensor ranks
     contribution: Contribution = Contribution()  # noqa: RUF009
     scaled_norms: ScaledNorms | None = None  # only if user code runs before the unscaling
     seconds: dict[Work, float] = field(default_factory=dict)  # of own work since the step before

@@ -13,6 +13,7 @@ from hvtrain.comm.backends.base import Ranks, Wait
 from hvtrain.devices.foreach import norms_of
 from hvtrain.devices.worker import Worker
 from hvtrain.errors import InputError
+from hvtrain.internals import foreach_mul_
 from hvtrain.weights.weight import Weight
 
 BUCKET_BYTES = 16 * 2**20
@@ -47,6 +48,9 @@ class Bucket:
         tensors = [weight.tensor for weight in weights]
         self.flat, self.views = flat_views(tensors, first.tensor.dtype, first.tensor.device, spare)
         self.worker.device.place(self.flat)
+        self._repeats = max(weight.repeats for weight in weights)
+        pairs = zip(weights, self.views, strict=True)
+        self._repeated = [view for weight, view in pairs if weight.repeats > 1]
         self.unfinished = len(weights)
         self.held = False
         self.wait: Wait | None = None
@@ -63,6 +67,7 @@ class Bucket:
         if self.group.size > 1:
             # The library waits for the current stream only, which must be the gradients' own.
             with self.worker.active():
+                self._share_repeats()
                 if self.keeps_own:
                     self._own = norms_of(self.views)
                 else:
@@ -92,6 +97,11 @@ class Bucket:
     def norm(self) -> Tensor:
         """Of the summed gradients."""
         return _norm_of_rows(self.summable.view(-1, _ROW))
+
+    def _share_repeats(self) -> None:
+        """Taking their mean keeps the copies equal, even if a kernel is not deterministic."""
+        if self._repeated:
+            foreach_mul_(self._repeated, 1 / self._repeats)
 
     def _start_collective(self) -> Wait:
         return self.group.allreduce(self.summable, self.name)

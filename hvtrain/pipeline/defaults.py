@@ -30,17 +30,18 @@ class Defaults:
         self._layout = layout
         self._weights = cost_of(list(model.parameters()))
         # Without sharding or offloading, of which only a Trainer will know.
-        self._state = (memory_bytes(self._weights, 0) + self._weights.master_bytes) / layout.stages
+        state = memory_bytes(self._weights, 0) + self._weights.master_bytes
+        self._state = state / layout.stages / mesh.tensor_ranks
         stages_on = Counter(worker.device for worker in layout.workers.values())
         least = min((device.total_memory() or 0) / count for device, count in stages_on.items())
-        if mesh.stages > 1:
+        if mesh.own_replica.size > 1:
             least = min(mesh.world.gather(least))
         self._memory = _USABLE * least or math.inf  # for one stage
 
     @property
     def memory_for_state(self) -> float:
-        """What one stage's weights, gradients and optimizer may take."""
-        return _FOR_STATE * self._memory
+        """What one stage's weights, gradients and optimizer may take, while they are whole."""
+        return _FOR_STATE * self._memory * self._layout.grid.tensor_ranks
 
     def suits_zero_bubble(self) -> bool:
         """It fills the bubble with weight gradients, and so later stages keep more activations."""

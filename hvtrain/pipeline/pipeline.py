@@ -83,6 +83,7 @@ class Pipeline:
         )
         self.model = model
         staged = _check_edges(through_host, self.num_stages)
+        self.split_model.divide(plan.partition)
         self.split_model.place(plan.partition)
         self.split_model.connect(staged, self.microbatches)
         self._generation = Generation(self.split_model)
@@ -223,7 +224,7 @@ class Pipeline:
             strict: Whether a missing or unexpected name is an error.
         """
         missing, unexpected = self.split_model.whole.load(source, self.split_model.masters, strict)
-        self.split_model.starting_weights.note_load(missing)
+        self.split_model.starting_weights.note_load(missing, self.split_model.whole.samples)
         return missing, unexpected
 
     def __call__(self, inputs: Any) -> Any:

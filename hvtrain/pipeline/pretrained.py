@@ -89,7 +89,7 @@ def save_model(split_model: SplitModel, folder: Path) -> None:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
     with mesh.progress.busy():
-        values = {name: split_model.masters.value_of(tensor) for name, tensor in owned.items()}
+        values = {n: split_model.whole.value_of(t, split_model.masters) for n, t in owned.items()}
     model = split_model.model
     if _has_merged_its_adapters(model):
         model = model.get_base_model()  # type: ignore[operator]
@@ -105,7 +105,7 @@ def save_model(split_model: SplitModel, folder: Path) -> None:
     with world.together():
         if not partial.is_dir():
             raise InputError(f"{folder} must be on a file system that all hosts share.")
-        if mesh.here.replica == 0:
+        if mesh.here.replica == mesh.here.tensor_rank == 0:
             _write(model, values, partial / str(mesh.here.stage))
     widened = any(world.gather(any(map(split_model.masters.is_wider, owned.values()))))
     world.from_first(

@@ -28,6 +28,7 @@ from hvtrain.pipeline.tied import TiedWeights
 from hvtrain.pipeline.unmodified.one_rank import one_rank_stages
 from hvtrain.pipeline.unmodified.replay import replay_stages
 from hvtrain.randomness import randomness_kept, streams_of
+from hvtrain.tensor_parallel.in_step import end_job_unless_alike
 
 _SENDERS = {Op.EXPECT_ACTIVATIONS: -1, Op.EXPECT_GRADIENTS: 1}  # relative to the receiving stage
 
@@ -41,6 +42,7 @@ def _edges_to_expect(program: Iterable[Instruction]) -> Iterator[Edge]:
 class Runner:
     def __init__(self, placement: Placement, router: Router, progress: Progress) -> None:
         self._layout = placement.layout
+        self._mesh = placement.mesh
         self._router = router
         self._progress = progress
         self._tied = tied = TiedWeights(placement, router)
@@ -71,6 +73,7 @@ class Runner:
             cut_off = progress.waiting_in is not None
             if cut_off or is_shared(error) or ends_the_job(error, progress.position):
                 raise
+            end_job_unless_alike(self._mesh, error)
             failure = Failure(self._explained(error), progress.position)
             if is_out_of_memory(error):
                 traceback.clear_frames(error.__traceback__)  # they hold the activations
@@ -80,6 +83,8 @@ class Runner:
         # overlap the transfers.
         progress.at("device")
         self._router.wait_for_devices()
+        if self._mesh.tensor_ranks > 1:
+            self._mesh.open_tensor_group().confirm()
         progress.at("allreduce")
         if current.gradients is not None:
             current.gradients.finish()  # a rank that failed joins too, or its peers would hang
@@ -132,6 +137,9 @@ class Runner:
 
     def _program(self, current: Pass) -> deque[Instruction]:
         overlaps = current.gradients is not None and self._router.can_follow_transfers
+        # Horovod launches from its own thread, so on different cards its allreduce would come at
+        # different places among the tensor ranks' sums, and NCCL could deadlock.
+        overlaps = overlaps and self._mesh.tensor_ranks == 1
         program: deque[Instruction] = deque()
         first = 0
         for number, batch in enumerate(current.rounds, start=1):

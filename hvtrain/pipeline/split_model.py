@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -41,8 +41,12 @@ from hvtrain.pipeline.partition.profile import (
 )
 from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.runner import Runner
+from hvtrain.pipeline.slicing import slices_for
 from hvtrain.pipeline.starting_weights import StartingWeights
 from hvtrain.pipeline.whole_model import WholeModel
+from hvtrain.randomness import derive_seed, python_seeded
+from hvtrain.tensor_parallel.in_step import obstacle_to_pass
+from hvtrain.tensor_parallel.slices import Slices
 from hvtrain.weights.levels import LEVELS, OptLevel
 from hvtrain.weights.masters import MasterWeights
 from hvtrain.weights.saved import Saved
@@ -57,7 +61,7 @@ _DUPLICATED = (
 
 
 class SplitModel:
-    """Call `place` and then `connect` before anything else."""
+    """Call `divide`, `place` and then `connect` before anything else."""
 
     def __init__(
         self,
@@ -75,6 +79,8 @@ class SplitModel:
         self._device = next(iter(layout.workers.values())).device
         self.precision = OptLevel()
         self.masters = MasterWeights()
+        self.slices = Slices()
+        self._sample: Any = None
         self._may_add_laps = may_add_laps
         self._unsettled: set[bool] = set()  # values of `model.training` that wait for a batch
         self._unloaded: list[Tensor] = []
@@ -87,6 +93,7 @@ class SplitModel:
         model = self.model
         options = self._options
         world = self.mesh.world
+        self._sample = sample
         # Rank 0 measures for all, since ranks with timings of their own would split differently.
         if (layers := as_layers(model, options)) is not None:
             measured = None
@@ -126,11 +133,22 @@ class SplitModel:
         self.layout = layout = self.layout.with_laps((len(split) + 1) // self.layout.worker_count)
         self._options = replace(self._options, stages=layout.stages, split=split, laps=layout.laps)
 
+    def divide(self, partition: Partition) -> None:
+        """Keep only this tensor rank's slices of the weights."""
+        with set_up_guard(self.mesh) if self.mesh.tensor_ranks > 1 else nullcontext():
+            self.slices = slices_for(self.model, self.mesh, partition, self._sample)
+        self._sample = None
+
+    @property
+    def is_split(self) -> bool:
+        """Into stages or among tensor ranks, so that there is something to prove."""
+        return self.layout.stages > 1 or self.mesh.tensor_ranks > 1
+
     def connect(self, through_host: set[Edge], microbatches: int) -> None:
         mesh = self.mesh
         self._through_host = through_host
         self._microbatches = microbatches
-        if mesh.stages == 1:
+        if mesh.own_replica.size == 1:
             self._router = Router(self.layout.workers, {}, through_host, mesh.progress)
         else:
             self._router = self._connect_ranks(microbatches)
@@ -146,16 +164,22 @@ class SplitModel:
             # Ranks that were in different replicas may have run different numbers of passes.
             mesh.progress.passes = max(mesh.world.gather(mesh.progress.passes))
             # Every rank takes part in making each group, even one that it is not in.
-            groups = [self.placement.group_of(t) for t in self.placement.partition.holders]
-            groups += [mesh.group(stage=stage) for stage in range(mesh.stages)]
-            groups += [mesh.group(replica=replica) for replica in range(mesh.replicas)]
+            groups = [mesh.group(replica=replica) for replica in range(mesh.replicas)]
+            for own in range(mesh.tensor_ranks):
+                groups += [
+                    self.placement.group_of(t, own) for t in self.placement.partition.holders
+                ]
+                groups += [mesh.group(stage=s, tensor_rank=own) for s in range(mesh.stages)]
+                groups += [mesh.group(replica=r, tensor_rank=own) for r in range(mesh.replicas)]
             mesh.add_groups(groups)
             return Connector(mesh, self.layout, self._through_host).connect(transport)
 
     def profile(self, inputs: Any) -> Profile | None:
         saved = Saved.take([self.model], [self._device], inputs)
         try:
-            return without_sizes(profile_model(self._copy(), inputs, self._device, self.precision))
+            with self.slices.set_aside():
+                profile = profile_model(self._copy(), inputs, self._device, self.precision)
+            return without_sizes(profile)
         except Exception:  # the real pass will meet the same error, and say where it arose
             return None
         finally:
@@ -205,21 +229,32 @@ class SplitModel:
         self._unloaded = []
 
     def run(self, current: Pass) -> Failure | None:
-        try:
-            self.require_values()
-        except InputError as error:
+        if error := self._obstacle_to(current):
             self._runner.run(replace(current, abandoned=True))  # the peers are waiting
             return Failure(error, Position("set-up"))
         with ExitStack() as stack:
+            if self.mesh.tensor_ranks > 1:
+                stack.enter_context(self.slices.in_use(self._device.generators()))
+                # All must take the same path, even through a model that asks Python for its draws.
+                stack.enter_context(python_seeded(derive_seed(*current.seed)))
             if self._has_large_table and current.gradients is not None:
                 stack.enter_context(adding_rows())
             if current.defers_logits:
                 situation = partial(self._inputs_on_last_stage, current)
-                stack.enter_context(self.head.deferring(situation))
+                stack.enter_context(self.head.deferring(situation, self.slices.vocabularies))
             failure = self._runner.run(current)
         if failure is None:
             self.head.compute_those_kept()
         return failure
+
+    def _obstacle_to(self, current: Pass) -> Exception | None:
+        batch = [part[:2] for part in current.microbatches if not current.abandoned]
+        try:
+            self.require_values()
+        except InputError as error:
+            obstacle_to_pass(self.mesh, [])
+            return error
+        return obstacle_to_pass(self.mesh, batch)
 
     def _inputs_on_last_stage(self, current: Pass) -> Any:
         """None on an earlier one, since deferred logits cannot cross a cut."""
@@ -250,10 +285,10 @@ class SplitModel:
     def description(self, microbatches: int) -> dict[str, Any]:
         """What all ranks must agree on."""
         options = {"split": self.placement.partition.split, "schedule": self.layout.schedule.name}
-        if self.mesh.stages > 1:
+        if self.mesh.own_replica.size > 1:
             options["microbatches"] = str(microbatches)
         for name, parameter in self.model.named_parameters():
-            text = f"{list(parameter.shape)} {parameter.dtype}"
+            text = f"{list(self.slices.whole_shape(parameter))} {parameter.dtype}"
             if not parameter.requires_grad:
                 text += " frozen"
             options[f"parameter '{name}'"] = text
@@ -275,10 +310,10 @@ class SplitModel:
         return self.model
 
     def place(self, partition: Partition) -> None:
-        self.placement = Placement(self.model, partition, self.layout, self.mesh)
+        self.placement = Placement(self.model, partition, self.layout, self.mesh, self.slices)
         share = duplicated_share(self.model, partition, self.layout)
         if share > 0.5 and self.mesh.rank == 0:
             log.warning(_DUPLICATED, 100 * share)
         self._unloaded += self.placement.move_tensors()
         self._has_large_table = has_large_table_on_cpu(self.model)
-        self.whole = WholeModel(self.placement, self.mesh.own_replica)
+        self.whole = WholeModel(self.placement, self.mesh.pipeline)

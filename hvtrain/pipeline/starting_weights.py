@@ -1,6 +1,6 @@
 """Checksums of the weights that were read from somewhere, and not drawn at random."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -31,11 +31,12 @@ class StartingWeights:
             self.seeded = {name: _checksum(matrix) for name, matrix in matrices.items()}
         self.loaded: dict[str, int] = {}
 
-    def note_load(self, missing: Collection[str]) -> None:
+    def note_load(self, missing: Collection[str], samples: Mapping[Tensor, Tensor]) -> None:
+        """`samples` stand for the parameters of which this rank has only a slice."""
         left_out = set(missing)
         for name, parameter in self._parameters().items():
             if name not in left_out:
-                self.loaded[name] = _checksum(parameter)
+                self.loaded[name] = _checksum(samples.get(parameter, parameter))
 
     def _parameters(self) -> dict[str, Tensor]:
         return {

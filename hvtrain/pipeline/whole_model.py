@@ -15,6 +15,7 @@ from hvtrain.comm.group import Group
 from hvtrain.errors import InputError
 from hvtrain.manifest import MANIFEST, read_manifest, verify_files
 from hvtrain.pipeline.partition.placement import Placement
+from hvtrain.pipeline.starting_weights import sample_of
 from hvtrain.weights.masters import MasterWeights
 
 Source = Mapping[str, Any] | str | PathLike[str]
@@ -27,6 +28,8 @@ class WholeModel:
     def __init__(self, placement: Placement, replica: Group) -> None:
         self._model = placement.model
         self._replica = replica
+        self._slices = placement.slices
+        self.samples: dict[Tensor, Tensor] = {}  # of the whole weights that slices were loaded from
         self._holders = placement.partition.holders
         self._holder_of = placement.layout.holder_of
         # By name, because a module may replace a buffer with a new tensor.
@@ -53,6 +56,10 @@ class WholeModel:
                 names[entry] = name
         return {name: t for t, name in reversed(names.items()) if self.owner(name) == holder}
 
+    def value_of(self, tensor: Tensor, masters: MasterWeights) -> Tensor:
+        """Whole and at its full precision. All ranks that hold a part of it must ask."""
+        return self._slices.joined(tensor, masters.value_of(tensor))
+
     def collect(self, masters: MasterWeights, widen: Callable[[Tensor], Tensor]) -> dict[str, Any]:
         """Each replica gets its own values, so one without peers needs no communication."""
         state = self.entries()
@@ -72,8 +79,8 @@ class WholeModel:
             if not isinstance(tensor, Tensor):
                 continue
             if tensor not in copies:
-                full = widen(masters.value_of(tensor))
-                shape = full.shape
+                full = widen(self.value_of(tensor, masters))
+                shape = self._slices.whole_shape(tensor)
                 if shapes:
                     shape = shapes[self.owner(name)].get(name, shape)
                 dtype = widen(torch.empty(0, dtype=tensor.dtype, device="meta")).dtype
@@ -110,14 +117,19 @@ class WholeModel:
         for name, tensor in tensors.items():
             shape = _shape_in(state, name)
             is_elastic = _is_buffer(tensor) and (tensor.numel() <= 1 or name in reshaped)
-            if list(shape) != list(tensor.shape) and not is_elastic:
+            wanted = list(self._slices.whole_shape(tensor))
+            if list(shape) != wanted and not is_elastic:
                 raise InputError(
                     f"{origin} has shape {list(shape)} for {name!r}, but the model has "
-                    f"{list(tensor.shape)}. Check the model's configuration."
+                    f"{wanted}. Check the model's configuration."
                 )
         for name, tensor in tensors.items():
             if not tensor.is_meta:
-                if (value := state[name]).shape != tensor.shape:
+                value = state[name]
+                if tensor in self._slices.cuts:
+                    self.samples[tensor] = sample_of(value).to(tensor.dtype)
+                    value = self._slices.part(tensor, value)
+                if value.shape != tensor.shape:
                     tensor.data = tensor.new_empty(value.shape)
                 masters.assign(tensor, value)
         for name in present.keys() - tensors.keys():

@@ -74,6 +74,12 @@ class BoundaryProbes(Observer):
             if sent != received
         ]
 
+    def fingerprints(self) -> Iterator[tuple[Crossing, int, int]]:
+        """Of each tensor as it left its sender."""
+        for crossing, probe in self._probes.items():
+            for index, value in enumerate(probe.sent):
+                yield crossing, index, value
+
     def nonfinite(self) -> list[dict[str, Any]]:
         """Only evidence, never a fault in itself: a healthy mask holds -inf."""
         return [

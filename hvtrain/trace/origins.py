@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from hvtrain import internals
 from hvtrain.bits import has_range
+from hvtrain.comm.group import Group
 from hvtrain.comm.progress import Progress
 from hvtrain.devices.worker import Worker
 from hvtrain.internals import (
@@ -120,6 +121,16 @@ class OriginTracker(TorchDispatchMode, Observer):
             if (operand := _inspect(tensor)).severity:
                 origin = self._born("arrival", operand, key=_key(crossing, index))
                 self._taints[tensor.untyped_storage()] = origin
+
+    def summing(self, term: Tensor, group: Group) -> None:
+        """The sum over the tensor ranks takes the place of `term`, and may inherit from any."""
+        own = self.origin_of(term)
+        with no_function_modes():
+            origins = zip(group.ranks, group.gather(own), strict=True)
+            for rank, origin in origins:
+                if own is None and origin is not None:
+                    self._taints[term.untyped_storage()] = {"rank": rank} | origin
+                    return
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hvtrain.errors import InputError, require_count, require_timeout
 from hvtrain.optim.several import Optimizers
+from hvtrain.optim.sharded import is_elementwise
 from hvtrain.pipeline.pipeline import Pipeline
 from hvtrain.training.optimizer_trial import require_separable
 
@@ -32,6 +33,13 @@ def check_parts(pipe: Any, optimizers: Optimizers, loss_fn: Any, schedulers: lis
         _check_optimizer(optimizer)
         if pipe.split_model.mesh.stages > 1:
             require_separable(optimizer, pipe.split_model.layout.distinct_workers()[0].device)
+        if pipe.split_model.slices.cuts and not is_elementwise(optimizer):
+            raise InputError(
+                f"tensor_parallel gives each rank slices of the weights, but "
+                f"{type(optimizer).__name__} may use whole tensors, as Muon, Adafactor and 8-bit "
+                "optimizers do. Use one such as AdamW or, if it does update each element on its "
+                "own, set optimizer.elementwise = True."
+            )
     masters = (master for _, master in pipe.split_model.masters.pairs())  # of an earlier Trainer
     require_own_parameters(optimizers, {*pipe.model.parameters(), *masters})
     if loss_fn is not None and not callable(loss_fn):

@@ -1,9 +1,10 @@
 """One try at a step on this rank: its pass, and the record that it leaves."""
 
 import math
+import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from hvtrain.control.exceptions import Failure, is_out_of_memory, own_error
 from hvtrain.errors import InputError
 from hvtrain.faults.record import (
     Contribution,
+    Fingerprint,
     Record,
     RecordSource,
     Rerun,
@@ -72,7 +74,8 @@ class Attempt(RecordSource):
         model = self._model
         readout = self._readout
         observer = Observer()
-        if trace != "off":
+        self._is_traced = trace != "off"
+        if self._is_traced:
             observer = self.probes
         current, self.losses = self._pass(self.weighting, observer)
         current.gradients = self._gradients
@@ -127,6 +130,7 @@ class Attempt(RecordSource):
             for found in self.probes.mismatches()
         ]
         record.contribution = self.contribution()
+        record.fingerprints = self.fingerprints()
         record.row = self._row(record)
 
     def _row(self, record: Record) -> Row:
@@ -147,6 +151,9 @@ class Attempt(RecordSource):
             Flag.UNEVEN_TERMS: self._has_uneven_terms(),
             Flag.NONFINITE_GRADIENT: not all(map(math.isfinite, self.stage_norms().values())),
         }
+        totals = self.losses.totals()
+        if self._mesh.here.tensor_rank:  # its loss is the first tensor rank's over again
+            totals = 0.0, 0.0
         return Row(
             self._step,
             flags | sum(flag for flag, present in symptoms.items() if present),
@@ -156,9 +163,26 @@ class Attempt(RecordSource):
             max([MAX_SHRINK, *(part.max_shrink for part in batch.given)]),
             self._checksum(),
             0,
-            *self.losses.totals(),
+            *totals,
             sum(n * n for bucket, [n] in self._norms.items() if bucket.group.ranks[0] == rank),
         )
+
+    def fingerprints(self) -> list[Fingerprint]:
+        """Of what this rank's stages have sent, and of its losses."""
+        layout = self._model.layout
+        if self._mesh.tensor_ranks == 1 or self.failure is not None or not self._is_traced:
+            return []
+        found = [
+            Fingerprint(_order(seen := crossing._asdict()), _sent_by(seen, index), value)
+            for crossing, index, value in self.probes.fingerprints()
+            if crossing.source in layout.workers and crossing.microbatch is not None
+        ]
+        last = layout.stages - 1
+        for index, loss in self.losses.values().items():
+            place = {"stage": last, "microbatch": index, "phase": "forward", "tensor": None}
+            bits = int.from_bytes(struct.pack("d", loss))
+            found.append(Fingerprint([0, index, last], place, bits))
+        return found
 
     def stage_norms(self) -> dict[int, float]:
         """Of the reduced gradients, still scaled."""
@@ -176,8 +200,13 @@ class Attempt(RecordSource):
             again.run("stage").readout.fetch()
             if again.failure is not None:
                 return Rerun()
-            has_drawn = saved.has_drawn()
-            return Rerun(again.contribution(), again.sizes(), has_loss=True, has_drawn=has_drawn)
+            return Rerun(
+                again.contribution(),
+                again.sizes(),
+                has_loss=True,
+                has_drawn=saved.has_drawn(),
+                fingerprints=again.fingerprints(),
+            )
 
     def _follow(self, phase: str, unscaled: bool) -> Rerun:
         probes = BoundaryProbes(readout := Readout())
@@ -191,7 +220,10 @@ class Attempt(RecordSource):
             weighting = replace(weighting, scale=1.0)
         current, losses = self._pass(weighting, tracker)
         self._gradients.begin(reduce=False)
-        with self._from_the_start(), tracker.tracking():
+        sums: AbstractContextManager[None] = nullcontext()
+        if self._mesh.tensor_ranks > 1:
+            sums = self._mesh.open_tensor_group().observed(tracker.summing)
+        with self._from_the_start(), tracker.tracking(), sums:
             failure = self._run(current)
         readout.fetch()
         with self._mesh.progress.busy():

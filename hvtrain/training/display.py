@@ -75,7 +75,7 @@ class Scalars:
                 raise InputError(
                     "tensorboard= needs TensorBoard: pip install tensorboard"
                 ) from None
-            if mesh.here.replica == 0:
+            if mesh.here.replica == mesh.here.tensor_rank == 0:
                 self._writer = SummaryWriter(str(folder), flush_secs=10)
 
     def write(self, result: StepResult, measured: Measured) -> None:

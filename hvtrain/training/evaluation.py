@@ -189,6 +189,12 @@ class Evaluation(ABC):
         if self.counts_examples:
             self._require_divided()
 
+    def _gather(self, own: Any) -> dict[int, Any]:
+        """By rank. Those of a stage's other tensor ranks would only repeat the first's."""
+        mesh = self._model.mesh
+        found = mesh.world.gather(own)
+        return {rank: found[rank] for rank in mesh.select(tensor_rank=0)}
+
     def _require_divided(self) -> None:
         mesh = self._model.mesh
         read = None
@@ -219,7 +225,7 @@ class Totals(Evaluation):
 
     def _result(self) -> dict[str, float]:
         own = _sums((name, float(value)) for name, [value] in self._readings)
-        return _sums(item for sums in self._model.mesh.world.gather(own) for item in sums.items())
+        return _sums(item for sums in self._gather(own).values() for item in sums.items())
 
 
 class MeanLoss(Evaluation):
@@ -262,10 +268,8 @@ class MeanLoss(Evaluation):
         )
 
     def _result(self) -> dict[str, float]:
-        rows = self._model.mesh.world.gather(
-            [sum(reading[index] for reading in self._readings) for index in (0, 1)]
-        )
-        total, count = map(sum, zip(*rows, strict=True))
+        own = [sum(reading[index] for reading in self._readings) for index in (0, 1)]
+        total, count = map(sum, zip(*self._gather(own).values(), strict=True))
         return {"loss": total / count if count else math.nan}
 
 
@@ -293,7 +297,7 @@ class Predictions(Evaluation):
         kinds = {
             key: [str(t.dtype).removeprefix("torch."), t.shape] for key, t in self._tensors.items()
         }
-        for rank, (encoded, layout) in enumerate(mesh.world.gather([self._encoded, kinds])):
+        for rank, (encoded, layout) in self._gather([self._encoded, kinds]).items():
             tensors = self._tensors
             if rank != mesh.rank:
                 tensors = {

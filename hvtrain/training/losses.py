@@ -116,6 +116,10 @@ class Losses:
         loss = sum(self._terms[index].factor * found[0] for index, found in self._readings.items())
         return loss, sum(found[1] for found in self._readings.values())
 
+    def values(self) -> dict[int, float]:
+        """By micro-batch."""
+        return {index: found[0] for index, found in self._readings.items()}
+
     def metrics(self) -> list[tuple[str, float, float]]:
         """Each micro-batch's named parts, with their weights."""
         return [

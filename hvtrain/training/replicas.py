@@ -20,6 +20,8 @@ _WARM_UP_RATIO = 8  # from one size that is tried to the next
 def try_allreduce(mesh: Mesh, groups: list[Group], devices: list[torch.device]) -> None:
     """Every rank calls this, with its own groups in an order that all share."""
     groups = [g for g in groups if g.size > 1]
+    if mesh.tensor_ranks > 1:
+        groups.append(mesh.open_tensor_group())
     gpus = [d for d in devices if d.type == "cuda"]
     if mesh.backend.reduces_over_nccl and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
         require_own_gpus(

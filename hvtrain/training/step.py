@@ -223,7 +223,7 @@ class Stepper:
             if parts and not model.is_settled:
                 profile = model.profile(parts[0].inputs)
             rows = self._mesh.world.gather([sum(part.examples for part in parts), profile])
-            if examples := sum(count for count, _ in rows) / self._mesh.stages:
+            if examples := sum(count for count, _ in rows) / self._mesh.own_replica.size:
                 scaling.first_count = scaling.first_count or examples
                 self._has_seen_data = True
                 model.settle(next((profile for _, profile in rows if profile), None))

@@ -19,7 +19,9 @@ class Weight(NamedTuple):
     stage: Any  # a number; but None under `watch`, for a model on one device
     device: Device
     copies: Group  # the ranks whose bits must be equal: summed, compared and broadcast
-    is_tied: bool = False  # to a stage on another rank
+    is_tied: bool = False  # whether it has copies within its replica
+    slice: int = 0  # which tensor rank's it is, if the weight is divided among them
+    repeats: int = 1  # how many of a replica's copies compute one and the same gradient
 
     # The `Inventory` fills these in for a parameter.
     master: Tensor | None = None  # the wider copy, or the replica's share, that stands for it
@@ -42,7 +44,8 @@ class Weight(NamedTuple):
         number = 2 * self.number
         if self.role != "master weight":
             number += 1
-        return {"number": number, "name": self.name, "role": self.role, "stage": self.stage}
+        described = {"number": number, "name": self.name, "role": self.role, "stage": self.stage}
+        return described | {"slice": self.slice}
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -67,6 +67,30 @@ def oracle_for(head, model_type, folder):
 @on_pool(Ranks("torchrun", 2, stages=2))
 @pytest.mark.parametrize(("head", "model_type"), cases())
 def test_an_architecture_trains_as_in_plain_pytorch(job, head, model_type, tmp_path, monkeypatch):
+    assert_trains_as_in_plain_pytorch(job, head, model_type, tmp_path, monkeypatch)
+
+
+@on_pool(
+    Ranks("torchrun", 2, tensor_parallel=2, exhaustive=True),
+    Ranks("torchrun", 4, stages=2, tensor_parallel=2, exhaustive=True),
+)
+@pytest.mark.parametrize(("head", "model_type"), architectures.all_cases())
+def test_an_architecture_is_divided_among_tensor_ranks(
+    job, head, model_type, tmp_path, monkeypatch
+):
+    if job.stages > 1 and head != "CausalLM":
+        pytest.skip("the causal language models stand for all")
+    monkeypatch.setattr("hvtrain.tensor_parallel.layers.LARGE_VOCABULARY", architectures.WORDS)
+    monkeypatch.setattr("hvtrain.pipeline.logits.head.LARGE_VOCABULARY", architectures.WORDS)
+    try:
+        assert_trains_as_in_plain_pytorch(job, head, model_type, tmp_path, monkeypatch)
+    except hvtrain.InputError as error:
+        if "nothing that 2 tensor ranks can divide" not in str(error):
+            raise
+        pytest.skip("it is refused, since it has nothing to divide")
+
+
+def assert_trains_as_in_plain_pytorch(job, head, model_type, tmp_path, monkeypatch):
     monkeypatch.setenv("HVTRAIN_CHECK_STREAMS", "0")
     problem = None
     if job.rank == 0:

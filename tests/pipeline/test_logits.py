@@ -13,6 +13,7 @@ from hvtrain.pipeline.logits.deferred import Deferred, Family, deferred_linear
 from hvtrain.pipeline.proof import lending
 from hvtrain.pipeline.schedule import SCHEDULES
 from hvtrain.pipeline.split_backward import backward_inputs
+from hvtrain.tensor_parallel.vocabulary import Vocabulary
 from tests.pipeline.test_memory import PeakMemory
 from tests.pool import Ranks, on_pool
 from tests.proof.models import assert_trains_as_plain, trainer_of, warnings_said
@@ -51,7 +52,7 @@ def count_rows(target, ignored):
 
 
 def lazily(hidden, weight, bias=None):
-    return deferred_linear(hidden, weight, bias, family=Family(count_rows))
+    return deferred_linear(hidden, weight, bias, family=Family(count_rows, Vocabulary(len(weight))))
 
 
 def flat_loss(logits, labels, **options):

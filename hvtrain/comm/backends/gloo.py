@@ -43,6 +43,19 @@ class GlooGroup:
         self.handle = None
 
 
+class OwnGlooGroup(GlooGroup):
+    """One that needs no default group. Its `size` members meet in `store`."""
+
+    def __init__(self, store: Any, place: int, size: int) -> None:
+        process_group: Any = dist.ProcessGroupGloo
+        with _threads_that_wait_their_turn():
+            self.handle = process_group(dist.PrefixStore("gloo", store), place, size, PATIENCE)
+        _groups.append(self)
+
+    def close(self) -> None:
+        self.handle = None
+
+
 @atexit.register  # before the watchdog's hook, so it runs after that has told the peers
 def _leave() -> None:
     """Gloo's threads free a collective's tensors after it has returned, for which they need the

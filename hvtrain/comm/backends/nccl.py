@@ -29,10 +29,23 @@ def finish(work: Any, group: Any) -> None:
     poll_until(work.is_completed)
     # Work that has failed counts as completed too. Only a wait after that raises its error.
     work.wait()
-    _require_no_error(nccl_backend_of(group))
+    require_no_error(nccl_backend_of(group))
 
 
-def _require_no_error(communicator: Any) -> None:
+def connect(
+    store: Any, place: int, size: int, device: torch.device, multiprocessors: int | None = None
+) -> Any:
+    """A new communicator. This blocks the host until all its members have called it."""
+    process_group: Any = dist.ProcessGroupNCCL
+    communicator = process_group(store, place, size, PATIENCE)
+    if multiprocessors is not None:
+        communicator.options.config.max_ctas = multiprocessors
+    _communicators.append(communicator)
+    communicator.eager_connect_single_device(device)
+    return communicator
+
+
+def require_no_error(communicator: Any) -> None:
     """If PyTorch's own thread meets an error first, it aborts, and the work looks finished."""
     if communicator.get_error().name != "SUCCESS":
         raise dist.DistBackendError(
@@ -54,11 +67,7 @@ class NcclWire:
         self._peer = 1 - place
         # Its advice is to give each pair of ranks a group, which is what this is.
         os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "false")
-        process_group: Any = dist.ProcessGroupNCCL
-        self._communicator = process_group(store, place, 2, PATIENCE)
-        self._communicator.options.config.max_ctas = _MOST_MULTIPROCESSORS
-        _communicators.append(self._communicator)
-        self._communicator.eager_connect_single_device(device)
+        self._communicator = connect(store, place, 2, device, _MOST_MULTIPROCESSORS)
 
     def send(self, buffer: Tensor) -> None:
         # The wait holds up only the current stream, whose next event then follows the send.
@@ -74,7 +83,7 @@ class NcclWire:
         """The stream's events tell."""
 
     def confirm(self) -> None:
-        _require_no_error(self._communicator)
+        require_no_error(self._communicator)
 
 
 @atexit.register  # before the watchdog's hook, so it runs after that has told the peers

@@ -135,10 +135,10 @@ def _frozen_report(record: Record) -> Report:
 
 
 def _report(step: int, found: Sequence[list[dict[str, Any]]], when: str, advice: str) -> Report:
-    copies: dict[int, dict[int, dict[str, Any]]] = defaultdict(dict)
+    copies: dict[Any, dict[int, dict[str, Any]]] = defaultdict(dict)
     for rank, items in enumerate(found):
         for item in items:
-            copies[item["number"]][rank] = item
+            copies[item["number"], item["slice"]][rank] = item
     differing = [
         held
         for _, held in sorted(copies.items())

@@ -38,7 +38,8 @@ class DuplicateData(Finding):
         self._is_sample = record.mesh.replicas > 1 and record.step % PERIOD in SAMPLED
         self._prints = []
         self._state = b""
-        if self._is_sample and not record.closing and record.mesh.here.stage == 0:
+        is_first = record.mesh.own_replica.place == 0
+        if self._is_sample and not record.closing and is_first:
             tensors = flatten(record.first_batch)[0]
             tensors = tensors[: _MOST_TENSORS - 1] + tensors[_MOST_TENSORS - 1 :][-1:]
             self._prints = fingerprint_samples(tensors, record.devices[0], record.readout)

@@ -96,9 +96,8 @@ class Connector:
 
     def _open_nccl_wires(self, edges: list[Edge]) -> dict[Edge, Wire]:
         mesh = self._mesh
-        store = dist.PrefixStore(
-            f"wires/{next(_connections)}/{mesh.here.replica}", mesh.open_store()
-        )
+        prefix = f"wires/{next(_connections)}/{mesh.pipeline.ranks[0]}"
+        store = dist.PrefixStore(prefix, mesh.open_store())
         devices = mesh.world.gather(self._worker.device.name)
         routes = {e: (e, self._peer(e), devices[mesh.rank], devices[self._peer(e)]) for e in edges}
         wires: dict[Edge, Wire] = {}

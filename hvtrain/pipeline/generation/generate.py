@@ -21,6 +21,7 @@ from hvtrain.pipeline.generation.sampling import SamplingStreams
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.pipeline.unmodified.calls import Operands, edited_by, name_of
 from hvtrain.randomness import streams_of
+from hvtrain.tensor_parallel.in_step import failing_together
 from hvtrain.tree import ATOMS, flatten, map_tensors, unflatten, without_objects
 from hvtrain.weights.saved import Saved
 
@@ -38,7 +39,7 @@ class Generation:
     def __init__(self, model: SplitModel) -> None:
         self._model = model
         self._streams = SamplingStreams()
-        if model.mesh.stages > 1:
+        if model.mesh.own_replica.size > 1:
             for module in _generating(model.model):
                 vars(module)["generate"] = _only_through_the_pipeline
 
@@ -90,6 +91,7 @@ class Generation:
         with ExitStack() as stack:
             stack.callback(Saved.take([model.model], devices).restore)
             stack.enter_context(self._streams.in_use(streams_of(devices), model.mesh.own_replica))
+            stack.enter_context(model.slices.in_use(generators=()))
             stack.enter_context(torch.no_grad())
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(model.precision.autocast(self._device.type))
@@ -116,7 +118,7 @@ class Generation:
     def _across_ranks(self, arguments: dict[str, Any]) -> Any:
         model = self._model
         mesh = model.mesh
-        relay = Relay(mesh.own_replica, mesh.progress.step)
+        relay = Relay(mesh.pipeline, mesh.progress.step)
         mode = Lockstep(Residences(model.placement), relay, mesh.here.stage, self._device)
 
         def note_logits(_: nn.Module, __: Any, output: Any) -> None:
@@ -146,9 +148,10 @@ class Generation:
 
     def _call(self, arguments: dict[str, Any]) -> Any:
         generate: Any = self._model.model.generate
-        if "inputs" in arguments:  # its name differs from model to model
-            return generate(arguments.pop("inputs"), **arguments)
-        return generate(**arguments)
+        with failing_together(self._model.mesh):
+            if "inputs" in arguments:  # its name differs from model to model
+                return generate(arguments.pop("inputs"), **arguments)
+            return generate(**arguments)
 
     def _require_same(self, values: dict[str, Any], message: str) -> None:
         replica = self._model.mesh.own_replica

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hvtrain.internals import will_compute_gradient
 from hvtrain.pipeline.logits.formula import Formula, Tail, aliases_of, gradients_of
 from hvtrain.pipeline.logits.tables import can_add_in_place, no_gradient
+from hvtrain.tensor_parallel.vocabulary import Vocabulary
 from hvtrain.weights.levels import widen
 
 SMALL_LOGITS = 2**24  # elements
@@ -23,6 +24,7 @@ _COLUMN_MULTIPLE = 128
 
 def cross_entropy(
     formula: Formula,
+    vocabulary: Vocabulary,
     target: Tensor,
     rows: int,
     *,
@@ -32,12 +34,12 @@ def cross_entropy(
 ) -> Tensor:
     """It computes the logits of `rows` rows, which must be all that have a label or more."""
     is_ignored = target == ignore_index
-    words = formula.shape[-1]
+    words = vocabulary.size
     # Not `nonzero`, for whose size the host would have to wait.
     chosen = is_ignored.to(torch.uint8).argsort(stable=True)[:rows]
     formula = formula.with_rows(lambda hidden: hidden.index_select(0, chosen))
     labels = target.index_select(0, chosen).clamp(0, words - 1)
-    found = _Likelihood.apply(formula.tail, labels, label_smoothing, *formula.tensors)
+    found = _Likelihood.apply(formula.tail, vocabulary, labels, label_smoothing, *formula.tensors)
     likelihoods = found.new_full(target.shape, torch.nan).index_copy(0, chosen, found)
     # PyTorch's own function does the rest, as if over one class. So it still refuses a label that
     # is out of range, and its graph still shows what the loss is the mean of.
@@ -46,8 +48,10 @@ def cross_entropy(
     return nn.functional.nll_loss(likelihoods[:, None], classes, reduction=reduction)
 
 
-def _plain_likelihood(formula: Formula, labels: Tensor, smoothing: float) -> Tensor:
-    logits = widen(formula.compute())
+def _plain_likelihood(
+    formula: Formula, vocabulary: Vocabulary, labels: Tensor, smoothing: float
+) -> Tensor:
+    logits = widen(vocabulary.joined(formula.compute()))
     return -nn.functional.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
 
 
@@ -55,7 +59,14 @@ class _Likelihood(torch.autograd.Function):
     """The logarithm of the probability of each row's label."""
 
     @staticmethod
-    def forward(ctx: Any, tail: Tail, labels: Tensor, smoothing: float, *tensors: Any) -> Tensor:
+    def forward(
+        ctx: Any,
+        tail: Tail,
+        vocabulary: Vocabulary,
+        labels: Tensor,
+        smoothing: float,
+        *tensors: Any,
+    ) -> Tensor:
         formula = Formula.of(tensors, tail)
         sums = []  # of each part's exponentials, as logarithms
         wanted: Any = 0.0  # the label's logit, mixed with the mean logit by the smoothing
@@ -67,16 +78,17 @@ class _Likelihood(torch.autograd.Function):
                 kept += products
             logits = widen(tail(products, columns))
             sums.append(logits.logsumexp(1))
-            places, is_here = _places(labels, columns)
+            places, is_here = _places(labels, columns, vocabulary)
             own = logits.gather(1, places).where(is_here, 0)[:, 0]
             wanted = wanted + (1 - smoothing) * own
             if smoothing:
-                wanted = wanted + smoothing / formula.shape[-1] * logits.sum(1)
-        normaliser = torch.stack(sums).logsumexp(0)
+                wanted = wanted + smoothing / vocabulary.size * logits.sum(1)
+        normaliser, wanted = vocabulary.totals(torch.stack(sums).logsumexp(0), wanted)
         ctx.save_for_backward(labels, normaliser, *kept, *tensors)
         ctx.kept = len(kept)
         ctx.may_run_twice = keeps  # see `split_backward.py`
         ctx.tail = tail
+        ctx.vocabulary = vocabulary
         ctx.smoothing = smoothing
         ctx.leaves = [product[1:] for product in formula.products]  # a saved one may be a copy
         return wanted - normaliser
@@ -84,12 +96,15 @@ class _Likelihood(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         labels, normaliser, *saved = ctx.saved_tensors
+        vocabulary = ctx.vocabulary
         kept = iter(saved[: ctx.kept])
         tensors = saved[ctx.kept :]
         if torch.is_grad_enabled():  # the gradient itself is to be differentiated
             tensors = aliases_of(tensors)
-            whole = _plain_likelihood(Formula.of(tensors, ctx.tail), labels, ctx.smoothing)
-            return None, None, None, *gradients_of(whole, tensors, gradient)
+            whole = _plain_likelihood(
+                Formula.of(tensors, ctx.tail), vocabulary, labels, ctx.smoothing
+            )
+            return None, None, None, None, *gradients_of(whole, tensors, gradient)
 
         formula = Formula.of(tensors, ctx.tail)
         pairs = zip(formula.products, ctx.leaves, strict=True)
@@ -103,15 +118,15 @@ class _Likelihood(torch.autograd.Function):
             with torch.enable_grad():
                 logits = widen(formula.tail(products, columns))
             slope = (logits - normaliser[:, None]).exp_().mul_(-gradient)
-            places, is_here = _places(labels, columns)
+            places, is_here = _places(labels, columns, vocabulary)
             slope.scatter_add_(1, places, (1 - ctx.smoothing) * gradient.where(is_here, 0))
             if ctx.smoothing:
-                slope += ctx.smoothing / formula.shape[-1] * gradient
+                slope += ctx.smoothing / vocabulary.size * gradient
             for total, own in zip(
                 totals, torch.autograd.grad(logits, products, slope), strict=True
             ):
                 total.add(own, columns)
-        return None, None, None, *(found for total in totals for found in total.result())
+        return None, None, None, None, *(found for total in totals for found in total.result())
 
 
 class _Gradients:
@@ -170,8 +185,8 @@ def _parts_of(formula: Formula) -> Iterator[slice]:
         yield slice(start, min(start + size, words))
 
 
-def _places(labels: Tensor, columns: slice) -> tuple[Tensor, Tensor]:
+def _places(labels: Tensor, columns: slice, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
     """Each label's column within the part, and whether it lies there at all."""
-    offsets = labels[:, None] - columns.start
+    offsets = labels[:, None] - (vocabulary.own.start + columns.start)
     places = offsets.clamp(0, columns.stop - columns.start - 1)
     return places, places == offsets

@@ -11,6 +11,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from hvtrain.internals import empty_wrapper, no_function_modes, no_subclass_functions
 from hvtrain.pipeline.logits.cross_entropy import cross_entropy
 from hvtrain.pipeline.logits.formula import Formula, Product, aliases_of, gradients_of
+from hvtrain.tensor_parallel.vocabulary import Vocabulary
 from hvtrain.tree import flatten, map_tensors, unflatten
 
 _PROPERTIES = {
@@ -30,9 +31,13 @@ RowCounter = Callable[[Tensor, int], int]
 
 
 class Family:
-    """The result of one linear layer, and all that has been made of it."""
+    """The result of one linear layer, and all that has been made of it.
 
-    def __init__(self, count_rows: RowCounter) -> None:
+    Its members have the shape of all the logits, and formulas for the `vocabulary`'s own words.
+    """
+
+    def __init__(self, count_rows: RowCounter, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
         self.count_rows = count_rows
         self.has_graph = torch.is_grad_enabled()
         self.is_computed = False
@@ -74,7 +79,7 @@ class Deferred(Tensor):
     def compute(self) -> None:
         """For its family to call."""
         if self.call is None:
-            self.value = self.formula.compute()
+            self.value = self.family.vocabulary.joined(self.formula.compute())
         else:
             args, kwargs = map_tensors(_value_of, (self.call.args, self.call.kwargs))
             self.value = self.call.func(*args, **kwargs)
@@ -84,7 +89,8 @@ class Deferred(Tensor):
         """Without a graph, and without computing the others."""
         with no_function_modes(), torch.no_grad():
             if self.value is None:
-                return self.formula.compute(which)
+                vocabulary = self.family.vocabulary
+                return vocabulary.joined(self.formula.compute(vocabulary.own_columns(which)), which)
             return self.value[..., which].detach()
 
     @classmethod
@@ -140,21 +146,26 @@ class _Link(torch.autograd.Function):
     """Gives a `Deferred` a graph, for code that takes its gradient without asking its value."""
 
     @staticmethod
-    def forward(ctx: Any, formula: Formula, dtype: torch.dtype, *_: Any) -> Tensor:
+    def forward(
+        ctx: Any, formula: Formula, vocabulary: Vocabulary, dtype: torch.dtype, *_: Any
+    ) -> Tensor:
         ctx.formula = formula
-        return empty_wrapper(Deferred, formula.shape, dtype, formula.products[0].hidden.device)
+        ctx.own = vocabulary.own
+        shape = *formula.shape[:-1], vocabulary.size
+        return empty_wrapper(Deferred, shape, dtype, formula.products[0].hidden.device)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         with torch.enable_grad():
             tensors = aliases_of(ctx.formula.tensors)
             logits = Formula.of(tensors, ctx.formula.tail).compute()
-        return None, None, *gradients_of(logits, tensors, gradient)
+        own = gradient[..., ctx.own.start : ctx.own.stop]
+        return None, None, None, *gradients_of(logits, tensors, own)
 
 
 def _new(formula: Formula, dtype: torch.dtype, family: Family, call: _Call | None) -> Deferred:
     with no_function_modes():
-        logits = _Link.apply(formula, dtype, *formula.tensors)
+        logits = _Link.apply(formula, family.vocabulary, dtype, *formula.tensors)
     logits.formula = formula
     logits.family = family
     logits.call = call
@@ -209,7 +220,7 @@ def _elementwise(logits: Deferred, call: _Call) -> Tensor | None:
             if operand.family is not logits.family:
                 logits.family.adopt(operand.family)
         else:
-            sources.append(_columns_of(operand.clone()))
+            sources.append(_columns_of(operand.clone(), logits.family.vocabulary.own))
 
     def tail(parts: Sequence[Tensor], columns: slice) -> Tensor:
         return apply([source(parts, columns) for source in sources])
@@ -220,7 +231,7 @@ def _elementwise(logits: Deferred, call: _Call) -> Tensor | None:
 def _goes_along(operand: Tensor, logits: Deferred) -> bool:
     """Whether it is logits of the same shape, or a constant for all words or for each word."""
     if isinstance(operand, Deferred):
-        return operand.shape == logits.shape
+        return operand.shape == logits.shape and operand.formula.shape == logits.formula.shape
     if operand.requires_grad or operand.dim() > min(2, logits.dim()):
         return False
     return operand.numel() == 1 or operand.numel() == operand.size(-1) == logits.size(-1)
@@ -238,10 +249,10 @@ def _tail_from(formula: Formula, first: int) -> Callable[[Sequence[Tensor], slic
     return lambda parts, columns: tail(parts[first : first + count], columns)
 
 
-def _columns_of(constant: Tensor) -> Callable[[Sequence[Tensor], slice], Tensor]:
+def _columns_of(constant: Tensor, own: range) -> Callable[[Sequence[Tensor], slice], Tensor]:
     if constant.numel() == 1:
         return lambda *_: constant.reshape(constant.shape[-1:])
-    return lambda _, columns: constant.flatten()[columns]
+    return lambda _, columns: constant.flatten()[own.start : own.stop][columns]
 
 
 def _keeps_all_columns(index: Any, dimensions: int) -> bool:
@@ -270,6 +281,7 @@ def _cross_entropy(
     rows = max(1, logits.family.count_rows(target, ignore_index))
     loss = cross_entropy(
         logits.formula,
+        logits.family.vocabulary,
         target,
         rows,
         ignore_index=ignore_index,

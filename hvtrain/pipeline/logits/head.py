@@ -1,6 +1,6 @@
 """Makes a model's head return deferred logits, for the length of a pass."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from hvtrain.internals import CALL_SLOT, no_function_modes
 from hvtrain.pipeline.label_counts import IGNORED, labels_of
 from hvtrain.pipeline.logits.deferred import Family, deferred_linear
+from hvtrain.tensor_parallel.vocabulary import Vocabulary
 
 LARGE_VOCABULARY = 8192  # words; below it, the logits are no larger than other activations
 
@@ -25,12 +26,16 @@ class Head:
         self._labels_are_a_limit: bool | None = None  # on the rows that count; None until seen
 
     @contextmanager
-    def deferring(self, situation: Situation) -> Iterator[None]:
+    def deferring(
+        self, situation: Situation, divided: Mapping[nn.Module, Vocabulary] | None = None
+    ) -> Iterator[None]:
+        """`divided` are the layers that hold only this tensor rank's words."""
         self._families = []
         with ExitStack() as stack:
             for layer in self._layers:
                 if "forward" not in vars(layer):
-                    vars(layer)["forward"] = partial(self._forward, layer, situation)
+                    vocabulary = (divided or {}).get(layer) or Vocabulary(len(layer.weight))
+                    vars(layer)["forward"] = partial(self._forward, layer, vocabulary, situation)
                     stack.callback(vars(layer).pop, "forward", None)
             yield
         if self._has_counted and self._labels_are_a_limit is None:
@@ -41,7 +46,9 @@ class Head:
         while self._families:
             self._families.pop().compute()
 
-    def _forward(self, layer: nn.Linear, situation: Situation, hidden: Tensor) -> Tensor:
+    def _forward(
+        self, layer: nn.Linear, vocabulary: Vocabulary, situation: Situation, hidden: Tensor
+    ) -> Tensor:
         inputs = situation()
         with no_function_modes():  # a mode that logs the model's calls must not see these
             is_plain = type(hidden) is Tensor and not (hidden.is_meta or hidden.is_nested)
@@ -50,7 +57,7 @@ class Head:
             )
         if inputs is None or not is_plain:
             return nn.Linear.forward(layer, hidden)
-        family = Family(partial(self._count_rows, labels_of(inputs)))
+        family = Family(partial(self._count_rows, labels_of(inputs)), vocabulary)
         self._families.append(family)
         return deferred_linear(hidden, layer.weight, layer.bias, family=family)
 

@@ -63,7 +63,7 @@ def _dummy_inputs(model: Any) -> Any:
 
 
 def _first_that_runs(model: nn.Module, device: Device) -> Profile | None:
-    for inputs in _candidates(model):
+    for inputs in made_up_inputs(model):
         with suppress(Exception):  # the real pass will meet a real error, and say where it arose
             twin = same_weights(model).eval()  # so that it drops no layer
             profile = profile_model(twin, inputs, device, OptLevel(), values_matter=False)
@@ -73,7 +73,7 @@ def _first_that_runs(model: nn.Module, device: Device) -> Profile | None:
     return None
 
 
-def _candidates(model: Any) -> Iterator[Any]:
+def made_up_inputs(model: Any) -> Iterator[Any]:
     """Most models' `dummy_inputs` are token ids alone, whatever the model takes."""
     config = getattr(model, "config", None)
     tokens = torch.tensor([[3, 4, 5, 6, 7, 8, 9, _end_of_text(config)]] * 2)

@@ -75,15 +75,18 @@ def lay_out(
         require_count("stages", wanted)
     if devices is None:
         count = wanted  # None takes this rank's whole share
-        if mesh.stages > 1:
+        if mesh.own_replica.size > 1:
             count = 1
         elif wanted is None and split is not None:
             count = max(1, (len(split) + 1) // schedule.stages_per_worker)
         devices = default_devices(count, mesh.backend.local_rank, mesh.backend.local_size)
     own = make_workers(devices)
-    if mesh.stages > 1 and len(own) > 1:
+    if mesh.own_replica.size > 1 and len(own) > 1:
+        asked = f"stages={mesh.stages}"
+        if mesh.tensor_ranks > 1:
+            asked += f", tensor_parallel={mesh.tensor_ranks}"
         raise InputError(
-            f"After hvtrain.init(stages={mesh.stages}) each rank drives one device, but "
+            f"After hvtrain.init({asked}) each rank drives one device, but "
             f"devices={devices!r}. Name this rank's device alone, or leave `devices` out."
         )
     count = mesh.stages * len(own)

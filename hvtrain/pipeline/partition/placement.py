@@ -12,6 +12,7 @@ from hvtrain.errors import InputError
 from hvtrain.internals import swap_contents
 from hvtrain.pipeline.partition.assign import Partition
 from hvtrain.pipeline.partition.layout import Layout
+from hvtrain.tensor_parallel.slices import Slices
 from hvtrain.weights.masters import flatten_recurrent_layers
 from hvtrain.weights.slots import buffer_slots, tensor_names_of, tensors_of
 from hvtrain.weights.weight import Weight
@@ -23,11 +24,14 @@ _MARKED_END = 2**16  # elements
 class Placement:
     """Where each parameter and buffer lives: on the first of this rank's stages that needs it."""
 
-    def __init__(self, model: nn.Module, partition: Partition, layout: Layout, mesh: Mesh) -> None:
+    def __init__(
+        self, model: nn.Module, partition: Partition, layout: Layout, mesh: Mesh, slices: Slices
+    ) -> None:
         self.model = model
         self.partition = partition
         self.layout = layout
-        self._mesh = mesh
+        self.slices = slices
+        self.mesh = mesh
         self.held = {weight.tensor: weight for weight in self._held_weights()}
         # By slot, because a module may replace its buffer with a new tensor.
         self.buffers = [
@@ -69,9 +73,12 @@ class Placement:
                     "Pipeline.from_pretrained and accelerate.init_empty_weights() do."
                 )
 
-    def group_of(self, tensor: Tensor) -> Group:
-        """All the ranks that hold a copy."""
-        return self._mesh.group(stage=map(self.layout.holder_of, self.partition.holders[tensor]))
+    def group_of(self, tensor: Tensor, tensor_rank: int) -> Group:
+        """All the ranks that hold a copy of what that tensor rank holds of it."""
+        stages = map(self.layout.holder_of, self.partition.holders[tensor])
+        if tensor in self.slices.cuts:
+            return self.mesh.group(stage=stages, tensor_rank=tensor_rank)
+        return self.mesh.group(stage=stages)
 
     def parameters(self) -> Iterator[Weight]:
         """Those that are held, under their present names, which change when adapters merge."""
@@ -82,9 +89,12 @@ class Placement:
     def _held_weights(self) -> Iterator[Weight]:
         workers = self.layout.workers
         names = tensor_names_of(self.model)
+        tensor_rank = self.mesh.here.tensor_rank
         for number, (tensor, stages) in enumerate(self.partition.holders.items()):
             if own := [stage for stage in stages if stage in workers]:
-                copies = self.group_of(tensor)
+                copies = self.group_of(tensor, tensor_rank)
+                is_sliced = tensor in self.slices.cuts
+                is_repeated = not is_sliced and tensor not in self.slices.partial
                 yield Weight(
                     number,
                     names.get(tensor, "a buffer of pipeline_layers()"),
@@ -93,7 +103,9 @@ class Placement:
                     stage=own[0],
                     device=workers[own[0]].device,
                     copies=copies,
-                    is_tied=copies.size > self._mesh.replicas,
+                    is_tied=copies.size > self.mesh.replicas,
+                    slice=tensor_rank if is_sliced else 0,
+                    repeats=self.mesh.tensor_ranks if is_repeated else 1,
                 )
 
 

@@ -15,10 +15,12 @@ from torch import Tensor, nn
 from hvtrain.bits import DTYPE_NAMES, DTYPES, as_flat, as_words
 from hvtrain.comm.backends.base import Wire
 from hvtrain.devices.base import Device
+from hvtrain.devices.choose import HOST
 from hvtrain.errors import InputError
 from hvtrain.pipeline.channels.plain import Reader, Writer, dump, load
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.tree import map_tensors
+from hvtrain.weights.cut import Cut
 from hvtrain.weights.slots import weights_of
 
 Place = tuple[nn.Module, str]  # where a module keeps a parameter or a buffer
@@ -45,34 +47,72 @@ class Lending:
         self._model = model
         self._progress = mesh.progress
         self.row = mesh.own_replica
-        self.prover = layout.rank_of(layout.stages - 1, mesh.rank)
+        self.prover = layout.rank_of(layout.stages - 1, self.row.ranks[0])
         self.is_prover = mesh.rank == self.prover
         peers = [rank for rank in self.row.ranks if rank != mesh.rank]
         self._wires: dict[int, Wire] = {rank: mesh.backend.wire(rank, _TAG) for rank in peers}
         # By name, since ranks may have registered their buffers in different orders.
         self._names: dict[Place, str] = {}
         self._held: list[Tensor] = []
+        self._cuts: dict[Place, Cut] = {}
         offers = []
         for module, prefix in modules.items():
             for key, tensor in weights_of(module).items():
                 name = self._names[module, key] = f"{prefix}.{key}"
-                if not tensor.is_meta and not self.is_prover:
+                if tensor in model.slices.cuts:
+                    self._cuts[module, key] = model.slices.cuts[tensor]
+                if not tensor.is_meta and (tensor in model.slices.cuts or not self.is_prover):
                     self._held.append(tensor)
                     offers.append([name, DTYPE_NAMES[tensor.dtype], tensor.shape])
-        self._offers: dict[str, _Offer] = {}
+        self._offers: dict[tuple[str, int], _Offer] = {}  # by name and tensor rank
         self._kept: dict[Place, Tensor] = {}
         # The prover has no value of another rank's weights, and so must be told whom to ask.
         for rank, own in zip(self.row.ranks, self.row.gather(offers), strict=True):
             for number, (name, dtype, shape) in enumerate(own):
-                self._offers.setdefault(name, _Offer(rank, number, DTYPES[dtype], shape))
+                offer = _Offer(rank, number, DTYPES[dtype], shape)
+                self._offers.setdefault((name, mesh.place_of(rank).tensor_rank), offer)
 
     def fetch(self, place: Place, device: Device) -> Tensor:
-        """A weight that another rank holds, on `device`."""
+        """A weight that another rank holds, or that several hold slices of, on `device`."""
         if place in self._kept:
             return self._kept[place].clone()  # a model may edit what it is given
-        offer = self._offers.get(self._names[place])
+        offer = self._offer_of(place, 0)
+        if place in self._cuts:
+            cut = self._cuts[place]
+            shape = cut.whole_shape(offer.shape)
+            weight = torch.empty(shape, dtype=offer.dtype, device=device.torch_device)
+            for tensor_rank in range(cut.ranks):
+                piece = self._fetch(self._offer_of(place, tensor_rank), device)
+                cut.put(piece, weight, tensor_rank)
+        else:
+            weight = self._fetch(offer, device)
+        if weight.dim() <= 1 and weight.nbytes <= _KEPT_BYTES:
+            self._kept[place] = weight.clone()
+        return weight
+
+    def fetch_rows(self, place: Place, rows: Tensor) -> Tensor:
+        """Some rows of such a table, on the host. `rows` are distinct, and in order."""
+        cut = self._cuts.get(place)
+        if cut is None:
+            return self._fetch_rows(self._offer_of(place, 0), rows)
+        if cut.dim or len(cut.parts) > 1:
+            return self.fetch(place, HOST)[rows]
+        found = []
+        for tensor_rank in range(cut.ranks):
+            [span] = cut.spans(tensor_rank)
+            own = rows[(rows >= span.start) & (rows < span.stop)] - span.start
+            found.append(self._fetch_rows(self._offer_of(place, tensor_rank), own))
+        return torch.cat(found)
+
+    def _offer_of(self, place: Place, tensor_rank: int) -> _Offer:
+        offer = self._offers.get((self._names[place], tensor_rank))
         if offer is None:
             raise LookupError(f"no rank holds '{self._names[place].lstrip('.')}'")
+        return offer
+
+    def _fetch(self, offer: _Offer, device: Device) -> Tensor:
+        if offer.rank == self.prover:
+            return self._held[offer.number].detach()
         size = math.prod(offer.shape) * offer.dtype.itemsize
         # Memory is taken before the request, which cannot be withdrawn if there is none.
         weight = torch.empty(offer.shape, dtype=offer.dtype, device=device.torch_device)
@@ -88,13 +128,12 @@ class Lending:
             else:
                 self._receive(offer.rank, staging[: len(chunk)])
                 chunk.copy_(staging[: len(chunk)])  # it blocks, so the buffer can be used again
-        if weight.dim() <= 1 and size <= _KEPT_BYTES:
-            self._kept[place] = weight.clone()
         return weight
 
-    def fetch_rows(self, place: Place, rows: Tensor) -> Tensor:
-        """Some rows of another rank's table, on the host. `rows` are distinct, and in order."""
-        offer = self._offers[self._names[place]]
+    def _fetch_rows(self, offer: _Offer, rows: Tensor) -> Tensor:
+        if offer.rank == self.prover:
+            table = self._held[offer.number].detach()
+            return table[rows.to(table.device)].cpu()
         width = offer.shape[1] * offer.dtype.itemsize
         size = offer.shape[0] * width
         found = torch.empty(len(rows), width, dtype=torch.uint8, device="cpu")

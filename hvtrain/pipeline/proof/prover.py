@@ -38,6 +38,11 @@ _WRONG_LAYERS = (
     "The split model does not compute what the whole one does: {reason}. Each layer must depend "
     "only on the output of the one before, and pipeline_layers() must list all that forward() does."
 )
+_WRONG_SLICES = (
+    "The model, divided among tensor ranks, does not compute what the whole one does: {reason}. "
+    "Ask it for nothing that is made of single heads, as output_attentions=True does, or use more "
+    "stages in place of tensor_parallel."
+)
 _NO_CUT = "The micro-batches do not add up to the batch: {reason}."
 _WAYS_ROUND = (
     " Pass microbatches=1, or leave it out. If the micro-batches are meant to be taken each on its "
@@ -98,7 +103,7 @@ class Prover:
         self._next_round = 0
         self._said: set[str] = set()
         self._first_states = {}
-        if model.mesh.stages > 1 and batching.prove:
+        if model.mesh.own_replica.size > 1 and batching.prove:
             self._first_states = {module: state_of(module) for module in modules_of(model)}
 
     def cut(self, inputs: Any, target: Any, shrink: int = 1) -> Cutting:
@@ -118,7 +123,7 @@ class Prover:
         """
         if not self.batching.prove:
             return []
-        is_split = self._model.layout.stages > 1
+        is_split = self._model.is_split
         provable = [c for c in cuttings if c.is_cut or c.way or (is_split and c.parts)]
         kinds = {self._key(cutting, note): cutting for cutting in reversed(provable)}
         new = [cutting for key, cutting in kinds.items() if key not in self._proved]
@@ -185,6 +190,8 @@ class Prover:
             elif verdict.answer == verdicts.WRONG_MODEL:
                 is_sequence = self._model.placement.partition.layers is not None
                 text = _WRONG_LAYERS if is_sequence else _WRONG_MODEL
+                if self._model.slices.cuts:
+                    text = _WRONG_SLICES
                 raise shared(InputError(text.format(reason=verdict.reason)))
             elif verdict.answer == verdicts.NO_COUNT:
                 raise shared(InputError(NOT_A_COUNT))

@@ -69,6 +69,7 @@ class Trials:
         self.objective = objective
         self.modules = modules_of(model)
         self.named = {name: module for module, name in self.modules.items()}
+        self._comparable = {m: n for m, n in self.modules.items() if m not in model.slices.inner}
         self.saved = save(model, cutting.parts, objective)
         self.lending = Lending(model, self.modules)
         self._cutting = cutting
@@ -103,9 +104,21 @@ class Trials:
         guide: Sequence[Tensor | None] = (),
     ) -> Run:
         """The uncut model on each of `parts`. `by_layers` calls a sequence's layers in turn."""
+        with self.model.slices.set_aside():
+            return self._whole(parts, conditions, with_loss, by_layers, marked, guide)
+
+    def _whole(
+        self,
+        parts: Sequence[Microbatch],
+        conditions: Conditions,
+        with_loss: bool,
+        by_layers: bool,
+        marked: bool,
+        guide: Sequence[Tensor | None],
+    ) -> Run:
         run = Run()
         whole = Whole(self.model, self.modules, self.lending, conditions)
-        marker = Marker(self.modules, lambda: (0, len(run.results)))
+        marker = Marker(self._comparable, lambda: (0, len(run.results)))
 
         def before_write(tensor: Tensor) -> None:
             self.saved.before_write(tensor)
@@ -231,7 +244,7 @@ class Trials:
         def position() -> tuple[int, int]:
             return progress.position.stage or 0, progress.position.microbatch or 0
 
-        marker = Marker(self.modules, position)
+        marker = Marker(self._comparable, position)
         readout = Readout()
         probes = BoundaryProbes(readout)
         choices = Choices(pinned=conditions.pinned)

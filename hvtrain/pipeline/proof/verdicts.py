@@ -86,11 +86,11 @@ class _Judge:
             verdict = self._about_the_batch(reference)
         if verdict.answer not in (RIGHT, UNKNOWN) or self._case.has_failed:
             return verdict
-        if trials.model.layout.stages == 1:
+        if not trials.model.is_split:
             return verdict
         if obstacle is not None:
             raise obstacle
-        if reference and reference.changed_batch and trials.model.mesh.stages > 1:
+        if reference and reference.changed_batch and trials.model.mesh.own_replica.size > 1:
             raise CannotRun("each rank has only its own part of an object in the inputs")
         reason = ModelQuestion(trials, self._indices, self._parts, self._conditions).ask(reference)
         if reason:
