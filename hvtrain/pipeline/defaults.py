@@ -14,18 +14,25 @@ from hvtrain.pipeline.partition.assign import cost_of
 from hvtrain.pipeline.partition.balance import memory_bytes
 from hvtrain.pipeline.partition.layout import Layout
 
-_USABLE = 0.9  # of a card; the libraries' buffers and fragmentation take the rest
+USABLE = 0.9  # of a card; the libraries' buffers and fragmentation take the rest
 _FOR_STATE = 0.8  # of that, at most, so that some is left for activations
 # Dividing a backward pass costs some Python for each weight, which only large ones make up for.
 _LARGE_MATRIX = 2**16  # elements
-_FEWEST_TOKENS = 1024  # in a micro-batch; with fewer, a card waits for its launches
+FEWEST_TOKENS = 1024  # in a micro-batch; with fewer, a card waits for its launches
 _ENOUGH_TOKENS = 8192  # more make a card no quicker, and the bubble larger
 
 
-class Defaults:
-    """Every rank makes one."""
+def count_microbatches(tokens: int, usual: int, most_tokens: float) -> int:
+    """For a batch of so many tokens. Whole multiples, which keep a pipeline's rounds full."""
+    return usual * max(math.ceil(tokens / most_tokens / usual), 1)
 
-    def __init__(self, model: nn.Module, mesh: Mesh, layout: Layout) -> None:
+
+class Defaults:
+    """Every rank makes one. `card_bytes` stands for the devices' own memory, in a plan."""
+
+    def __init__(
+        self, model: nn.Module, mesh: Mesh, layout: Layout, card_bytes: float | None = None
+    ) -> None:
         self._model = model
         self._layout = layout
         self._weights = cost_of(list(model.parameters()))
@@ -33,10 +40,13 @@ class Defaults:
         state = memory_bytes(self._weights, 0) + self._weights.master_bytes
         self._state = state / layout.stages / mesh.tensor_ranks
         stages_on = Counter(worker.device for worker in layout.workers.values())
-        least = min((device.total_memory() or 0) / count for device, count in stages_on.items())
+        least = min(
+            (card_bytes or device.total_memory() or 0) / count
+            for device, count in stages_on.items()
+        )
         if mesh.own_replica.size > 1:
             least = min(mesh.world.gather(least))
-        self._memory = _USABLE * least or math.inf  # for one stage
+        self._memory = USABLE * least or math.inf  # for one stage
 
     @property
     def memory_for_state(self) -> float:
@@ -61,4 +71,4 @@ class Defaults:
         fitting = (self._memory - self._state) / max(for_each_token, 1)
         if self._layout.worker_count > 1:
             fitting = min(fitting, _ENOUGH_TOKENS)
-        return max(fitting, _FEWEST_TOKENS)
+        return max(fitting, FEWEST_TOKENS)

@@ -18,7 +18,7 @@ from hvtrain.weights.levels import widen
 
 SMALL_LOGITS = 2**24  # elements
 _FEWEST_PARTS = 16
-_PART_ELEMENTS = {"cpu": 2**19, "cuda": 2**26}  # a CPU is quickest with what fits in its cache
+PART_ELEMENTS = {"cpu": 2**19, "cuda": 2**26}  # a CPU is quickest with what fits in its cache
 _COLUMN_MULTIPLE = 128
 
 
@@ -179,7 +179,7 @@ def _is_worth_keeping(formula: Formula) -> bool:
 
 def _parts_of(formula: Formula) -> Iterator[slice]:
     rows, words = formula.shape
-    most = _PART_ELEMENTS[formula.products[0].hidden.device.type] // rows
+    most = PART_ELEMENTS[formula.products[0].hidden.device.type] // rows
     size = _COLUMN_MULTIPLE * max(1, min(most, words // _FEWEST_PARTS) // _COLUMN_MULTIPLE)
     for start in range(0, words, size):
         yield slice(start, min(start + size, words))

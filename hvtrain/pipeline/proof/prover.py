@@ -1,7 +1,6 @@
 """When to prove, what the proofs have decided so far, and how a batch is therefore cut."""
 
 import logging
-import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from torch import Tensor
 from hvtrain.errors import InputError, shared
 from hvtrain.internals import NormWithStatistics
 from hvtrain.pipeline.cutting import Cutting
+from hvtrain.pipeline.defaults import count_microbatches
 from hvtrain.pipeline.packed import markers_of
 from hvtrain.pipeline.padding.plans import Plan
 from hvtrain.pipeline.proof import padding, verdicts
@@ -251,9 +251,7 @@ class Prover:
         tokens = 0
         if batching.prove and isinstance(ids, Tensor):  # only a proof makes a finer cut safe
             tokens = ids.numel()
-        # Whole multiples, which keep a pipeline's rounds full.
-        rounds = math.ceil(tokens / batching.most_tokens / batching.microbatches)
-        return batching.microbatches * max(rounds, 1)
+        return count_microbatches(tokens, batching.microbatches, batching.most_tokens)
 
     def _on_prover(
         self, cutting: Cutting, objective: Objective | None, question: Callable[[Trials], Any]
