@@ -72,6 +72,7 @@ CHECKPOINT_GENERATORS = (
 
 # Operators, by the names under which a dispatch mode sees them.
 BLOCKING_OPERATORS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero"}
+READ_OPERATORS = {"_local_scalar_dense", "equal", "is_nonzero"}  # they give Python a number
 LOOKUP_OPERATORS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only"}
 # Each with the place of its left factor among its arguments.
 PRODUCT_OPERATORS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "addmm": 1, "baddbmm": 1}

@@ -17,6 +17,7 @@ from hvtrain.pipeline.partition.layout import lay_out, microbatches_held
 from hvtrain.pipeline.partition.split_points import find_modules
 from hvtrain.pipeline.schedule import SCHEDULES
 from hvtrain.pipeline.split_model import SplitModel
+from hvtrain.weights.quantised import register_scales
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class SplitPlan(NamedTuple):
 def plan_split(model: nn.Module, options: PipelineOptions) -> SplitPlan:
     """Every rank calls this. It moves nothing, so the model may be on the meta device."""
     _check(model, options)
+    register_scales(model)
     mesh = current_job().mesh
     schedule = SCHEDULES[options.schedule or "1f1b"]
     laps, rest = divmod(len(options.split or ()) + 1, mesh.stages)

@@ -6,17 +6,18 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from hvtrain.devices.choose import DeviceName
 from hvtrain.errors import InputError, TrainingFault, require_count
 from hvtrain.job import current_job
 from hvtrain.pipeline.batches import Microbatch
+from hvtrain.pipeline.export import save_model
 from hvtrain.pipeline.generation.generate import Generation
 from hvtrain.pipeline.options import PipelineOptions, plan_split
 from hvtrain.pipeline.outputs import Outputs
 from hvtrain.pipeline.passes import Pass
-from hvtrain.pipeline.pretrained import load_model, save_model
+from hvtrain.pipeline.pretrained import Needs, load_model
 from hvtrain.pipeline.proof.prover import Batching, Prover
 from hvtrain.pipeline.whole_model import Source
 from hvtrain.trace.boundaries import BoundaryProbes
@@ -76,11 +77,12 @@ class Pipeline:
         if not isinstance(prove, bool):
             raise InputError(f"prove={prove!r} must be True or False.")
         plan = plan_split(model, options)
-        # These two are for hvtrain's own use.
+        # These three are for hvtrain's own use.
         self.split_model = plan.split_model
         self.batching = Batching(
             plan.microbatches, microbatches is not None, prove, plan.most_tokens
         )
+        self.placeholder = nn.Parameter(torch.empty(0, 0))  # which the Trainer takes out again
         self.model = model
         staged = _check_edges(through_host, self.num_stages)
         self.split_model.divide(plan.partition)
@@ -119,12 +121,13 @@ class Pipeline:
             )
         wanted = PipelineOptions(**options)  # a misspelt name fails here, before the slow loading
 
-        def unneeded(skeleton: nn.Module) -> set[Tensor]:
+        def needs_of(skeleton: nn.Module) -> Needs:
             plan = plan_split(skeleton, wanted)
             options["split"] = plan.partition.split  # the loaded model must be split alike
-            own = plan.split_model.layout.workers.keys()
+            workers = plan.split_model.layout.workers
             holders = plan.partition.holders
-            return {tensor for tensor, stages in holders.items() if own.isdisjoint(stages)}
+            unneeded = {t for t, stages in holders.items() if workers.keys().isdisjoint(stages)}
+            return Needs(unneeded, workers[min(workers)].device.torch_device)
 
         def prepared(model: nn.Module) -> nn.Module:
             model.train()  # first, so that `prepare` may take a part out of that mode
@@ -139,12 +142,19 @@ class Pipeline:
                 return model_class.from_pretrained(name, **extra | given)
 
         if current_job().stages > 1:
-            return cls(load_model(loader, prepared, unneeded), **options)
-        return cls(load_model(loader, prepared, None), **options)
+            return cls(load_model(loader, prepared, needs_of), **options)
+        return cls(prepared(loader()), **options)
 
-    def save_pretrained(self, path: str | PathLike[str]) -> None:
-        """Write the model to the folder `path`, for transformers or peft. Every rank calls this."""
-        save_model(self.split_model, Path(path).absolute())
+    def save_pretrained(
+        self, path: str | PathLike[str], *, merge: bool = False, part: str | None = None
+    ) -> None:
+        """Write the model to the folder `path`, for transformers or peft. Every rank calls this.
+
+        Args:
+            merge: Whether to write a plain model, with the adapters added to its weights.
+            part: The name of a child to write alone, such as the policy beside a reference.
+        """
+        save_model(self.split_model, Path(path).absolute(), part, merge=merge)
 
     def generate(self, inputs: Any, **options: Any) -> Any:
         """transformers' `generate`, in evaluation mode. Every rank of a replica calls this.
@@ -209,7 +219,11 @@ class Pipeline:
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """This rank's parameters, for its optimizer."""
-        return (parameter for _, parameter in self.named_parameters())
+        own = [parameter for _, parameter in self.named_parameters()]
+        is_trained = any(parameter.requires_grad for parameter in self.model.parameters())
+        if is_trained and not any(parameter.requires_grad for parameter in own):
+            own.append(self.placeholder)  # an optimizer refuses an empty list
+        return iter(own)
 
     def state_dict(self) -> dict[str, Any]:
         """The whole model on the CPU. With one rank per stage, every rank calls this."""

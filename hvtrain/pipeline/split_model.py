@@ -32,9 +32,8 @@ from hvtrain.pipeline.partition.laps import duplicated_share, may_take_laps, spl
 from hvtrain.pipeline.partition.layout import Layout
 from hvtrain.pipeline.partition.placement import Placement
 from hvtrain.pipeline.partition.profile import (
-    LayerCost,
+    Chain,
     Profile,
-    measure_layers,
     profile_model,
     same_weights,
     without_sizes,
@@ -94,17 +93,13 @@ class SplitModel:
         options = self._options
         world = self.mesh.world
         self._sample = sample
-        # Rank 0 measures for all, since ranks with timings of their own would split differently.
         if (layers := as_layers(model, options)) is not None:
-            measured = None
+            profile = None
             if sample is not None:
-                modules = [layer for _, layer in layers]
-                rows = world.from_first(lambda: measure_layers(modules, sample, self._device))
-                measured = [LayerCost(*row) for row in rows]
-            return partition_layers(model, layers, options, measured)
+                profile = self._measure(Chain(layer for _, layer in layers), sample)
+            return partition_layers(model, layers, options, profile)
         if sample is not None:
-            profile = inherited_or(model, lambda: world.from_first(lambda: self._measure(sample)))
-            return self._partition_by(profile)
+            return self._partition_by(inherited_or(model, partial(self._measure, model, sample)))
         if not self.layout.cuts_forward:
             self._unsettled = {False, True}
         elif guess := inherited_or(model, lambda: guess_profile(model, self._device, world)):
@@ -178,7 +173,8 @@ class SplitModel:
         saved = Saved.take([self.model], [self._device], inputs)
         try:
             with self.slices.set_aside():
-                profile = profile_model(self._copy(), inputs, self._device, self.precision)
+                twin = same_weights(self.model)
+                profile = profile_model(twin, inputs, self._device, self.precision)
             return without_sizes(profile)
         except Exception:  # the real pass will meet the same error, and say where it arose
             return None
@@ -294,20 +290,20 @@ class SplitModel:
             options[f"parameter '{name}'"] = text
         return options
 
-    def _measure(self, sample: Any) -> Profile:
+    def _measure(self, model: nn.Module, sample: Any) -> Profile:
         timed = self._options.balance_by == "time"
-        try:
-            return profile_model(self._copy(), sample, self._device, self.precision, timed=timed)
-        except Exception as error:
-            raise InputError(
-                f"The model failed on `sample`, in a pass without gradients: {headline(error)}"
-            ) from error
 
-    def _copy(self) -> nn.Module:
-        """For a trial, because forward() may count its calls."""
-        with suppress(InputError):
-            return same_weights(self.model)
-        return self.model
+        def measure() -> Profile:
+            twin = same_weights(model)
+            try:
+                return profile_model(twin, sample, self._device, self.precision, timed=timed)
+            except Exception as error:
+                raise InputError(
+                    f"The model failed on `sample`, in a pass without gradients: {headline(error)}"
+                ) from error
+
+        # Rank 0 measures for all, since ranks with timings of their own would split differently.
+        return self.mesh.world.from_first(measure)
 
     def place(self, partition: Partition) -> None:
         self.placement = Placement(self.model, partition, self.layout, self.mesh, self.slices)

@@ -38,9 +38,12 @@ class WholeModel:
 
     def entries(self) -> dict[str, Any]:
         entries = self._model.state_dict(keep_vars=True)
+        stage = 0
         for name, entry in entries.items():  # a weight may get a new name, as when adapters merge
-            if isinstance(entry, Tensor) and entry in self._holders:
-                self._first_stages.setdefault(name, self._holders[entry][0])
+            if isinstance(entry, Tensor):
+                # One that is made for the occasion, as a 4-bit layer's is, goes with its weight.
+                [stage, *_] = self._holders.get(entry, [stage])
+                self._first_stages.setdefault(name, stage)
         return entries
 
     def owner(self, name: str) -> int:

@@ -31,6 +31,8 @@ def check_parts(pipe: Any, optimizers: Optimizers, loss_fn: Any, schedulers: lis
         )
     for optimizer in optimizers:
         _check_optimizer(optimizer)
+        for group in optimizer.param_groups:
+            group["params"] = [p for p in group["params"] if p is not pipe.placeholder]
         if pipe.split_model.mesh.stages > 1:
             require_separable(optimizer, pipe.split_model.layout.distinct_workers()[0].device)
         if pipe.split_model.slices.cuts and not is_elementwise(optimizer):

@@ -10,6 +10,7 @@ from hvtrain.internals import tensor_tables
 
 _PARAMETERS = 0  # places in the result of `tensor_tables`
 _BUFFERS = 1
+_CONSTANT = "_hvtrain_constant"
 
 
 class Slot(NamedTuple):
@@ -23,7 +24,18 @@ class Slot(NamedTuple):
 
 
 def buffer_slots(roots: Iterable[nn.Module]) -> list[Slot]:
-    return _slots(roots, _BUFFERS)
+    """Those that a pass may change."""
+    return [slot for slot in _slots(roots, _BUFFERS) if not is_constant(slot.tensor)]
+
+
+def mark_constant(buffer: Tensor) -> Tensor:
+    """It is part of a frozen weight, so no step needs to copy or check it."""
+    vars(buffer)[_CONSTANT] = True
+    return buffer
+
+
+def is_constant(buffer: Tensor) -> bool:
+    return _CONSTANT in vars(buffer)
 
 
 def all_slots(roots: Sequence[nn.Module]) -> list[Slot]:

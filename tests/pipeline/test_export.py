@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import hvtrain
-from hvtrain.pipeline import pretrained
 from tests.pool import Ranks, on_pool
 from tests.toys import assert_close
 
@@ -24,7 +23,7 @@ def export(folder, value, layout, monkeypatch):
     model = zoo.llama()
     for parameter in model.parameters():
         torch.nn.init.constant_(parameter, value)
-    monkeypatch.setattr(pretrained, "_SHARD_BYTES", SHARD_BYTES[layout])
+    monkeypatch.setattr("hvtrain.pipeline.export._SHARD_BYTES", SHARD_BYTES[layout])
     hvtrain.Pipeline(model, ["cpu"]).save_pretrained(folder)
 
 

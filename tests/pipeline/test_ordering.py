@@ -30,6 +30,7 @@ from hvtrain.trace.observer import Crossing, Observer
 from hvtrain.trace.readout import Readout
 from hvtrain.tree import SINGLE_TENSOR
 from hvtrain.watching.probes import Probe
+from hvtrain.weights.levels import OptLevel
 from hvtrain.weights.weight import Weight
 from tests.toys import WIDTH, LanguageModel, assert_trains_like_one_device, make_trainer, text_loss
 
@@ -159,8 +160,9 @@ def timing_a_layer():
     (worker,) = make_workers(["cpu"])
     with pytest.MonkeyPatch.context() as patch, checking(cost=lambda name: float(name == "addmm")):
         patch.setattr(profile, "time", SimpleNamespace(perf_counter=lambda: Host.time))
-        [cost] = profile.measure_layers([nn.Linear(2, 2)], torch.ones(1, 2), worker.device)
-    assert cost.seconds == 1
+        arguments = nn.Linear(2, 2), torch.ones(1, 2), worker.device, OptLevel()
+        found = profile.profile_model(*arguments, timed=True)
+    assert sum(found["seconds"]) == 3  # with an estimate for the backward pass
 
 
 class Workspace(nn.Module):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hvtrain.errors import InputError
 from hvtrain.pipeline.partition.balance import UnitCost, balance, total
 from hvtrain.pipeline.partition.order import Order, order_of
-from hvtrain.pipeline.partition.profile import LayerCost, Profile
+from hvtrain.pipeline.partition.profile import Chain, Layer, Profile
 from hvtrain.pipeline.partition.split_points import (
     blocks_within_stages,
     find_modules,
@@ -21,9 +21,9 @@ from hvtrain.pipeline.partition.split_points import (
     units_of,
     without_cuts_between_branches,
 )
-from hvtrain.pipeline.partition.work import forward_work, layer_work, with_backward
+from hvtrain.pipeline.partition.work import forward_work, with_backward
 from hvtrain.weights.levels import HALF_TYPES
-from hvtrain.weights.slots import tensors_of
+from hvtrain.weights.slots import is_constant, tensors_of
 
 NamedLayers = list[tuple[str, nn.Module]]
 
@@ -75,9 +75,12 @@ def partition_layers(
     model: nn.Module,
     layers: NamedLayers,
     options: PartitionOptions,
-    measured: Sequence[LayerCost] | None,
+    profile: Profile | None,
 ) -> Partition:
-    costs = _layer_costs([layer for _, layer in layers], measured)
+    """The `profile` is that of the layers' `Chain`."""
+    order = order_of(Chain(layer for _, layer in layers), profile)
+    firsts = [position for position, module in enumerate(order.calls) if isinstance(module, Layer)]
+    costs = _costs_between(firsts[1:], _position_costs(order))
     if options.split is None:
         starts = _balanced(costs, options)
         split = [layers[start][0] for start in starts]
@@ -113,7 +116,7 @@ def partition_model(
     if profile is None:  # constants, such as rotary frequencies, are often defined out of turn
         saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
         for buffer in model.buffers():
-            if id(buffer) not in saved:
+            if id(buffer) not in saved and not is_constant(buffer):
                 holders[buffer] = list(range(options.stages))
     lap = options.stages // options.laps
     entries: dict[nn.Module, list[int]] = {module: [] for module in modules}
@@ -171,20 +174,6 @@ def _keepers(starts: list[int], lap: int, profile: Profile | None) -> set[int]:
         if maker % lap == last and reader % lap != last:
             keepers.discard(reader - reader % lap - 1)
     return keepers
-
-
-def _layer_costs(layers: list[nn.Module], measured: Sequence[LayerCost] | None) -> list[UnitCost]:
-    weights = [list(layer.parameters()) for layer in layers]
-    forward: list[float] = [layer_work(layer) for layer in layers]
-    if measured:
-        only_tables = [number for number, work in enumerate(forward) if not work]
-        forward = forward_work(weights, [cost.operations for cost in measured], only_tables)
-    else:
-        measured = [LayerCost(0.0, 0, 0)] * len(layers)
-    return [
-        cost_of(own)._replace(seconds=cost.seconds, activation_bytes=cost.saved_bytes, work=work)
-        for own, cost, work in zip(weights, measured, with_backward(forward, weights), strict=True)
-    ]
 
 
 def _position_costs(order: Order) -> list[UnitCost]:

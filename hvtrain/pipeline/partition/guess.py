@@ -65,7 +65,10 @@ def _dummy_inputs(model: Any) -> Any:
 def _first_that_runs(model: nn.Module, device: Device) -> Profile | None:
     for inputs in made_up_inputs(model):
         with suppress(Exception):  # the real pass will meet a real error, and say where it arose
-            twin = same_weights(model).eval()  # so that it drops no layer
+            twin = same_weights(model)
+            if twin is model:
+                return None
+            twin.eval()  # so that it drops no layer
             profile = profile_model(twin, inputs, device, OptLevel(), values_matter=False)
             for name in _for_other_modalities(model):
                 profile["used"].setdefault(name, [0])

@@ -1,17 +1,14 @@
-"""Trial runs that show how a model executes. They leave no mark on it.
+"""A trial run that shows how a model executes. It leaves no mark on it.
 
-A layer sequence is measured a layer at a time, backward pass included (`measure_layers`). Any other
-model can only be called whole, so it runs without gradients, and its backward pass and what it
-would save are estimated (`profile_model`).
+It runs without gradients, so its backward pass and what that would save are estimated.
 """
 
 import copy
 import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -19,8 +16,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hvtrain.devices.base import Device
-from hvtrain.errors import InputError
-from hvtrain.internals import base_of
+from hvtrain.internals import base_of, no_function_modes
 from hvtrain.pipeline.batches import call
 from hvtrain.pipeline.logits.deferred import Deferred
 from hvtrain.pipeline.logits.head import Head
@@ -29,7 +25,7 @@ from hvtrain.pipeline.unmodified.relocation import Relocation
 from hvtrain.randomness import randomness_kept
 from hvtrain.tree import flatten, map_tensors
 from hvtrain.weights.levels import OptLevel
-from hvtrain.weights.slots import buffer_slots, substituted, tensor_names_of, tensors_of
+from hvtrain.weights.slots import all_slots, buffer_slots, substituted, tensor_names_of, tensors_of
 
 _REPEATS = 3  # the fastest counts, so the first serves as a warm-up
 
@@ -46,10 +42,30 @@ class Profile(TypedDict):
     operations: list[int]  # of the forward pass; zero where none were counted
 
 
-class LayerCost(NamedTuple):
-    seconds: float  # forward and backward
-    saved_bytes: int  # between the two
-    operations: int  # of the forward pass
+class Layer(nn.Module):
+    """One of a `Chain`. It has all its weights while it runs, as an extension's kernel needs."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+
+class Chain(nn.Module):
+    """A sequence of layers, as a model that can be profiled."""
+
+    def __init__(self, layers: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(map(Layer, layers))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        first, *rest = self.layers
+        value = first(*args, **kwargs)
+        for layer in rest:
+            value = layer(value)
+        return value
 
 
 def blank_profile(positions: int) -> Profile:
@@ -110,6 +126,7 @@ class _Profiler:
         self._names = {id(tensor): name for tensor, name in tensor_names_of(model).items()}
         self._buffers: dict[int, str] = {}
         self._found = blank_profile(1)
+        self._lent = ExitStack()  # the weights of the `Layer` that is running
         self._made_at = WeakIdKeyDictionary()
         self._reads: set[tuple[int, int]] = set()
         self._interval_began = 0.0
@@ -121,14 +138,16 @@ class _Profiler:
             for slot, stand_in in zip(slots, stand_ins, strict=True):
                 self._buffers[id(stand_in)] = self._names[id(slot.tensor)]
             for name, module in self._model.named_modules():
-                hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
+                if not isinstance(module, torch.jit.ScriptModule):
+                    enter = partial(self._enter, name)
+                    hooks.enter_context(module.register_forward_pre_hook(enter))
             inputs = precision.cast_inputs(
                 map_tensors(partial(_fetch, device=self._backend), inputs)
             )
             self._end_interval(count=False)
             with substituted(slots, stand_ins), precision.autocast(self.device.type):
                 eager = torch.compiler.set_stance("force_eager")
-                with eager, self._counter or nullcontext(), Relocation(self):
+                with self._lent, eager, self._counter or nullcontext(), Relocation(self):
                     call(self._model, inputs)
                 self._end_position()
         self._found["reads"] = sorted(self._reads)
@@ -163,8 +182,15 @@ class _Profiler:
             if base_of(tensor) is None:
                 self._found["activation_bytes"][-1] += tensor.numel() * tensor.itemsize
 
-    def _enter(self, name: str, *_: Any) -> None:
+    def _enter(self, name: str, module: nn.Module, _: Any) -> None:
         self._end_position()
+        if isinstance(module, Layer):
+            self._lent.close()
+            with no_function_modes():
+                slots = [s for s in all_slots([module]) if id(s.tensor) in self._names]
+                fetched = [_fetch(slot.tensor, self._backend) for slot in slots]
+            self._lent.enter_context(substituted(slots, fetched))
+            self._end_interval(count=False)
         self._found["calls"].append(name)
         self._found["seconds"].append(0.0)
         self._found["activation_bytes"].append(0)
@@ -187,54 +213,6 @@ class _Profiler:
         self._interval_began = now
 
 
-def measure_layers(layers: Sequence[nn.Module], inputs: Any, device: Device) -> list[LayerCost]:
-    """Only a copy of one layer is on the device at a time, so the model may be larger than it."""
-    measured = []
-    with _trial(device), torch.enable_grad():
-        value = inputs
-        for index, layer in enumerate(layers):
-            twin = _twin(layer, device)
-            run = partial(call, twin) if index == 0 else twin
-            weights = {tensor.untyped_storage().data_ptr() for tensor in tensors_of([twin])}
-            counter = OperationCounter()
-            first = _time_layer(partial(_counted, run, counter), value, device, weights)
-            later = [_time_layer(run, value, device, weights) for _ in range(_REPEATS - 1)]
-            seconds = min(trial.seconds for trial in later)
-            measured.append(LayerCost(seconds, first.saved_bytes, counter.operations))
-            value = first.output
-    return measured
-
-
-def _counted(run: Any, counter: OperationCounter, value: Any) -> Any:
-    with counter:
-        return run(value)
-
-
-class _LayerRun(NamedTuple):
-    seconds: float
-    saved_bytes: int
-    output: Any  # cut from the graph
-
-
-def _time_layer(run: Any, value: Any, device: Device, weights: set[int]) -> _LayerRun:
-    saved: Counter[int] = Counter()
-
-    def note(tensor: Tensor) -> Tensor:
-        if tensor.layout is torch.strided and tensor.untyped_storage().data_ptr() not in weights:
-            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor.detach()
-
-    value = map_tensors(device.upload, value)
-    began = _finished_at(device)
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        output = run(value)
-    if roots := [tensor for tensor in flatten(output)[0] if tensor.requires_grad]:
-        torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
-    seconds = _finished_at(device) - began
-    cut = map_tensors(lambda t: t.detach().requires_grad_(t.requires_grad), output)
-    return _LayerRun(seconds, saved.total(), cut)
-
-
 def _fetch(weight: Tensor, device: Device) -> Tensor:
     """One that has no value yet is taken for zeros."""
     if not weight.is_meta:
@@ -246,29 +224,15 @@ def _fetch(weight: Tensor, device: Device) -> Tensor:
     return device.upload(torch.zeros_like(weight, device="cpu"))
 
 
-def _twin(layer: nn.Module, device: Device) -> nn.Module:
-    stand_ins: dict[int, Any] = {}
-    for tensor in tensors_of([layer]):
-        stand_in = _fetch(tensor, device)
-        if isinstance(tensor, nn.Parameter):
-            stand_in = nn.Parameter(stand_in, tensor.requires_grad)
-        stand_ins[id(tensor)] = stand_in
-    return _copy(layer, stand_ins)
-
-
 def same_weights(model: nn.Module) -> nn.Module:
-    """A copy of all but its tensors, so that what a first call sets up stays in the copy."""
-    return _copy(model, {id(tensor): tensor for tensor in tensors_of([model])})
+    """A copy of all but its tensors, so that what a first call sets up stays in the copy.
 
-
-def _copy(layer: nn.Module, stand_ins: dict[int, Any]) -> nn.Module:
+    It is the model itself if that cannot be copied.
+    """
     try:
-        return copy.deepcopy(layer, stand_ins)
-    except (TypeError, RuntimeError) as error:
-        raise InputError(
-            f"Measuring a {type(layer).__name__} needs a copy of it, which failed ({error}). "
-            "Drop `sample` and `balance`, or pass `split`."
-        ) from error
+        return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors_of([model])})
+    except (TypeError, RuntimeError):  # it holds a lock, a file or the like
+        return model
 
 
 @contextmanager

@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable, Sequence
 
 from torch import Tensor, nn
 
+from hvtrain.weights.quantised import elements_of
+
 TABLES = (nn.Embedding, nn.EmbeddingBag)
 
 
@@ -28,12 +30,6 @@ def forward_work(
     return work
 
 
-def layer_work(layer: nn.Module) -> int:
-    """That of a forward pass which has not been run."""
-    modules = (module for module in layer.modules() if not isinstance(module, TABLES))
-    return sum(size_of_matrices(module.parameters(recurse=False)) for module in modules)
-
-
 def with_backward(forward: Sequence[float], weights: Sequence[Collection[Tensor]]) -> list[float]:
     """The gradient of a product's input costs as much as the product, and so does its weight's."""
     work = []
@@ -52,4 +48,4 @@ def with_backward(forward: Sequence[float], weights: Sequence[Collection[Tensor]
 
 
 def size_of_matrices(weights: Iterable[Tensor]) -> int:
-    return sum(weight.numel() for weight in weights if weight.dim() > 1)
+    return sum(elements_of(weight) for weight in weights if weight.dim() > 1)

@@ -26,9 +26,10 @@ from hvtrain.pipeline.proof.lending import Lending, Place
 from hvtrain.pipeline.proof.steady import CannotRun, Conditions, jittered
 from hvtrain.pipeline.split_model import SplitModel
 from hvtrain.pipeline.unmodified.calls import is_edit
-from hvtrain.tree import ATOMS, flatten, unflatten
+from hvtrain.tree import ATOMS, flatten, map_tensors, unflatten
 from hvtrain.weights.levels import widen
-from hvtrain.weights.slots import weights_of
+from hvtrain.weights.quantised import is_4bit
+from hvtrain.weights.slots import is_constant, weights_of
 
 _IS_WEIGHT = "_hvtrain_weight"  # on a borrowed weight, and on what is made of weights alone
 _LEAF_NAME = "_hvtrain_leaf"
@@ -195,7 +196,7 @@ class Whole(TorchFunctionMode):
         if id(weight) in self._kept:
             return self._kept[id(weight)]
         is_here = self._homes.get(id(weight), self.device) is self.device and not weight.is_meta
-        if type(weight) not in (Tensor, nn.Parameter):  # quantised, perhaps, with more to it
+        if type(weight) not in (Tensor, nn.Parameter) and not is_4bit(weight):  # it may hold more
             if not is_here:
                 raise CannotRun(f"its weights of class {type(weight).__name__} cannot be lent")
             return weight
@@ -209,7 +210,7 @@ class Whole(TorchFunctionMode):
             copy = widen(copy)
         if isinstance(weight, nn.Parameter):
             copy = nn.Parameter(copy, requires_grad=False)
-        elif copy.numel() * copy.itemsize <= _KEPT_BYTES:
+        elif copy.numel() * copy.itemsize <= _KEPT_BYTES and not is_constant(weight):
             self._kept[id(weight)] = copy
             return copy
         copy.__dict__.update(weight.__dict__)
@@ -223,7 +224,7 @@ class Whole(TorchFunctionMode):
             return widen(sample)
         return sample
 
-    def _enter(self, module: nn.Module, _: Any) -> None:
+    def _enter(self, module: nn.Module, args: Any) -> Any:
         """An extension's kernel takes its weights from the module, unseen by any mode."""
         originals: dict[str, Tensor] = {}
         self._calls.append((module, originals))
@@ -235,6 +236,9 @@ class Whole(TorchFunctionMode):
                 if id(weight) in self._places:
                     originals[key] = weight
                     _table_of((module, key))[key] = self._borrow(weight)
+            if any(map(is_4bit, originals.values())):  # its autograd function would keep them
+                return map_tensors(Tensor.detach, args)
+        return None
 
     def _leave(self, module: nn.Module, *_: Any) -> None:
         if not self._calls or self._calls[-1][0] is not module:
