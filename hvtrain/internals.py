@@ -164,6 +164,11 @@ def inner_call(module: nn.Module) -> Callable[..., Any]:
     return vars(module).get(CALL_SLOT) or module._call_impl  # noqa: SLF001
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `torch.compile` has returned it, or its `compile` has been called."""
+    return bool(vars(module).get("dynamo_ctx") or vars(module).get(CALL_SLOT))
+
+
 def python_references(reference: weakref.ref[Tensor]) -> int:
     """How often Python's variables and containers hold the tensor. Autograd's graph is left out."""
     if (tensor := reference()) is None:

@@ -20,6 +20,7 @@ from hvtrain.pipeline.passes import Pass
 from hvtrain.pipeline.pretrained import Needs, load_model
 from hvtrain.pipeline.proof.prover import Batching, Prover
 from hvtrain.pipeline.whole_model import Source
+from hvtrain.tensor_parallel.in_step import common_seed
 from hvtrain.trace.boundaries import BoundaryProbes
 from hvtrain.trace.readout import Readout
 from hvtrain.trace.transfer_report import transfer_report
@@ -263,7 +264,7 @@ class Pipeline:
         readout = Readout()
         probes = BoundaryProbes(readout)
         outputs = Outputs(model.model, parts)
-        seed = torch.initial_seed(), self._calls, model.mesh.here.replica
+        seed = common_seed(model.mesh), self._calls, model.mesh.here.replica
         with outputs.counting():
             failure = model.run(Pass([parts], outputs.add, model.precision, seed, probes))
         if failure:

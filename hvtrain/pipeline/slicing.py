@@ -11,6 +11,7 @@ from hvtrain.comm.group import Group
 from hvtrain.comm.mesh import Mesh
 from hvtrain.control.exceptions import headline
 from hvtrain.errors import InputError
+from hvtrain.internals import is_compiled
 from hvtrain.pipeline.batches import call
 from hvtrain.pipeline.partition.assign import Partition
 from hvtrain.pipeline.partition.guess import made_up_inputs
@@ -21,6 +22,7 @@ from hvtrain.tensor_parallel.slices import PlannedSlices, Slices, is_sliced
 from hvtrain.trace.checksum import batch_checksum
 from hvtrain.tree import map_tensors
 from hvtrain.weights.levels import widen
+from hvtrain.weights.saved import Saved
 
 log = logging.getLogger("hvtrain")
 
@@ -52,13 +54,26 @@ def plan_slices(
     model: nn.Module, partition: Partition, sample: Any, stages: int, ranks: int
 ) -> Plan:
     """For `ranks` tensor ranks on each of `stages`. It needs no other rank."""
-    instead = f"init(stages={stages * ranks})"
     for name, weight in model.named_parameters():
         if type(weight) is not nn.Parameter:
             raise InputError(
                 f"tensor_parallel={ranks} cannot divide '{name}', a {type(weight).__name__}. Load "
-                f"the model without quantisation, or call {instead}."
+                f"the model without quantisation, or call init(stages={stages * ranks})."
             )
+    if any(map(is_compiled, model.modules())):
+        raise InputError(
+            f"tensor_parallel={ranks} cannot divide a model under torch.compile, whose graphs "
+            f"would not follow its hooks. Leave that out, or call init(stages={stages * ranks})."
+        )
+    saved = Saved.take([model], [], sample)  # the copy of a model still calls the user's hooks
+    try:
+        return _plan(model, partition, sample, stages, ranks)
+    finally:
+        saved.restore()
+
+
+def _plan(model: nn.Module, partition: Partition, sample: Any, stages: int, ranks: int) -> Plan:
+    instead = f"init(stages={stages * ranks})"
     try:
         planner = Planner(model, partial(_runs_of, type(model), sample))
     except (TypeError, RuntimeError) as error:
@@ -80,8 +95,8 @@ def plan_slices(
             break
     raise InputError(
         f"This model has nothing that {ranks} tensor ranks can divide: no attention or MLP within "
-        f"a stage whose heads or width are a multiple of {ranks}. Call {instead}, or init() for "
-        "replicas alone."
+        f"a stage whose heads or width are a multiple of {ranks}, and that has no norm across "
+        f"them, as DoRA has. Call {instead}, or init() for replicas alone."
     )
 
 

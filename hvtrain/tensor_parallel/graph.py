@@ -97,7 +97,9 @@ class Graph:
         if not entries:
             return None
         entries.sort(key=lambda call: call.number)
-        leaves = (node.variable for node in nodes if hasattr(node, "variable"))
+        leaves = {node.variable for node in nodes if hasattr(node, "variable")}
+        if not all(leaves.issuperset(self._layers[c.name].parameters()) for c in (row, *members)):
+            return None  # nothing is known of a weight that this pass has not used
         inner = sorted(self._names[leaf] for leaf in leaves if leaf in self._names)
         owners = [name.rpartition(".")[0] for name in inner]
         scope = common_scope([row.name, *(call.name for call in members), *owners])

@@ -1,9 +1,8 @@
-"""What makes a region's own code compute one rank's term, and then sums the terms."""
+"""The hooks at the two ends of a region: its sums, and its own random numbers."""
 
-import copy
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -13,28 +12,30 @@ from torch import Tensor, nn
 from hvtrain.comm.tensor_group import TensorGroup
 from hvtrain.internals import no_dispatch, no_function_modes
 from hvtrain.randomness import derive_seed
-from hvtrain.tensor_parallel.plan import Region, owner_of
+from hvtrain.tensor_parallel.adjustments import Adjustments
+from hvtrain.tensor_parallel.plan import Region
 from hvtrain.tensor_parallel.sums import summed
 
 _AFTER_THE_REGION = -1  # in the place of a tensor rank, for the seed that all go on from
 
 
 class RegionHooks:
-    """For one pass. `generators` are those that dropout draws from on this rank's device."""
-
-    def __init__(
-        self, region: Region, group: TensorGroup, generators: Sequence[torch.Generator]
-    ) -> None:
+    def __init__(self, model: nn.Module, region: Region, group: TensorGroup) -> None:
+        self._scope = model.get_submodule(region.scope)
+        self._adjustments = Adjustments(self._scope, region, group.size)
         self._region = region
         self._group = group
-        self._generators = generators
+        self._generators: Sequence[torch.Generator] = ()
         self._entered: tuple[Tensor, Tensor] | None = None  # the latest input, and what it became
         self._states: list[tuple[torch.Generator, Tensor, Tensor]] = []  # shared, and this rank's
 
-    def attach(self, scope: nn.Module, stack: ExitStack) -> None:
+    def attach(self, generators: Sequence[torch.Generator], stack: ExitStack) -> None:
+        """`generators` are those that dropout draws from on this rank's device."""
         region = self._region
-        stack.enter_context(counts_divided(scope, region, self._group.size))
-        share_biases(scope, region, self._group.size, stack)
+        scope = self._scope
+        self._generators = generators
+        self._adjustments.make(stack)
+        stack.callback(self._forget)
         for name in region.entries:
             enter = partial(self._enter, name == region.entries[0])
             layer = scope.get_submodule(name)
@@ -45,8 +46,7 @@ class RegionHooks:
 
     def _enter(self, is_first: bool, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_first:
-            self._entered = None  # a recomputation may have been broken off
-            self._states = []
+            self._forget()  # a recomputation may have been broken off
             if layer.training and self._region.is_unbroken:
                 self._draw_apart()
         return tuple(map(self._shared, args)), {k: self._shared(v) for k, v in kwargs.items()}
@@ -63,6 +63,10 @@ class RegionHooks:
         self._entered = None
         self._draw_alike()
         return summed(output, group=self._group)
+
+    def _forget(self) -> None:
+        self._entered = None
+        self._states = []
 
     def _draw_apart(self) -> None:
         """Or the heads on different ranks would be dropped out together."""
@@ -85,36 +89,3 @@ class RegionHooks:
 
 def _seed_from(state: Tensor, tensor_rank: int) -> int:
     return derive_seed(zlib.crc32(state.numpy().data), tensor_rank)
-
-
-@contextmanager
-def counts_divided(scope: nn.Module, region: Region, ranks: int) -> Iterator[None]:
-    with ExitStack() as stack:
-        for name in region.counts:
-            holder: Any
-            if name.startswith("config."):  # which the whole model shares, so the scope gets a copy
-                stack.callback(setattr, scope, "config", scope.config)
-                holder = scope.config = copy.copy(scope.config)
-                key = name.removeprefix("config.")
-            else:
-                holder, key = owner_of(scope, name)
-                stack.callback(setattr, holder, key, getattr(holder, key))
-            setattr(holder, key, getattr(holder, key) // ranks)
-        yield
-
-
-def share_biases(scope: nn.Module, region: Region, ranks: int, stack: ExitStack) -> None:
-    for name in region.row_biases:
-        module, key = owner_of(scope, name)
-        stack.callback(_uncover, key, module)  # an interrupt skips the hook
-        stack.enter_context(module.register_forward_pre_hook(partial(_cover, key, ranks)))
-        stack.enter_context(module.register_forward_hook(partial(_uncover, key), always_call=True))
-
-
-def _cover(key: str, ranks: int, module: nn.Module, _: Any) -> None:
-    """A plain attribute is found before the parameter of that name."""
-    vars(module)[key] = module.get_parameter(key) / ranks
-
-
-def _uncover(key: str, module: nn.Module, *_: Any) -> None:
-    vars(module).pop(key, None)

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from hvtrain.comm.mesh import Mesh
 from hvtrain.control.exceptions import local_report
 from hvtrain.control.guard import fail_alone
@@ -19,6 +21,13 @@ _OTHER_BATCHES = (
 _NO_RETRY = (
     " Its stage's other tensor ranks were left waiting for it, so the step cannot be tried again."
 )
+
+
+def common_seed(mesh: Mesh) -> int:
+    """PyTorch's, as the first tensor rank has it. All must drop the same units out."""
+    if mesh.tensor_ranks == 1:
+        return torch.initial_seed()
+    return mesh.open_tensor_group().gather(torch.initial_seed())[0]
 
 
 def obstacle_to_pass(mesh: Mesh, batch: list[Any]) -> Exception | None:

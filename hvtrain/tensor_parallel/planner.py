@@ -97,7 +97,8 @@ class Planner:
         expected = calls[0].output
         assert expected is not None
         with_graph = next(call for call in calls if call.nodes)
-        with suppress(RuntimeError):  # the backward pass needs what the model has since edited
+        # The model may have edited what the backward pass needs, or compute the row's weight.
+        with suppress(RuntimeError, AttributeError):
             for cuts in possible_cuts(scope, region, with_graph, ranks):
                 tried = region._replace(cuts=cuts)
                 if found := proved(self._model, tried, own.run, expected, ranks):

@@ -72,8 +72,9 @@ class PlannedSlices(Slices):
         }
         for module in self._holders:
             module.register_forward_pre_hook(_require_usable)
-        self._regions = [(region, model.get_submodule(region.scope)) for region in plan.regions]
-        for region, scope in self._regions:
+        self._regions = [RegionHooks(model, region, group) for region in plan.regions]
+        for region in plan.regions:
+            scope = model.get_submodule(region.scope)
             self.inner.update(set(scope.modules()) - {scope, scope.get_submodule(region.row)})
 
     @contextmanager
@@ -81,8 +82,8 @@ class PlannedSlices(Slices):
         """Hooks last for one pass only, so that the model stays the user's to copy and save."""
         with ExitStack() as stack:
             stack.enter_context(self._allowed())
-            for region, scope in self._regions:
-                RegionHooks(region, self._group, generators).attach(scope, stack)
+            for hooks in self._regions:
+                hooks.attach(generators, stack)
             for table, vocabulary in self._tables.items():
                 vocabulary.attach_to_table(table, stack)
             for head, vocabulary in self.vocabularies.items():
@@ -105,8 +106,10 @@ class PlannedSlices(Slices):
         return self.cuts[weight].slice_of(whole, self._group.place)
 
     def joined(self, weight: Tensor, part: Tensor) -> Tensor:
-        if weight not in self.cuts or part.is_meta:
+        if weight not in self.cuts:
             return part
+        if part.is_meta:  # another stage has it
+            return part.new_empty(self.whole_shape(weight))
         return self.cuts[weight].joined(part, self._group)
 
     @contextmanager

@@ -39,6 +39,7 @@ def stand_in_for(model: nn.Module) -> nn.Module:
     twin = copy.deepcopy(model, copies).eval()
     for module in twin.modules():
         _suit_the_host(module)
+        _use_all_adapters(module)
     return twin
 
 
@@ -48,6 +49,13 @@ def _on_host(buffer: Tensor) -> Tensor:
     if buffer.is_floating_point():
         return buffer.detach().to("cpu", torch.float32, copy=True)
     return buffer.to("cpu", copy=True)
+
+
+def _use_all_adapters(layer: Any) -> None:
+    """The program may switch between them, so the plan must hold for each."""
+    if hasattr(layer, "base_layer") and hasattr(layer, "lora_A"):
+        layer.enable_adapters(True)
+        layer.set_adapter(list(layer.lora_A))
 
 
 def _suit_the_host(module: nn.Module) -> None:

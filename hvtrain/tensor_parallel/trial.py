@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hvtrain.internals import tensor_tables
-from hvtrain.tensor_parallel.hooks import counts_divided, share_biases
+from hvtrain.tensor_parallel.adjustments import CONFIG, Adjustments
 from hvtrain.tensor_parallel.layers import input_dim
 from hvtrain.tensor_parallel.plan import Region, is_within, join, owner_of
 from hvtrain.weights.slots import Slot, substituted
@@ -60,8 +60,7 @@ def _term(
 
     with ExitStack() as stack, suppress(_Finished):
         stack.enter_context(substituted(slots, slices))
-        stack.enter_context(counts_divided(scope, region, ranks))
-        share_biases(scope, region, ranks, stack)
+        Adjustments(scope, region, ranks).make(stack)
         stack.enter_context(scope.get_submodule(region.row).register_forward_hook(keep))
         stack.enter_context(scope.register_forward_hook(finish))
         run()
@@ -90,7 +89,7 @@ def _possible_counts(scope: nn.Module, region: Region, ranks: int) -> Iterator[l
                     widths.append(join(prefix, key))
     choices = [heads, heads + widths, [], widths]
     if hasattr(vars(scope).get("config"), "num_attention_heads"):
-        choices.append([*heads, "config.num_attention_heads"])
+        choices.append([*heads, f"{CONFIG}num_attention_heads"])
     for chosen in dict.fromkeys(map(tuple, choices)):
         yield [*certain, *chosen]
 

@@ -15,7 +15,7 @@ from hvtrain.comm.progress import Progress
 from hvtrain.pipeline.partition.assign import PartitionOptions, partition_model
 from hvtrain.pipeline.slicing import plan_slices
 from hvtrain.weights.cut import Cut
-from tests.tensor_parallel.models import Block, blocks, language_model, vectors
+from tests.tensor_parallel.models import Block, blocks, language_model, vectors, with_lora
 
 
 def plan_of(model, ranks=2, sample=None):
@@ -85,6 +85,14 @@ def test_most_causal_language_models_are_divided_almost_wholly():
     assert len(over) <= 0.2 * len(shares)
 
 
+def test_an_adapter_that_is_not_in_use_is_divided_too():
+    model = with_lora(language_model(num_hidden_layers=1))
+    model.add_adapter("other", model.peft_config["default"])
+    names = set(cuts_of(model))
+    assert sum("default" in name for name in names) == 7
+    assert {name.replace("default", "other") for name in names} <= names
+
+
 class Leaky(Block):
     def forward(self, x):
         hidden = self.up(x)
@@ -101,6 +109,13 @@ def test_a_model_with_nothing_to_divide_is_refused_with_other_layouts():
     layouts = r"init\(stages=2, tensor_parallel=2\) or init\(stages=4\)"
     with pytest.raises(hvtrain.InputError, match=layouts):
         plan_of(model, 4)
+
+
+def test_a_compiled_model_is_refused():
+    model = blocks()
+    model[0].compile(backend="eager")
+    with pytest.raises(hvtrain.InputError, match=r"under torch\.compile"):
+        plan_of(model, sample=vectors(0)[0])
 
 
 def test_a_model_whose_inputs_are_unknown_is_refused():

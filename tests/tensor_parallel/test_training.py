@@ -189,6 +189,24 @@ def test_a_pretrained_model_is_loaded_in_slices_and_saved_whole(job, tmp_path, m
     assert_same_weights(auto.from_pretrained(tmp_path / "trained").state_dict(), plain)
 
 
+@on_pool(TWO_BY_TWO)
+def test_adapters_are_saved_merged(job, tmp_path):
+    model = with_lora(language_model(num_hidden_layers=2, attention_bias=True))
+    plain = copy.deepcopy(model).merge_and_unload()
+    pipe = hvtrain.Pipeline(model)
+    pipe.save_pretrained(tmp_path, merge=True)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_same_weights(saved.state_dict(), plain)
+
+
+@on_pool(TWO)
+def test_a_call_drops_the_same_units_out_on_ranks_with_different_seeds(job):
+    pipe = hvtrain.Pipeline(blocks(dropout=0.5), sample=vectors(0)[0])
+    torch.manual_seed(job.rank)
+    first, second = job.gather(pipe(vectors(0)[0]).tolist())
+    assert first == second
+
+
 @on_pool(TWO)
 def test_ranks_that_built_different_weights_start_from_the_first(job):
     model = blocks()

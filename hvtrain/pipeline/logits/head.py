@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hvtrain.internals import CALL_SLOT, no_function_modes
+from hvtrain.internals import is_compiled, no_function_modes
 from hvtrain.pipeline.label_counts import IGNORED, labels_of
 from hvtrain.pipeline.logits.deferred import Family, deferred_linear
 from hvtrain.tensor_parallel.vocabulary import Vocabulary
@@ -96,8 +96,8 @@ def _layers_of_head(model: nn.Module) -> list[nn.Linear]:
     if head is None:
         return []
     around = [module for module in model.modules() if head in module.modules()]
-    if any(vars(module).get("dynamo_ctx") or vars(module).get(CALL_SLOT) for module in around):
-        return []  # it is compiled
+    if any(map(is_compiled, around)):
+        return []
     return [
         module
         for module in head.modules()
