@@ -14,6 +14,7 @@ from torch import _foreach_copy_ as foreach_copy_
 from torch import _foreach_mul_ as foreach_mul_
 from torch import _foreach_norm as foreach_norm
 from torch import _fused_adamw_ as fused_adamw_
+from torch import _scaled_dot_product_efficient_attention as efficient_attention
 from torch._C import DisableTorchFunction as no_function_modes
 from torch._C import DisableTorchFunctionSubclass as no_subclass_functions
 from torch._C import _activate_gpu_trace as activate_gpu_trace
@@ -43,6 +44,7 @@ __all__ = [
     "activate_gpu_trace",
     "current_function_mode",
     "current_node",
+    "efficient_attention",
     "foreach_copy_",
     "foreach_mul_",
     "foreach_norm",

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from hvtrain.comm.mesh import Mesh
 from hvtrain.devices.choose import DeviceName
 from hvtrain.errors import InputError, require_choice, require_count
 from hvtrain.job import current_job
@@ -44,11 +45,19 @@ class SplitPlan(NamedTuple):
     most_tokens: float  # in one, unless the user has chosen their number
 
 
-def plan_split(model: nn.Module, options: PipelineOptions) -> SplitPlan:
-    """Every rank calls this. It moves nothing, so the model may be on the meta device."""
+def plan_split(
+    model: nn.Module,
+    options: PipelineOptions,
+    mesh: Mesh | None = None,
+    card_bytes: float | None = None,
+) -> SplitPlan:
+    """Every rank calls this. It moves nothing, so the model may be on the meta device.
+
+    `mesh` and `card_bytes` are those of a job that is only being planned.
+    """
     _check(model, options)
     register_scales(model)
-    mesh = current_job().mesh
+    mesh = mesh or current_job().mesh
     schedule = SCHEDULES[options.schedule or "1f1b"]
     laps, rest = divmod(len(options.split or ()) + 1, mesh.stages)
     if options.schedule is None and mesh.stages > 1 and laps > 1 and not rest:
@@ -56,7 +65,7 @@ def plan_split(model: nn.Module, options: PipelineOptions) -> SplitPlan:
     layout = lay_out(
         mesh, options.devices, options.stages, options.split, schedule, options.recompute
     )
-    defaults = Defaults(model, mesh, layout)
+    defaults = Defaults(model, mesh, layout, card_bytes)
     if options.schedule is None and layout.laps == 1 and defaults.suits_zero_bubble():
         schedule = SCHEDULES["zero-bubble"]
         layout = replace(layout, schedule=schedule)  # whose stages lie where 1f1b's do

@@ -159,3 +159,9 @@ def test_the_base_model_has_its_published_size():
     ran = hvtrain_command("plan", "--config", ROOT / "examples/configs/itm-base.json")
     heads = 3 * (768 + 1)
     assert f"{109_898_752 + heads:,}" in ran.out
+
+
+def test_a_number_of_gpus_is_refused_rather_than_ignored(data):
+    ran = plan(data, "--gpus", 4)
+    assert ran.code == 2
+    assert "For UNITER, give --pipeline_stages" in ran.err

@@ -36,8 +36,9 @@ def guess_profile(model: nn.Module, device: Device, world: Group) -> Profile | N
 
 def inherited_or(model: nn.Module, find: Callable[[], Profile | None]) -> Profile | None:
     if model in _inherited:
-        return _inherited.pop(model)
-    _profiles[model] = find()
+        _profiles[model] = _inherited.pop(model)
+    else:
+        _profiles[model] = find()
     return _profiles[model]
 
 
