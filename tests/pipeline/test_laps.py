@@ -136,6 +136,8 @@ def test_each_model_is_divided_over_both_ranks(job, name, sample):
     assert_trains_as_in_one_process(job, plain, pipe)
     assert (pipe.schedule, pipe.num_stages) == ("interleaved", 2 * LAPS[KINDS[name]])
     assert largest_share(pipe) <= 0.65
+    adapters = [name for name, _ in pipe.named_parameters() if "lora_" in name]
+    assert len(adapters) <= sum("lora_" in name for name, _ in plain.named_parameters()) * 0.75
 
 
 @on_pool(Ranks("torchrun", 4, stages=2), Ranks("mpi", 3, stages=3))

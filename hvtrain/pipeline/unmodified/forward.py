@@ -26,12 +26,10 @@ from hvtrain.pipeline.unmodified.examiner import (
 )
 from hvtrain.pipeline.unmodified.late_effects import set_attributes
 from hvtrain.pipeline.unmodified.log import Log
-from hvtrain.pipeline.unmodified.relocation import DEVICE, METADATA, retarget
+from hvtrain.pipeline.unmodified.relocation import DEVICE, FREEZING, METADATA, retarget
 from hvtrain.pipeline.unmodified.stale import StaleValues
 from hvtrain.tree import flatten, map_tensors
 
-_TENSOR: Any = Tensor
-_FREEZING = {Tensor.requires_grad_, _TENSOR.requires_grad.__set__, _TENSOR.is_leaf.__get__}
 WAY_ROUND = (
     "Split the model elsewhere, or keep all its stages in one rank under schedule='1f1b', which "
     "has no such limit."
@@ -98,7 +96,7 @@ class Forward(TorchFunctionMode):
             if args[0].is_meta:
                 return self._setting.device
             return retarget(func(*args), self._setting.device)
-        if func in _FREEZING and id(args[0]) in log.weight_names:
+        if func in FREEZING and id(args[0]) in log.weight_names:
             return func(*args, **kwargs)  # every stage for itself, as when peft disables adapters
         operands = Operands(name, args, kwargs)
         if self.reading:

@@ -18,8 +18,7 @@ METADATA = frozenset(
     + [getattr(Tensor, name) for name in _METHODS]
     + [torch.is_floating_point, torch.numel]
 )
-
-
+FREEZING = {Tensor.requires_grad_, _TENSOR.requires_grad.__set__, _TENSOR.is_leaf.__get__}
 _ON_THE_GRAPH = frozenset({Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad})
 
 
@@ -43,6 +42,8 @@ class Relocation(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in METADATA:
             return func(*args, **(kwargs or {}))
+        if func in FREEZING and isinstance(args[0], torch.nn.Parameter):
+            return func(*args, **(kwargs or {}))  # as peft does to all adapters; this is no use
         destination = self.destination
         if func == DEVICE:
             # In a profile the weights are still on the host, and are fetched as they are used.
