@@ -43,7 +43,7 @@ def write_files(folder: Path) -> None:
     draws = random.Random(0)
     orders = list(itertools.product(COUNTS, COLORS, ITEMS, CITIES))
     draws.shuffle(orders)
-    sizes = {"chats-train": 192, "chats-val": 32, "pairs-train": 64, "pairs-val": 16}
+    sizes = {"chats-train": 96, "chats-val": 32, "pairs-train": 48, "pairs-val": 16}
     for name, size in sizes.items():
         rows = [make_row(orders.pop(), draws, is_pair="pairs" in name) for _ in range(size)]
         lines = [json.dumps(row) + "\n" for row in rows]

@@ -57,10 +57,14 @@ def train(context: typer.Context, config: Config = None, mount: Mount = None) ->
     """Fine-tune a language model, or train UNITER. Any config key is also a flag."""
     options = options_of(context, config, mount)
     if isinstance(options, FinetuneOptions):
-        raise InputError("A fine-tune cannot be trained from a config yet.")
-    from hvtrain.uniter.commands.train import train
+        options.require("train_file", "output_dir")
+        from hvtrain.finetune.train import train as train_finetune
 
-    train(options)
+        train_finetune(options)
+    else:
+        from hvtrain.uniter.commands.train import train as train_uniter
+
+        train_uniter(options)
 
 
 def check(

@@ -10,7 +10,10 @@ import transformers
 import hvtrain
 from hvtrain.finetune.model import make_trainable, model_options, opening_model
 from hvtrain.finetune.options import FinetuneOptions
+from hvtrain.finetune.preference import sample_pairs
 from hvtrain.job import find_launcher
+
+_SAMPLE_LENGTH = 16  # tokens
 
 
 def join_job(options: FinetuneOptions) -> "hvtrain.Job":
@@ -30,6 +33,9 @@ def pipeline_options(options: FinetuneOptions, job: "hvtrain.Job") -> dict[str, 
     }
     if job.stages == 1:
         chosen["stages"] = options.pipeline_stages
+        # DPO makes two passes, and within one rank only this schedule divides each of them.
+        if options.task == "dpo" and options.pipeline_stages > 1:
+            chosen["schedule"] = options.pipeline_schedule or "interleaved"
     return chosen
 
 
@@ -37,13 +43,16 @@ def build_pipeline(
     options: FinetuneOptions, job: "hvtrain.Job", precision: str
 ) -> "hvtrain.Pipeline":
     torch.manual_seed(options.seed)  # for new adapters, and for the order of the examples
+    layout = pipeline_options(options, job)
+    if options.task == "dpo":  # it shows, before the weights are loaded, that they are used twice
+        layout["sample"] = sample_pairs(min(options.max_length, _SAMPLE_LENGTH))
     with opening_model(options):
         return hvtrain.Pipeline.from_pretrained(
             transformers.AutoModelForCausalLM,
             options.pretrained_model,
             model_options=model_options(options, precision),
             prepare=partial(make_trainable, options=options),
-            **pipeline_options(options, job),
+            **layout,
         )
 
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import hvtrain
-from hvtrain.finetune.assembly import pipeline_options
 from hvtrain.finetune.data.rows import with_task
 from hvtrain.finetune.model import (
     build_skeleton,
@@ -15,6 +13,7 @@ from hvtrain.finetune.options import FinetuneOptions
 from hvtrain.finetune.preflight import describe_training, open_tokenizer, read_files
 from hvtrain.finetune.run_folder import RunFolder
 from hvtrain.pipeline.options import PipelineOptions, plan_split
+from hvtrain.pipeline.partition.split_points import find_modules
 
 
 def check(options: FinetuneOptions, with_data: bool = True) -> Iterator[str]:
@@ -24,9 +23,10 @@ def check(options: FinetuneOptions, with_data: bool = True) -> Iterator[str]:
         options = with_task(options)
     skeleton = build_skeleton(options, options.precision(has_bfloat16=False))
     yield describe_model(skeleton, options)
-    layout = pipeline_options(options, hvtrain.init())
-    layout["devices"] = ["cpu"] * layout.pop("stages")
-    plan_split(skeleton, PipelineOptions(**layout))
+    if options.pipeline_split is None:
+        plan_split(skeleton, PipelineOptions(devices=["cpu"] * options.pipeline_stages))
+    else:
+        find_modules(skeleton, options.pipeline_split)
     if not with_data:
         return
     require_weights(options)

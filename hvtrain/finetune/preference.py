@@ -25,7 +25,7 @@ class Preference(nn.Module):
     ) -> dict[str, Tensor]:
         """Each argument is [pairs, 2, length], so that a cut of the batch parts no pair.
 
-        The chosen answer comes first. A pair's margin is positive if the policy has moved to it.
+        The chosen answer comes first. Beside the loss are each answer's two log-likelihoods.
         """
         rows = [tensor.flatten(0, 1) for tensor in (input_ids, attention_mask, answer_mask)]
         with torch.no_grad():
@@ -34,12 +34,20 @@ class Preference(nn.Module):
                     before = _log_likelihoods(self.policy, *rows)
             else:
                 before = _log_likelihoods(self.reference, *rows)
-        gains = (_log_likelihoods(self.policy, *rows) - before).view(-1, 2)
-        margins = self.beta * (gains[:, 0] - gains[:, 1])
-        return {"loss": -nn.functional.logsigmoid(margins).mean(), "margins": margins.detach()}
+        after = _log_likelihoods(self.policy, *rows)
+        # Not their difference, which at first is rounding alone, and so could not be proved.
+        output = {"before": before.view(-1, 2), "after": after.view(-1, 2)}
+        loss = -nn.functional.logsigmoid(margins_of(output, self.beta)).mean()
+        return {"loss": loss} | {name: value.detach() for name, value in output.items()}
 
     def generate(self, *args: Any, **options: Any) -> Any:
         return self.policy.generate(*args, **options)
+
+
+def margins_of(output: dict[str, Tensor], beta: float) -> Tensor:
+    """A pair's is positive if the policy has moved towards its chosen answer."""
+    gains = output["after"] - output["before"]
+    return beta * (gains[:, 0] - gains[:, 1])
 
 
 def _log_likelihoods(
@@ -53,6 +61,12 @@ def _log_likelihoods(
         logits.float().flatten(0, 1), following.flatten(), reduction="none"
     )
     return -losses.view_as(following).sum(1)
+
+
+def sample_pairs(length: int) -> dict[str, Tensor]:
+    """Made-up inputs of a `Preference`."""
+    names = ("input_ids", "attention_mask", "answer_mask")
+    return {name: torch.ones(1, 2, length, dtype=torch.long) for name in names}
 
 
 def switch_dropout_off(model: nn.Module) -> None:

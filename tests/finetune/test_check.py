@@ -11,7 +11,7 @@ from tests.cli.in_process import hvtrain_command
 from tests.finetune.tiny import rows_of, write_rows
 from tests.launch import ROOT
 
-COMMANDS = ["check"]
+COMMANDS = ["check", "train"]
 
 
 @pytest.fixture
@@ -73,6 +73,7 @@ def test_bad_settings_are_refused(command, flags, message, config):
 
 def test_a_split_that_the_model_lacks_is_refused(config):
     assert "layers.9" in refusal("check", config, "--pipeline_split", "model.layers.9")
+    assert "99 stages" in refusal("check", config, "--pipeline_stages", 99)
 
 
 @pytest.mark.parametrize("key", ["pretrained-model", "Pretrained_Model", "model_name_or_path"])

@@ -30,6 +30,8 @@ TOKENIZER = make_tokenizer()
 THINKING = TEMPLATE.replace("{% generation %}", "{% generation %}{{ '[think]' * loop.last }}")
 # As some of Mistral's do, it puts the system's words into the last message, if that is a question.
 MOVING = TEMPLATE.replace("{% else %}", "{% else %}{{ 'Be brief. ' * loop.last }}")
+UNCLOSED = TEMPLATE.replace(" + '<|end|>' }}{% endgeneration", " }}{% endgeneration")
+MUTE = TEMPLATE.replace("m.content", "''")
 STRICT = "{{ raise_exception('Roles must alternate') }}"
 ASKED = "<|start|>user\nHi<|end|><|start|>assistant\n"
 
@@ -107,6 +109,7 @@ PAIR = [f"{ASKED}«A<|end|>»", f"{ASKED}«B<|end|>»"]
             {"columns": {"prompt": "question"}},
             PAIR[:1],
         ),
+        ({"messages": TWO_TURNS[:2]}, {"template": UNCLOSED}, PAIR[:1]),
         ({"prompt": "Hi", "chosen": "A", "rejected": "B"}, {}, PAIR),
         ({"chosen": TWO_TURNS[:2], "rejected": TWO_TURNS[2:]}, {}, PAIR),
         ({"prompt": "Hi", "chosen": TWO_TURNS[:2], "rejected": TWO_TURNS[2:]}, {}, PAIR),
@@ -204,6 +207,7 @@ DEEP = json.loads("[" * 70 + "]" * 70)
         ([GOOD], {"template": None}, "needs a chat template, and model has none"),
         ([GOOD], {"template": STRICT}, "line 1: .*Roles must alternate"),
         ([GOOD], {"template": MOVING}, "rewrites the question"),
+        ([GOOD], {"template": MUTE}, "leaves the answer out"),
         ([{"messages": []}] * 20, {}, r"line 10: .*\nThe rest of the file was not read"),
     ],
 )
@@ -218,6 +222,7 @@ def test_a_bad_row_is_refused_by_its_place(rows, keys, message, tmp_path):
         ("a.csv", b'prompt,completion\n"a\nb",c\nHi, you,A\n', "line 4 has more cells"),
         ("a.csv", b'prompt,completion\na,b\nc,"d\ne,f\n', "line 3 is not valid CSV"),
         ("a.csv", b"prompt,completion\na,b\nc\n", "line 3: completion is empty"),
+        ("a.csv", b"prompt,completion,note\na,b,\nHi, you,A,\n", "line 3 has more cells"),
         ("a.csv", b"text,text\na,b\n", "two columns named 'text'"),
         ("a.csv", "text\ncafé\n".encode("cp1252"), "Save it as UTF-8"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b",}\n', "line 3, is not valid JSON"),

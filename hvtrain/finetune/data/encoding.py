@@ -127,13 +127,23 @@ class Encoder:
                     "answered, so the answer cannot be told from it. Some do so for a system "
                     "message: make it a part of the first user's message."
                 )
+        content = messages[-1]["content"].strip()
+        if content not in answered:  # which may only mean that its thoughts are set apart
+            emptied = [*messages[:-1], messages[-1] | {"content": ""}]
+            if self._render(emptied, tools, place) == answered:
+                raise InputError(
+                    f"{place}: the model's chat template leaves the answer out. Put another "
+                    "chat_template.jinja in the model's folder."
+                )
+        elif content and answered.rstrip().endswith(content):  # GLM's closes no turn
+            answered = self._ended(answered)
         asked_ids, ids = self._tokenizer(
             [asked, answered], add_special_tokens=False, verbose=False
         )["input_ids"]
         start = _shared_length(asked_ids, ids)
         if start == len(ids):
             raise InputError(
-                f"{place}: the model's chat template leaves the answer out. Give it as `content`."
+                f"{place}: the answer gives no token. Write it as `content`, or remove the row."
             )
         return _labelled_from(start, ids)
 

@@ -44,10 +44,12 @@ def _read_csv(path: Path) -> Iterator[Record]:
     repeated = [name for name, count in Counter(header).items() if name.strip() and count > 1]
     if repeated:
         raise InputError(f"{path} has two columns named {repeated[0]!r:.60}. Rename one.")
+    # A spreadsheet pads all lines to one length, so empty cells may follow the named ones.
+    named = max((number for number, name in enumerate(header, 1) if name.strip()), default=0)
+    width = 0
     for place, cells in lines:
-        # A spreadsheet pads every line, the first too, to the length of the longest.
-        named = max(number for number, name in enumerate(header, 1) if name.strip())
-        if any(cell.strip() for cell in cells[named:]):
+        width = width or max(len(header), len(cells))
+        if len(cells) > width or any(cell.strip() for cell in cells[named:]):
             raise InputError(
                 f"{place} has more cells than the first line has names: {header[:named]!r:.100}. "
                 "The first line must name every column, and a text that holds the separator must "
