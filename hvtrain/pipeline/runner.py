@@ -3,7 +3,7 @@
 import traceback
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 import torch
 
@@ -126,7 +126,9 @@ class Runner:
         position = self._progress.at(phase, index, microbatch)
         if op in PASSES:
             current.stopwatch.start(stage.worker, (phase, index))
-        getattr(stage, op)(microbatch)
+        has_sums = self._mesh.tensor_ranks > 1 and (op in PASSES or op is Op.RECOMPUTE)
+        with self._router.between_transfers() if has_sums else nullcontext():
+            getattr(stage, op)(microbatch)
         if op in PASSES:
             current.stopwatch.stop()
             self._progress.position = position  # a whole forward pass has moved it on

@@ -35,10 +35,11 @@ class Planner:
         self._model = stand_in_for(model)
         self._layers = find_layers(self._model)
         self._vocabularies = find_vocabularies(self._model)
+        self._as_built = set(self._model.modules())
         self._passes: list[_Pass] = []
         self._called: set[nn.Module] = set()
         self.errors: list[Exception] = []  # of the runs that failed
-        for module in self._model.modules():
+        for module in list(self._model.modules()):
             if self._is_unused(module):
                 self._add_pass(runs_of(module))
 
@@ -83,7 +84,7 @@ class Planner:
         for own in self._passes:
             for row in filter(self._layers.__contains__, list(own.graph.calls)):
                 region = own.graph.region_ending_in(row)
-                if region is None:
+                if region is None or self._is_rebuilt(region.scope):
                     continue
                 kind = f"{region._replace(scope='')} {self._kind_of(region.scope)}"
                 if kind not in known:
@@ -116,6 +117,10 @@ class Planner:
             if type(module) in classes and self._is_unused(module):
                 for region in by_kind.get(self._kind_of(name), ()):
                     yield region._replace(scope=name)
+
+    def _is_rebuilt(self, scope: str) -> bool:
+        """BigBird makes itself a new attention in `forward`, which would have undivided counts."""
+        return not self._as_built.issuperset(self._model.get_submodule(scope).modules())
 
     def _is_unused(self, module: nn.Module) -> bool:
         return self._called.isdisjoint(module.modules())

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import hvtrain
+from hvtrain.pipeline.schedule import SCHEDULES
 from tests.cuda import standin
 from tests.gpu.cards import hang, needs_the_stand_in, own_card, own_reads, report_of_a_failed_job
 from tests.pool import Ranks, on_pool
@@ -22,12 +23,15 @@ pytestmark = pytest.mark.gpu
 TWO_BY_TWO = Ranks("mpi", 4, stages=2, tensor_parallel=2)
 
 
-@pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
+@pytest.mark.parametrize(
+    "schedule",
+    ["zbv", *(pytest.param(s, marks=pytest.mark.exhaustive) for s in SCHEDULES if s != "zbv")],
+)
 @on_pool(TWO_BY_TWO, Ranks("torchrun", 4, stages=2, tensor_parallel=2, exhaustive=True))
 def test_stages_of_tensor_ranks_train_as_one_process(job, schedule, monkeypatch):
     divide_small_vocabularies(monkeypatch)
     model = language_model("qwen3", head_dim=8, tie_word_embeddings=True)
-    pipeline = own_card(job) | {"schedule": schedule, "recompute": schedule == "zbv"}
+    pipeline = own_card(job) | {"schedule": schedule, "recompute": schedule in ("gpipe", "zbv")}
     trainer, plain = assert_trains_like_one_process(job, model, pipeline, grad_norm=0.5)
     prompts = text(0)["input_ids"][:1]
     expected = plain.eval().generate(prompts, max_new_tokens=2)

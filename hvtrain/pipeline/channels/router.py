@@ -1,6 +1,7 @@
 """All of this rank's channels. Every tensor that passes between stages goes through here."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from torch import Tensor
 
@@ -73,6 +74,17 @@ class Router:
         """Order the stages' further work, and so any allreduce, after all transfers so far."""
         for channel in self._between_devices:
             channel.worker.take(InFlight([], channel.stream.record_event()))
+
+    @contextmanager
+    def between_transfers(self) -> Iterator[None]:
+        """Around work that has collectives in it. Beside a transfer, NCCL could deadlock."""
+        self.follow_transfers()
+        try:
+            yield
+        finally:
+            for channel in self._between_devices:
+                with channel.worker.lend([], channel.stream):
+                    pass  # the channel's stream now waits for that work
 
     def end(self, unreceived: Iterable[Edge] = ()) -> None:
         """Finish the protocol, however far the pass got, so that no peer is left waiting.
