@@ -35,7 +35,11 @@ def quieten_libraries() -> None:
 def model_options(options: FinetuneOptions, precision: str) -> dict[str, Any]:
     """For transformers' `from_pretrained`."""
     dtype = _WEIGHTS_OF_LEVEL[precision]
-    chosen: dict[str, Any] = {"dtype": dtype, "trust_remote_code": options.trust_remote_code}
+    chosen: dict[str, Any] = {
+        "dtype": dtype,
+        "trust_remote_code": options.trust_remote_code,
+        "use_kernels": False,  # or on a GPU it would fetch code from the Hub, and run it
+    }
     if options.load_in_4bit:
         chosen["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True,
@@ -64,6 +68,7 @@ def build_skeleton(options: FinetuneOptions, precision: str) -> nn.Module:
     """
     chosen = model_options(options, precision)
     quantization = chosen.pop("quantization_config", None)
+    del chosen["use_kernels"]
     config = read_model_config(options)
     with opening_model(options), init_empty_weights():
         model = transformers.AutoModelForCausalLM.from_config(config, **chosen)
