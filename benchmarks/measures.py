@@ -117,6 +117,10 @@ def _tensor_parallel_measures(seconds: Seconds) -> list[Measure]:
     ]
 
 
+def _generation_measures(seconds: Seconds) -> list[Measure]:
+    return [Measure("Generation, 2 ranks", "one process", _over(seconds, "2 ranks", "1 process"))]
+
+
 def _sharding_measures(seconds: Seconds) -> list[Measure]:
     return [Measure("Sharded AdamW", "unsharded", _over(seconds, "sharded", "unsharded"), 1.05)]
 
@@ -228,6 +232,16 @@ RACES = {
         15,
         1,
         _tensor_parallel_measures,
+    ),
+    "generation": Race(
+        [
+            Contender("2 ranks", "generation:across_ranks", "horovodrun", is_short=False),
+            Contender("1 process", "generation:in_one_process", is_short=False),
+        ],
+        7,
+        1,
+        _generation_measures,
+        tolerance=0.0,
     ),
     "sharding": Race(
         [

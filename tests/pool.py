@@ -8,6 +8,11 @@ A test with a `job` from `on_pool` runs on every rank:
 A test that looks at the ranks from outside uses the `pool` fixture:
 
     results = pool("mpi", 2).run(function, argument)
+
+A test may also take parameters that can be pickled. Give an `assert` a message to see its values.
+If a rank raises, dies or hangs, the test fails with every rank's traceback, and the next gets new
+ranks. Each test starts with the same environment, folder, logger, seeds and watchdog settings;
+change anything else through `monkeypatch`.
 """
 
 import contextlib

@@ -119,6 +119,21 @@ def test_the_bytes_for_each_token_do_not_grow_with_the_length(job, name, cut, mo
     assert later[0] > 0
 
 
+@on_pool(TWO)
+def test_a_token_takes_as_many_messages_whatever_the_layers(job, monkeypatch):
+    broadcast = Group.broadcast
+
+    def messages(layers):
+        config = zoo.transformers.LlamaConfig(**zoo.DECODER | {"num_hidden_layers": layers})
+        pipe = hvtrain.Pipeline(zoo.transformers.LlamaForCausalLM(config))
+        sent = []
+        monkeypatch.setattr(Group, "broadcast", lambda *args: sent.append(broadcast(*args)))
+        pipe.generate(prompts(), max_new_tokens=2, min_new_tokens=2, pad_token_id=0)
+        return len(sent)
+
+    assert messages(6) == messages(10)
+
+
 @on_pool(Ranks("torchrun", 4, stages=2))
 def test_it_uses_the_trained_weights_and_leaves_the_training_alone(job):
     def trained(samples):

@@ -63,7 +63,7 @@ class WithAdapters(nn.Module):
 class Distilling(nn.Module):
     def __init__(self):
         super().__init__()
-        self.teacher = zoo.mixtral().requires_grad_(False)
+        self.teacher = zoo.gemma3().requires_grad_(False)
         self.student = zoo.llama()
 
     def forward(self, chosen, rejected):

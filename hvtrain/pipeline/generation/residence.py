@@ -11,6 +11,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from hvtrain.bits import has_storage
 from hvtrain.pipeline.partition.placement import Placement
 
+_WORTH_COPYING = 2**16  # elements
+
 
 @dataclass
 class Residence:
@@ -21,6 +23,7 @@ class Residence:
     on_host: bool = False
     copy: Tensor | None = None  # which every rank has, once any has needed the values
     copied_after: int = -1  # this many edits on the first of `ranks`
+    was_returned_to: bool = False  # whether the calls have gone back to its rank for its sake
 
 
 class Residences:
@@ -77,7 +80,15 @@ class Residences:
         def cost(rank: int) -> tuple[int, int, bool]:
             absent = [pair for pair in operands if rank not in pair[1].ranks]
             weights = sum(tensor.numel() for tensor, found in absent if found.is_weight)
-            others = sum(tensor.numel() for tensor, found in absent if not self.has_copy(found))
+            others = sum(t.numel() for t, found in absent if not self._is_cheap(t, found))
             return weights, others, rank != current
 
-        return min(sorted(choices), key=cost)
+        chosen = min(sorted(choices), key=cost)
+        for _, found in operands:
+            found.was_returned_to |= chosen != current and current not in found.ranks
+        return chosen
+
+    def _is_cheap(self, tensor: Tensor, residence: Residence) -> bool:
+        """One that every layer reads, as rotary embeddings, is better copied than returned to."""
+        is_shared = residence.was_returned_to and tensor.numel() <= _WORTH_COPYING
+        return is_shared or self.has_copy(residence)
