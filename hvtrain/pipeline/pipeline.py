@@ -139,6 +139,8 @@ class Pipeline:
             return model
 
         def loader(**extra: Any) -> nn.Module:
+            # Kernels from the Hub are remote code, and are chosen for a device that is not final.
+            extra["use_kernels"] = False
             with current_job().busy():
                 return model_class.from_pretrained(name, **extra | given)
 

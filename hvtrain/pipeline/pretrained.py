@@ -38,10 +38,8 @@ def load_model(
             "Loading one stage a rank needs transformers 5 and accelerate: "
             "pip install 'hvtrain[pretrained]'"
         )
-    # Kernels from the Hub are chosen for the model's device, which here is not the final one.
-    plain = {"use_kernels": False}
     with quiet(), torch.random.fork_rng([]), loading_onto_meta():
-        skeleton = loader(device_map={"": "meta"}, **plain)
+        skeleton = loader(device_map={"": "meta"})
         # A folder of adapters renames the base model's weights after they have been loaded.
         names = {
             spelling: tensor
@@ -60,7 +58,7 @@ def load_model(
     places = {"": place} | {name: "meta" for name, tensor in names.items() if tensor not in wanted}
     # Accelerate's hooks would take the CPU for a place to offload to.
     with intercepted(modeling_utils, "accelerate_dispatch", lambda *_: None), loading_onto_meta():
-        model = loader(device_map=places, **plain)
+        model = loader(device_map=places)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
         model = prepare(model)

@@ -203,3 +203,21 @@ def test_a_schedule_of_one_lap_says_what_it_costs(job, monkeypatch):
     monkeypatch.setattr("hvtrain.pipeline.split_model.log.warning", lambda *args: said.append(args))
     hvtrain.Pipeline(Twice(), schedule="1f1b", sample=pairs(0))
     assert job.rank or "needs a copy" in said[0][0]
+
+
+def test_a_margin_that_is_only_rounding_does_not_fail_the_proof():
+    class Margins(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.policy = zoo.llama()
+            self.reference = zoo.llama().requires_grad_(False)
+
+        def forward(self, chosen, rejected):
+            with torch.no_grad():  # a kernel's rounding may depend on the size of the batch
+                before = scores(self.reference, chosen) * (1 + 2e-7 * (len(chosen) < 4))
+            margins = scores(self.policy, chosen) - before
+            return {"loss": preference_loss(margins), "margins": margins.detach()}
+
+    pipe = hvtrain.Pipeline(Margins(), microbatches=2)
+    result = hvtrain.Trainer(pipe, torch.optim.SGD(pipe.parameters(), 0.1)).step(pairs(0))
+    assert result.loss == pytest.approx(0.6931, abs=1e-3)

@@ -126,10 +126,11 @@ def _by_running_statistics(x: Tensor, mean: Any, variance: Any, **options: Any) 
     return nn.functional.batch_norm(x, mean, variance, **options)
 
 
-def jittered(tensor: Tensor, size: float) -> Tensor:
+def jittered(tensor: Tensor, size: float, serial: int = 0) -> Tensor:
+    """Each `serial` has other noise, or it would cancel between a model and its frozen copy."""
     if not size:
         return tensor
-    generator = torch.Generator(tensor.device).manual_seed(tensor.numel())
+    generator = torch.Generator(tensor.device).manual_seed(tensor.numel() + serial)
     noise = torch.empty_like(tensor).uniform_(-2 * size, 2 * size, generator=generator)
     return noise.mul_(tensor).add_(tensor)
 

@@ -11,6 +11,7 @@ results to the loss. That is enough to tell how the loss weighs each example.
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import count
 from typing import Any
 
 import torch
@@ -68,6 +69,7 @@ class Whole(TorchFunctionMode):
         self._kept: dict[int, Tensor] = {}  # by the id of the weight that each stands for
         self._calls: list[tuple[nn.Module, dict[str, Tensor]]] = []
         self._leaves: Counter[str] = Counter()
+        self._serials = count()
         self._is_in_model = False
         self.largest = 0  # bytes, of any result of an operation that is not made of weights
         self.dtypes: set[torch.dtype] = set()  # of those results
@@ -165,7 +167,8 @@ class Whole(TorchFunctionMode):
         for index, tensor in enumerate(tensors):
             if not tensor.is_floating_point() or any(tensor is operand for operand in operands):
                 continue
-            tensors[index] = tensor = jittered(tensor.detach(), self._conditions.jitter)
+            tensor = jittered(tensor.detach(), self._conditions.jitter, next(self._serials))
+            tensors[index] = tensor
             if torch.is_grad_enabled() and tensor.layout is torch.strided:
                 module = self._modules[self._calls[-1][0]] if self._calls else ""
                 self._leaves[module] += 1
