@@ -19,9 +19,9 @@ _SAMPLE_LENGTH = 16  # tokens
 def join_job(options: FinetuneOptions) -> "hvtrain.Job":
     """Each stage has a rank of its own, unless there is only one, which then holds them all."""
     _, ranks = find_launcher(os.environ)
-    if ranks == 1:
+    if ranks == options.tensor_parallel == 1:
         return hvtrain.init()
-    return hvtrain.init(stages=options.pipeline_stages)
+    return hvtrain.init(stages=options.pipeline_stages, tensor_parallel=options.tensor_parallel)
 
 
 def pipeline_options(options: FinetuneOptions, job: "hvtrain.Job") -> dict[str, Any]:

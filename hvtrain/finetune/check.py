@@ -14,6 +14,7 @@ from hvtrain.finetune.preflight import describe_training, open_tokenizer, read_f
 from hvtrain.finetune.run_folder import RunFolder
 from hvtrain.pipeline.options import PipelineOptions, plan_split
 from hvtrain.pipeline.partition.split_points import find_modules
+from hvtrain.pipeline.slicing import plan_slices
 
 
 def check(options: FinetuneOptions, with_data: bool = True) -> Iterator[str]:
@@ -27,6 +28,9 @@ def check(options: FinetuneOptions, with_data: bool = True) -> Iterator[str]:
         plan_split(skeleton, PipelineOptions(devices=["cpu"] * options.pipeline_stages))
     else:
         find_modules(skeleton, options.pipeline_split)
+    if options.tensor_parallel > 1:
+        plan = plan_slices(skeleton, None, None, options.pipeline_stages, options.tensor_parallel)
+        yield plan.describe(skeleton)
     if not with_data:
         return
     require_weights(options)

@@ -57,6 +57,7 @@ _KEY_OF_FOREIGN_NAME = {
     "bf16": "opt_level",
     "fp16": "opt_level",
     "stages": "pipeline_stages",
+    "tp_size": "tensor_parallel",
 }
 
 
@@ -78,6 +79,7 @@ OwnColumns = Annotated[
 class FinetuneRuntime(Execution):
     """A resumed run may change any of these."""
 
+    tensor_parallel: Annotated[Count, Field(le=1024)] = 1
     shard_optimizer: bool = False
     offload_optimizer: bool = False
     trust_remote_code: bool = False
@@ -125,6 +127,12 @@ class FinetuneOptions(FinetuneRuntime):
         return self
 
     @model_validator(mode="after")
+    def _weights_can_be_divided(self) -> Self:
+        if self.load_in_4bit and self.tensor_parallel > 1:
+            raise ValueError("tensor_parallel cannot divide 4-bit weights, so use pipeline_stages")
+        return self
+
+    @model_validator(mode="after")
     def _one_source_is_held_out(self) -> Self:
         if self.val_file is not None and self.val_fraction:
             raise ValueError("give val_file or val_fraction, and not both")
@@ -134,6 +142,10 @@ class FinetuneOptions(FinetuneRuntime):
         for key in keys:
             if not getattr(self, key):
                 raise InputError(f"A fine-tune needs {key}. Add it to the config, or as --{key}.")
+
+    @property
+    def ranks_of_a_replica(self) -> int:
+        return self.pipeline_stages * self.tensor_parallel
 
     @property
     def peak_learning_rate(self) -> float:

@@ -51,9 +51,12 @@ def slices_for(model: nn.Module, mesh: Mesh, partition: Partition, sample: Any) 
 
 
 def plan_slices(
-    model: nn.Module, partition: Partition, sample: Any, stages: int, ranks: int
+    model: nn.Module, partition: Partition | None, sample: Any, stages: int, ranks: int
 ) -> Plan:
-    """For `ranks` tensor ranks on each of `stages`. It needs no other rank."""
+    """For `ranks` tensor ranks on each of `stages`. It needs no other rank.
+
+    Without a `partition`, no stage is taken to begin within a region.
+    """
     for name, weight in model.named_parameters():
         if type(weight) is not nn.Parameter:
             raise InputError(
@@ -72,7 +75,9 @@ def plan_slices(
         saved.restore()
 
 
-def _plan(model: nn.Module, partition: Partition, sample: Any, stages: int, ranks: int) -> Plan:
+def _plan(
+    model: nn.Module, partition: Partition | None, sample: Any, stages: int, ranks: int
+) -> Plan:
     instead = f"init(stages={stages * ranks})"
     try:
         planner = Planner(model, partial(_runs_of, type(model), sample))
@@ -125,7 +130,9 @@ def _call_on_host(module: nn.Module, inputs: Any) -> Any:
     return call(module, map_tensors(lambda t: widen(t.detach().to("cpu", copy=True)), inputs))
 
 
-def _is_on_one_stage(model: nn.Module, region: Region, partition: Partition) -> bool:
+def _is_on_one_stage(model: nn.Module, region: Region, partition: Partition | None) -> bool:
+    if partition is None:
+        return True
     weights = (model.get_parameter(region.path(name)) for name in region.inner)
     return len({tuple(partition.holders[weight]) for weight in weights}) == 1
 

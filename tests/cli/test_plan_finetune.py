@@ -11,7 +11,7 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hvtrain.cli.main import main
-from hvtrain.cli.plan.finetune import rehearsal
+from hvtrain.cli.plan.finetune import rehearsal, wording
 from hvtrain.cli.plan.finetune.layouts import Cards, Estimate, Skeleton
 from hvtrain.config.flags import parse_flags
 from hvtrain.finetune.assembly import build_pipeline
@@ -205,3 +205,19 @@ def plan_and_weigh(*_):
 def test_a_model_of_70_billion_weights_is_planned_in_2_gib(flags, answer, tmp_path):
     words = ["plan", "--pretrained_model", only_config(tmp_path, LLAMA_70B), *flags]
     assert answer in launch("alone", 1, *on_ranks(plan_and_weigh, *words)).output
+
+
+def test_the_plan_says_what_tensor_ranks_leave_whole(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    config = {"model_type": "olmo2", "num_hidden_layers": 2, "vocab_size": 8192, **sizes}
+    options = FinetuneOptions(
+        pretrained_model=str(only_config(tmp_path, config)), task="sft", max_length=16
+    )
+    whole, divided = (
+        Estimate(Skeleton(own), own, Cards(2, GIB))
+        for own in (options, options.model_copy(update={"tensor_parallel": 2}))
+    )
+    text = "\n".join(wording.describe(divided))
+    assert "1 replica(s) of 1 stage(s) on 2 tensor ranks each" in text
+    assert "These stay whole: model.layers.*.self_attn.q_proj" in text
+    assert 0.5 < divided.usages[0].weights / whole.usages[0].weights < 0.55

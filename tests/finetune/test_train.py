@@ -89,6 +89,20 @@ def test_dpo_reports_how_often_the_chosen_answer_has_gained(lora_rank, model, po
     assert (tmp_path / "run/log/log.txt").read_text().count("sample: ") == 2
 
 
+@pytest.mark.parametrize(
+    ("form", "keys"),
+    [("chats", {}), pytest.param("preferences", {"lora_rank": 4}, marks=pytest.mark.exhaustive)],
+)
+def test_tensor_ranks_give_the_model_of_one_process(form, keys, model, pool, tmp_path):
+    options = small_run(model, tmp_path, form, epochs=1, samples=1, valid_steps=2, **keys)
+    train_and_record(options)
+    layout = {"tensor_parallel": 2, "output_dir": str(tmp_path / "divided")}
+    pool("mpi", 2).run(train_and_record, options.model_copy(update=layout))
+    assert "Each of 2 tensor ranks holds" in (tmp_path / "divided/log/log.txt").read_text()
+    whole, divided = (load(tmp_path / f"{run}/model").state_dict() for run in ("run", "divided"))
+    torch.testing.assert_close(divided, whole, rtol=0, atol=1e-3)
+
+
 def test_a_folder_holds_one_run(model, tmp_path):
     options = small_run(model, tmp_path, epochs=1, pipeline_stages=2)
     assert len(train_and_record(options)) == 2

@@ -63,7 +63,7 @@ def compare(job, folder, name, **keys):
     paths = {"pretrained_model": str(folder / name), "output_dir": str(folder / "run")}
     usual = {"task": "sft", "max_length": 256, "batch_size": 4, "opt_level": "bf16"}
     options = FinetuneOptions(**paths | usual | keys)
-    job = hvtrain.init(options.pipeline_stages)
+    job = hvtrain.init(options.pipeline_stages, tensor_parallel=options.tensor_parallel)
     cards = Cards(job.size, torch.cuda.get_device_properties(0).total_memory)
     estimate = Estimate(Skeleton(options), options, cards, is_rough=False)
 
@@ -115,6 +115,8 @@ def test_a_pipeline(job, name, lora_rank, tmp_path):
         {},
         {"shard_optimizer": True},
         {"offload_optimizer": True},
+        {"tensor_parallel": 2},
+        {"tensor_parallel": 2, "lora_rank": 16},
         {"pipeline_stages": 2, "pipeline_recompute": True},
         {"pipeline_stages": 2, "pipeline_schedule": "gpipe", "opt_level": "O0"},
         {"pipeline_stages": 2, "task": "dpo", "lora_rank": 16, "max_length": 128},

@@ -12,15 +12,13 @@ import hvtrain
 from hvtrain.comm.backends.base import Backend
 from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.progress import Progress
-from hvtrain.pipeline.partition.assign import PartitionOptions, partition_model
 from hvtrain.pipeline.slicing import plan_slices
 from hvtrain.weights.cut import Cut
 from tests.tensor_parallel.models import Block, blocks, language_model, vectors, with_lora
 
 
 def plan_of(model, ranks=2, sample=None):
-    partition = partition_model(model, PartitionOptions(1, [], "work", [1], None), None)
-    return plan_slices(model, partition, sample, 1, ranks)
+    return plan_slices(model, None, sample, 1, ranks)
 
 
 def cuts_of(model, ranks=2, sample=None):

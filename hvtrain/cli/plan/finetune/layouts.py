@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hvtrain.cli.chrome_trace import MAX_ACTIONS
+from hvtrain.cli.plan.finetune.divided import Divided
 from hvtrain.cli.plan.finetune.memory import Load, Usage, least_usage, stored_bytes, usage
 from hvtrain.cli.plan.finetune.rehearsal import Call, Notes, rehearse
 from hvtrain.comm.backends.base import Backend, Ranks
@@ -60,6 +61,7 @@ class Skeleton:
         self.model = build_skeleton(options, precision)
         self.description = describe_model(self.model, options)
         register_scales(self.model)  # which packs weights that are to have 4 bits
+        self.divided = Divided(self.model, options.pipeline_stages, options.tensor_parallel)
         self.level = find_level(precision).for_buffers_of(self.model)
         self.weights = list(self.model.parameters())
         self.stored_bytes = sum(map(stored_bytes, self.weights))
@@ -78,7 +80,8 @@ class Skeleton:
     def split(self, options: FinetuneOptions, cards: Cards) -> SplitPlan:
         """As `hvtrain train` makes it, with a rank for each stage."""
         stages = options.pipeline_stages
-        mesh = Mesh(_ImaginedRanks(stages), stages, Progress())
+        ranks = _ImaginedRanks(stages * options.tensor_parallel)
+        mesh = Mesh(ranks, stages, Progress(), options.tensor_parallel)
         wanted = pipeline_options(options, Job(mesh))
         if wanted["microbatches"] is not None:
             wanted["microbatches"] = _in_flight(wanted["microbatches"], options)
@@ -94,14 +97,16 @@ class Skeleton:
         ids = torch.ones(length, dtype=torch.long)
         batch = collate([[(ids, ids.bool())] * self.sequences] * examples, pad_id=0)
         batch["attention_mask"][..., -1] = 0
+        divided = self.divided
         try:
-            return rehearse(self.model, self.level, batch)
+            calls = rehearse(divided.model, divided.slices, self.level, batch)
         except Exception as error:
             raise InputError(
                 f"{self._name} cannot be planned, as it does not run on {length:,} tokens without "
                 f"its weights ({headline(error)}). Train it without a plan, and raise "
                 "pipeline_stages or pipeline_microbatches if it runs out of memory."
             ) from error
+        return [Call(divided.original_of[block], notes) for block, notes in calls]
 
 
 class _ImaginedRanks(Backend):
@@ -140,7 +145,7 @@ class Estimate:
 
     @property
     def replicas(self) -> int:
-        return self.cards.number // self.options.pipeline_stages
+        return self.cards.number // self.options.ranks_of_a_replica
 
     @cached_property
     def microbatches(self) -> int:
@@ -205,7 +210,7 @@ class Estimate:
 
     def may_fit(self) -> bool:
         room = self.cards.usable
-        if self.skeleton.stored_bytes > room * self.options.pipeline_stages:
+        if self.skeleton.stored_bytes > room * self.options.ranks_of_a_replica:
             return False  # without the time that a split takes
         return self.least_bytes <= room
 
@@ -262,11 +267,12 @@ class Estimate:
         for weight in self.skeleton.weights:
             owners = {workers[stage] for stage in holders[weight]}
             for worker in owners:
-                held[worker].append(weight)
+                held[worker].append(self.skeleton.divided.part_of[weight])
                 has_tied[worker] |= len(owners) > 1 and weight.requires_grad
         shares = 1
         if options.shard_optimizer:
             shares = self.replicas
+        is_split = layout.stages > 1 or options.tensor_parallel > 1
         loads = []
         for worker, actions in enumerate(self._actions(_in_flight(self.microbatches, options))):
             load = Load(
@@ -279,7 +285,8 @@ class Estimate:
                 is_offloaded=options.offload_optimizer,
                 is_fused=self.skeleton.is_fused,
                 sums_gradients=self.replicas > 1 or has_tied[worker],
-                proves=worker == workers[-1] and (layout.stages > 1 or self.microbatches > 1),
+                proves=worker == workers[-1] and (is_split or self.microbatches > 1),
+                tensor_ranks=options.tensor_parallel,
                 all_blocks=[notes for own in blocks for notes in own],
             )
             loads.append(load)

@@ -49,6 +49,7 @@ class Load:
     is_fused: bool
     sums_gradients: bool  # with other ranks
     proves: bool
+    tensor_ranks: int  # among which `weights` and the blocks' work are divided already
     all_blocks: Sequence[Notes]
 
     @property
@@ -158,7 +159,8 @@ def _prove(load: Load, allocator: Allocator) -> None:
     largest = max(size for notes in distinct for _, size in notes.forward.changes)
     widened = max((_WIDE * w.numel() for w in load.weights if w.dtype in HALF_TYPES), default=0)
     of_loss = [2 * size for size in load.stages[load.last_stage][-1].kept_sizes]
-    allocator.use_briefly(*[largest] * _PROOF_TENSORS, widened, *of_loss)
+    sizes = [*[largest] * _PROOF_TENSORS, widened, *of_loss]
+    allocator.use_briefly(*(size * load.tensor_ranks for size in sizes))
 
 
 def _on_copy_streams(load: Load) -> int:

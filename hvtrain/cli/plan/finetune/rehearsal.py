@@ -23,6 +23,7 @@ from hvtrain.pipeline.logits.head import Head
 from hvtrain.pipeline.partition.operations import OperationCounter
 from hvtrain.pipeline.partition.split_points import blocks_within_stages
 from hvtrain.pipeline.unmodified.caches import caches_off, configs_of
+from hvtrain.tensor_parallel.slices import Slices
 from hvtrain.tree import flatten, unflatten
 from hvtrain.weights.levels import OptLevel
 from hvtrain.weights.slots import all_slots, substituted, tensors_of
@@ -62,7 +63,9 @@ class Call(NamedTuple):
     notes: Notes
 
 
-def rehearse(model: nn.Module, level: OptLevel, inputs: dict[str, Tensor]) -> list[Call]:
+def rehearse(
+    model: nn.Module, slices: Slices, level: OptLevel, inputs: dict[str, Tensor]
+) -> list[Call]:
     """The calls of the model's blocks, in their order."""
     slots = all_slots([model])
     stand_ins = {tensor: _stand_in(tensor) for tensor in tensors_of([model])}
@@ -73,7 +76,8 @@ def rehearse(model: nn.Module, level: OptLevel, inputs: dict[str, Tensor]) -> li
         )  # first, while the weights still have their own classes
         stack.enter_context(substituted(slots, [stand_ins[slot.tensor] for slot in slots]))
         stack.enter_context(caches_off(configs_of(model)))
-        stack.enter_context(Head(model).deferring(lambda: inputs))
+        stack.enter_context(slices.in_use(generators=()))
+        stack.enter_context(Head(model).deferring(lambda: inputs, slices.vocabularies))
         recorder.attach(model, stack)
         stack.enter_context(Hollow(recorder.note_allocation))
         stack.enter_context(recorder.counter)

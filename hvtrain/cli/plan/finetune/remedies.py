@@ -87,7 +87,7 @@ def _adapters(skeleton: Skeleton, options: FinetuneOptions, cards: Cards) -> Rem
         keys["lora_rank"] = _USUAL_LORA_RANK
         if skeleton.policy_bytes < room and _fits_anew(changed(options, **keys), cards):
             return Remedy(keys, cards)
-    if not options.load_in_4bit and find_spec("bitsandbytes"):
+    if not options.load_in_4bit and options.tensor_parallel == 1 and find_spec("bitsandbytes"):
         keys["load_in_4bit"] = True
         if skeleton.policy_weights / 2 < room and _fits_anew(changed(options, **keys), cards):
             return Remedy(keys, cards)

@@ -67,11 +67,17 @@ def _choices(options: FinetuneOptions, key: str, free: list[Any]) -> list[Any]:
 
 
 def _stage_counts(skeleton: Skeleton, options: FinetuneOptions, cards: Cards) -> list[int]:
-    free = [count for count in range(1, skeleton.layers + 1) if cards.number % count == 0]
-    counts = _choices(options, "pipeline_stages", free)
-    if cards.number % counts[0]:
+    ranks = options.tensor_parallel
+    if cards.number % ranks:
         raise InputError(
-            f"pipeline_stages is {counts[0]}, so --gpus must be a multiple of that, not "
+            f"tensor_parallel is {ranks}, so --gpus must be a multiple of that, not {cards.number}."
+        )
+    free = [n for n in range(1, skeleton.layers + 1) if cards.number % (n * ranks) == 0]
+    counts = _choices(options, "pipeline_stages", free)
+    if cards.number % (counts[0] * ranks):
+        multiple = "that" if ranks == 1 else f"that times tensor_parallel, {counts[0] * ranks}"
+        raise InputError(
+            f"pipeline_stages is {counts[0]}, so --gpus must be a multiple of {multiple}, not "
             f"{cards.number}. Change one, or leave pipeline_stages out for the plan to choose."
         )
     return counts
@@ -80,7 +86,7 @@ def _stage_counts(skeleton: Skeleton, options: FinetuneOptions, cards: Cards) ->
 def _table(options: FinetuneOptions, cards: Cards) -> dict[str, list[Any]]:
     """The choices for each key, once the number of stages is set."""
     stages = options.pipeline_stages
-    replicas = cards.number // stages
+    replicas = cards.number // options.ranks_of_a_replica
     examples = math.ceil(options.batch_size / replicas)
     sizes = [2**power for power in reversed(range(examples.bit_length()))]
     free: dict[str, list[Any]] = {

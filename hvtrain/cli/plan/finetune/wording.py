@@ -17,11 +17,14 @@ ASSUMPTION = "a stage's time goes with its floating-point operations"
 def describe(estimate: Estimate) -> Iterator[str]:
     options = estimate.options
     layout = f"{estimate.replicas} replica(s) of {options.pipeline_stages} stage(s)"
+    if options.tensor_parallel > 1:
+        layout += f" on {options.tensor_parallel} tensor ranks each"
     if options.pipeline_stages > 1:
         layout += f", schedule {estimate.layout.schedule.name}"
     if estimate.layout.stages > options.pipeline_stages:
         layout += f" in {estimate.layout.stages // options.pipeline_stages} laps"
     yield f"Layout: {layout}, in {options.precision(has_bfloat16=True)}"
+    yield from estimate.skeleton.divided.description
     yield (
         f"A replica's step: {estimate.microbatches} micro-batch(es) of {estimate.examples} "
         f"example(s), each of {options.max_length:,} tokens"
