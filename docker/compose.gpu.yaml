@@ -1,4 +1,9 @@
-# Goes after compose.yaml, to give each of its hosts a GPU. See docs/launching.md.
+# Goes after compose.yaml, to give each of its hosts a GPU. It needs NVIDIA's Container Toolkit.
+#
+#   docker compose --file docker/compose.yaml --file docker/compose.gpu.yaml run --rm first
+#
+# FIRST_GPU (default 0) and SECOND_GPU (default 1) name two different cards, by index or UUID.
+# HVTRAIN_IMAGE and HVTRAIN_MEMLOCK work as for launch.sh.
 x-host: &host
   image: ${HVTRAIN_IMAGE:-hvtrain:cuda}
   ulimits:

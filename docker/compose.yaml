@@ -1,4 +1,13 @@
-# Two containers that stand for two hosts, with a rank on each. See docs/launching.md.
+# Two containers that stand for two hosts, with a rank on each. This trains the demo:
+#
+#   ssh-keygen -t ed25519 -N '' -f ~/job-key
+#   mkdir -p runs
+#   export OUTPUT=$PWD/runs SSH_KEY=~/job-key
+#   docker compose --file docker/compose.yaml run --rm first
+#   docker compose --file docker/compose.yaml down
+#
+# Words after `first` replace the demo. TXT_DB, IMG_DB and PRETRAIN set the other mounts. The image's
+# user must be able to read the key and write to OUTPUT: build with --build-arg USER_ID=$(id -u).
 # This file asks for nothing that a machine without GPUs lacks; compose.gpu.yaml adds them.
 name: hvtrain
 

@@ -3,8 +3,11 @@
 #
 #   docker/launch.sh TXT_DB IMG_DB OUTPUT PRETRAIN [COMMAND...]
 #
+# The four folders become /txt, /img, /storage and /pretrain. COMMAND, or a shell, runs under your
+# user id, in hvtrain:cuda if there are GPUs and otherwise in hvtrain:cpu.
 # CUDA_VISIBLE_DEVICES chooses the GPUs (default: all there are), and HVTRAIN_IMAGE the image.
 # HVTRAIN_MEMLOCK is the bytes that a container with GPUs may lock (default: -1, for no limit).
+# NCCL and pinned buffers lock memory. Set it if your engine, as a rootless one, allows less.
 
 # A subshell, so that sourcing this file, as UNITER's users do, can't end or change their shell.
 (

@@ -1,6 +1,9 @@
 #!/usr/bin/env bash
 # with-ssh [COMMAND...]: let the containers that hold the same key log in to each other.
 # Serves SSH while COMMAND runs or, without one, until the container is stopped.
+# The port is 2222 (HVTRAIN_SSH_PORT), and the key is /run/secrets/ssh_key (HVTRAIN_SSH_KEY).
+# On real hosts, start it in a container with `--network host` on each (for GPUs, also
+# `--gpus all --ulimit memlock=-1`), and give the first one the horovodrun command.
 set -euo pipefail
 
 key=${HVTRAIN_SSH_KEY:-/run/secrets/ssh_key}

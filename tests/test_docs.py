@@ -1,40 +1,69 @@
-"""The manual's samples run, its links lead somewhere, and its reference is the real surface."""
+"""The manual's programs and commands run, its links lead somewhere, and its reference is whole."""
 
+import contextlib
 import inspect
+import io
+import logging
 import os
 import re
-import runpy
+import shutil
 
 import pytest
 
 import hvtrain
-from tests.launch import ROOT
+from tests.manual import MODEL, PAGES, assert_shows, blocks_of, run_commands
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SAMPLE = re.compile(r"(<!-- not run: .+ -->\n)?```python\n((?s:.*?))```")
-
-
-def script_of(page):
-    return "\n".join(code for exempt, code in SAMPLE.findall(page.read_text()) if not exempt)
+ROOT = PAGES[0].parent
 
 
-def run_script(script):
-    os.chdir(script.parent)
-    runpy.run_path(str(script), run_name="__main__")
+def pages_that_run(language):
+    return [page for page in PAGES if any(block.is_run for block in blocks_of(page, language))]
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    return pytest.importorskip("tests.finetune.tiny").save_model(tmp_path_factory.mktemp("model"))
+
+
+def run_program(page, folder):
+    """A page's blocks follow on from each other."""
+    os.chdir(folder)
+    names = {"__name__": "__main__"}
+    for block in blocks_of(page, "python"):
+        if block.is_run:
+            output = io.StringIO()
+            logging.getLogger("hvtrain").addHandler(logging.StreamHandler(output))
+            with contextlib.redirect_stdout(output):
+                exec(compile(block.code, page.name, "exec"), names)
+            assert_shows(block, output.getvalue(), is_real=False)
+
+
+@pytest.mark.parametrize("page", pages_that_run("python"), ids=lambda page: page.name)
+def test_a_pages_programs_run(page, pool, tiny_model, tmp_path, monkeypatch):
+    shutil.copytree(tiny_model, tmp_path / MODEL)  # a folder of that name comes before the Hub
+    monkeypatch.setenv("HVTRAIN_CHECK_STREAMS", "0")
+    pool("alone", 1).run(run_program, page, tmp_path)
+
+
+@pytest.mark.timeout(2000)
+@pytest.mark.parametrize("model", ["tiny", pytest.param("real", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("page", pages_that_run("sh"), ids=lambda page: page.name)
+def test_a_pages_commands_run(page, model, tiny_model, tmp_path):
+    pytest.importorskip("horovod")
+    if model == "tiny":
+        shutil.copytree(tiny_model, tmp_path / MODEL)
+    run_commands(page, tmp_path, is_real=model == "real")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_samples_run_as_one_script(page, pool, tmp_path, monkeypatch):
-    for _, code in SAMPLE.findall(page.read_text()):
-        compile(code, page.name, "exec")
-    script = tmp_path / "sample.py"
-    script.write_text(script_of(page))
-    monkeypatch.setenv("HVTRAIN_CHECK_STREAMS", "0")
-    pool("alone", 1).run(run_script, script)
+def test_no_block_escapes_those_tests(page):
+    languages = set(re.findall(r"^```(\w+)", page.read_text(), re.MULTILINE))
+    assert languages <= {"python", "sh", "text", "json"}
+    assert all(block.is_run or block.file for block in blocks_of(page, "python"))
 
 
-def test_several_pages_have_samples_that_run():
-    assert len([page for page in PAGES if script_of(page)]) >= 5
+def test_the_manual_is_short():
+    assert sum(len(page.read_text().split()) for page in PAGES) <= 22_400
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,6 +1,12 @@
 #!/bin/sh
 # easy-VQA from its package to a test score. From the clone's root:
 #   sh examples/easy_vqa/run.sh NEW_FOLDER [STEPS]
+# It needs: pip install ".[prepare]" easy-vqa pillow
+#
+# In place of a detector, an image gets two regions: all of it, and the box around its shape. Their
+# features are their pixels at 8 x 8. The model has 3 layers of width 48, and trains from random
+# weights on nine tenths of the training images. Its last checkpoint is scored on the 1,000 test
+# images. The baseline sees no image, and gives the commonest training answer to the same wording.
 set -eu
 data=${1:?name a new folder}
 steps=${2:-3000}

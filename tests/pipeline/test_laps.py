@@ -219,5 +219,8 @@ def test_a_margin_that_is_only_rounding_does_not_fail_the_proof():
             return {"loss": preference_loss(margins), "margins": margins.detach()}
 
     pipe = hvtrain.Pipeline(Margins(), microbatches=2)
-    result = hvtrain.Trainer(pipe, torch.optim.SGD(pipe.parameters(), 0.1)).step(pairs(0))
+    trainer = hvtrain.Trainer(pipe, torch.optim.SGD(pipe.parameters(), 0.1))
+    result = trainer.step(pairs(0))
+    decided = trainer._stepper._prover.state_dict()
+    assert not (decided["exceptions"] or decided["in_one_piece"] or decided["joins_outputs"])
     assert result.loss == pytest.approx(0.6931, abs=1e-3)
