@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from hvtrain.files import read_settings
-from hvtrain.finetune.options import parse_options
+from hvtrain.finetune.options import FinetuneOptions, parse_options
 from tests.cli.in_process import hvtrain_command
 from tests.finetune.tiny import rows_of, write_rows
 from tests.launch import ROOT
@@ -123,3 +123,9 @@ def test_the_example_configs_are_valid_and_name_files_that_exist(name):
     options = parse_options(read_settings(ROOT / f"examples/configs/{name}.json"), {}, name)
     assert (ROOT / options.train_file).is_file()
     assert (ROOT / options.val_file).is_file()
+
+
+def test_the_manual_names_every_key():
+    manual = (ROOT / "docs/finetune.md").read_text()
+    keys = FinetuneOptions.known_keys()
+    assert [key for key in keys if f"`{key}`" not in manual and f'"{key}"' not in manual] == []
