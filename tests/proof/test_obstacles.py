@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.functional import cross_entropy, mse_loss
 
 import hvtrain
@@ -22,7 +23,7 @@ from tests.proof.models import (
     trainer_of,
     warnings_said,
 )
-from tests.toys import assert_close, mlp
+from tests.toys import assert_close, make_trainer, mlp
 
 TWO_RANKS = Ranks("mpi", 2, stages=2)
 BATCHES = [(random(16, 8, seed=seed), random(16, 8, seed=9 + seed)) for seed in range(3)]
@@ -325,3 +326,29 @@ def reset_global(_):
 def test_a_value_that_the_earlier_stage_has_right_is_not_refused(job, before, after, monkeypatch):
     monkeypatch.setitem(globals(), "TABLE", None)
     assert assert_trains_as_plain(warming(before, after), mse_loss, BATCHES) == []
+
+
+class Residual(nn.Module):
+    """It prints how many of its layers' results are still in memory at its end."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(6))
+
+    def forward(self, x):
+        results = []
+        for layer in self.layers:
+            result = layer(x)
+            results.append(StorageWeakRef(result.untyped_storage()))
+            x = x + result
+        print(sum(not reference.expired() for reference in results))
+        return x
+
+
+def test_the_proof_does_not_keep_the_result_of_every_layer(capsys):
+    # Printed, because the proof undoes what a pass adds to a list.
+    trainer = make_trainer(Residual(), pipeline={"devices": ["cpu"], "microbatches": 2})
+    trainer.step(*BATCHES[0])
+    alive = capsys.readouterr().out.split()
+    assert len(alive) > 2  # the step's own two passes, and then the proof's
+    assert set(alive) == {"1"}

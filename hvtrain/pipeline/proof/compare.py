@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hvtrain.pipeline.logits.deferred import Deferred
 
-_MOST_COLUMNS = 256
+MOST_COLUMNS = 256
 _IN_FLOAT32 = 1e-4
 _IN_TEN_BITS = 5e-3
 _IN_SEVEN_BITS = 2e-2
@@ -25,11 +25,11 @@ class Sample(NamedTuple):
 
 def sample_of(tensor: Tensor) -> Sample:
     if isinstance(tensor, Deferred):
-        columns = slice(None, None, math.ceil(tensor.size(-1) / _MOST_COLUMNS))
+        columns = slice(None, None, math.ceil(tensor.size(-1) / MOST_COLUMNS))
         return Sample(tensor.columns(columns).clone(), tuple(tensor.shape))
     values = tensor.detach().to_dense()
-    if values.dim() > 1 and values.size(-1) > _MOST_COLUMNS:
-        values = values[..., :: math.ceil(values.size(-1) / _MOST_COLUMNS)]
+    if values.dim() > 1 and values.size(-1) > MOST_COLUMNS:
+        values = values[..., :: math.ceil(values.size(-1) / MOST_COLUMNS)]
     return Sample(values.clone(), tuple(tensor.shape))
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from hvtrain.devices.base import Device
 from hvtrain.pipeline.batches import Microbatch
 from hvtrain.pipeline.logits.deferred import Deferred
-from hvtrain.pipeline.proof.compare import sample_of
+from hvtrain.pipeline.proof.compare import Sample, sample_of
 from hvtrain.pipeline.proof.results import Result, described, on_host
-from hvtrain.pipeline.proof.whole import leaf_name
+from hvtrain.pipeline.proof.whole import leaf_of
 from hvtrain.tree import flatten, tensor_names
 
 
@@ -72,8 +72,14 @@ class Differentiation:
             return
         for (name, tensor), gradient in zip(subjects.items(), gradients, strict=True):
             if gradient is not None:
-                values = result.outputs.get(name) or on_host(sample_of(tensor), self.device)
+                values = result.outputs.get(name) or on_host(_values_of(tensor), self.device)
                 result.gradients[name] = values, on_host(sample_of(gradient), self.device)
+
+
+def _values_of(subject: Tensor) -> Sample:
+    if leaf := leaf_of(subject):
+        return leaf.sample
+    return sample_of(subject)
 
 
 def _leaves_of(loss: Tensor, boundary: set[Any]) -> dict[str, Tensor]:
@@ -86,6 +92,6 @@ def _leaves_of(loss: Tensor, boundary: set[Any]) -> dict[str, Tensor]:
         if node not in seen:
             seen.add(node)
             pending += [child for child, _ in node.next_functions]
-            if hasattr(node, "variable") and (name := leaf_name(node.variable)):
-                leaves[name] = node.variable
+            if hasattr(node, "variable") and (leaf := leaf_of(node.variable)):
+                leaves[leaf.name] = node.variable
     return leaves

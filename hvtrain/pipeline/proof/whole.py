@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,9 +20,10 @@ from torch.overrides import TorchFunctionMode
 
 from hvtrain.bits import address_of
 from hvtrain.devices.base import Device
-from hvtrain.internals import editable, no_function_modes, tensor_tables
+from hvtrain.internals import no_function_modes, tensor_tables
 from hvtrain.pipeline.logits import tables
 from hvtrain.pipeline.logits.deferred import deferred_linear
+from hvtrain.pipeline.proof.compare import Sample, sample_of
 from hvtrain.pipeline.proof.lending import Lending, Place
 from hvtrain.pipeline.proof.steady import CannotRun, Conditions, jittered
 from hvtrain.pipeline.split_model import SplitModel
@@ -33,13 +34,20 @@ from hvtrain.weights.quantised import is_4bit
 from hvtrain.weights.slots import is_constant, weights_of
 
 _IS_WEIGHT = "_hvtrain_weight"  # on a borrowed weight, and on what is made of weights alone
-_LEAF_NAME = "_hvtrain_leaf"
+_LEAF = "_hvtrain_leaf"
 _KEPT_BYTES = 2**20  # a buffer up to this size stays for the whole trial, for it may be state
 _TENSOR: Any = Tensor
 _OF_THE_SHAPE = {_TENSOR.shape.__get__, _TENSOR.ndim.__get__, Tensor.size, Tensor.dim, Tensor.numel}
 _OF_THE_PLACE = {
     getattr(Tensor, name).__get__ for name in ("device", "dtype", "is_cuda", "is_cpu", "is_meta")
 }
+
+
+class Leaf(NamedTuple):
+    """A layer's result."""
+
+    name: str
+    sample: Sample
 
 
 class Whole(TorchFunctionMode):
@@ -172,9 +180,8 @@ class Whole(TorchFunctionMode):
             if torch.is_grad_enabled() and tensor.layout is torch.strided:
                 module = self._modules[self._calls[-1][0]] if self._calls else ""
                 self._leaves[module] += 1
-                tensor = tensor.contiguous().requires_grad_()
-                tensor.__dict__[_LEAF_NAME] = f"result {self._leaves[module]} of '{module}'"
-                tensors[index] = editable(tensor)
+                name = f"result {self._leaves[module]} of '{module}'"
+                tensors[index] = _from_new_leaf(tensor.contiguous(), name)
         return unflatten(tensors, structure)
 
     def _localise(self, values: Any, operands: list[Tensor]) -> list[Any]:
@@ -255,9 +262,16 @@ class Whole(TorchFunctionMode):
                     self._kept[id(weight)] = copy
 
 
-def leaf_name(tensor: Tensor) -> str | None:
+def leaf_of(tensor: Tensor) -> Leaf | None:
     """For a tensor at which the graph's tail begins."""
-    return tensor.__dict__.get(_LEAF_NAME)
+    return tensor.__dict__.get(_LEAF)
+
+
+def _from_new_leaf(value: Tensor, name: str) -> Tensor:
+    """The leaf has no memory, since a residual stream's graph keeps those of all its layers."""
+    zeros = value.new_zeros(()).expand_as(value).requires_grad_()
+    zeros.__dict__[_LEAF] = Leaf(name, sample_of(value))
+    return value + zeros
 
 
 def _table_of(place: Place) -> dict[str, Any]:
