@@ -31,6 +31,8 @@ def pipeline_options(options: FinetuneOptions, job: "hvtrain.Job") -> dict[str, 
         "schedule": options.pipeline_schedule,
         "recompute": options.pipeline_recompute,
     }
+    if options.task == "dpo":  # it shows, before the weights are loaded, that they are used twice
+        chosen["sample"] = sample_pairs(min(options.max_length, _SAMPLE_LENGTH))
     if job.stages == 1:
         chosen["stages"] = options.pipeline_stages
         # DPO makes two passes, and within one rank only this schedule divides each of them.
@@ -43,16 +45,13 @@ def build_pipeline(
     options: FinetuneOptions, job: "hvtrain.Job", precision: str
 ) -> "hvtrain.Pipeline":
     torch.manual_seed(options.seed)  # for new adapters, and for the order of the examples
-    layout = pipeline_options(options, job)
-    if options.task == "dpo":  # it shows, before the weights are loaded, that they are used twice
-        layout["sample"] = sample_pairs(min(options.max_length, _SAMPLE_LENGTH))
     with opening_model(options):
         return hvtrain.Pipeline.from_pretrained(
             transformers.AutoModelForCausalLM,
             options.pretrained_model,
             model_options=model_options(options, precision),
             prepare=partial(make_trainable, options=options),
-            **layout,
+            **pipeline_options(options, job),
         )
 
 

@@ -62,8 +62,9 @@ def totals_in(text):
     return [float(total) for total in re.findall(r"^ +\d+ .* ([\d.]+) GiB$", text, re.MULTILINE)]
 
 
-def test_what_fits_one_gpu_is_replicated(config):
-    ran = plan(config, 2, 80)
+@pytest.mark.parametrize("length", [32, 1024])
+def test_what_fits_one_gpu_is_replicated(config, length):
+    ran = plan(config, 2, 80, "--max_length", length)
     assert ran.code == 0
     assert "Layout: 2 replica(s) of 1 stage(s)" in ran.out
     assert line_after("Flags to add: ", ran.out) == "none"
@@ -97,12 +98,15 @@ def test_each_remedy_makes_it_fit(config):
 
 def test_shorter_examples_and_four_bits_are_offered_where_they_are_enough(config):
     pytest.importorskip("bitsandbytes")
-    ran = plan(config, 1, 4.2, "--lora_rank", 8)
+    keys = ["--lora_rank", 8, "--batch_size", 1]
+    [total] = totals_in(plan(config, 1, 80, *keys).out)
+    memory = (total - 0.3) / 0.9
+    ran = plan(config, 1, memory, *keys)
     assert ran.code == 1
     assert "  --load_in_4bit\n" in ran.out
     length = int(line_after("  --max_length ", ran.out))
-    assert plan(config, 1, 4.2, "--lora_rank", 8, "--max_length", length).code == 0
-    assert plan(config, 1, 4.2, "--lora_rank", 8, "--max_length", 2 * length).code == 1
+    assert plan(config, 1, memory, *keys, "--max_length", length).code == 0
+    assert plan(config, 1, memory, *keys, "--max_length", 2 * length).code == 1
 
 
 def test_the_task_comes_from_the_data_if_that_is_here(config, tmp_path):

@@ -27,9 +27,11 @@ from hvtrain.job import Job
 from hvtrain.optim.fusing import is_worth_fusing
 from hvtrain.pipeline.defaults import FEWEST_TOKENS, USABLE, count_microbatches
 from hvtrain.pipeline.options import PipelineOptions, SplitPlan, plan_split
+from hvtrain.pipeline.padding.plans import sizes_of
 from hvtrain.pipeline.partition.guess import inherit_profile
 from hvtrain.pipeline.partition.layout import Layout
 from hvtrain.pipeline.partition.split_points import blocks_within_stages
+from hvtrain.pipeline.proof.compare import MOST_COLUMNS
 from hvtrain.pipeline.schedule.actions import Action, Kind
 from hvtrain.pipeline.schedule.timeline import Timeline, simulate
 from hvtrain.weights.levels import find_level
@@ -183,6 +185,8 @@ class Estimate:
             busy[span.worker] += span.end - span.start
         # Each further micro-batch takes the time of the busiest GPU.
         total = timeline.makespan + (self.microbatches - simulated) * max(busy) / simulated
+        # Dividing a lone micro-batch's backward pass saves less than its transfers cost.
+        total = max(total, sum(busy) / simulated)
         examples = self._examples_of_replica / self.microbatches
         return total * max(examples, FEWEST_TOKENS / self._tokens_of_example)
 
@@ -256,6 +260,15 @@ class Estimate:
             stages[stage].append(notes)
         return stages
 
+    def _proof_samples(self, examples: int) -> list[int]:
+        """It compares halves of two micro-batches, or two examples, with their join."""
+        results = 2 * self.skeleton.layers  # of the attention and of the MLP
+        if self.options.lora_rank is not None:
+            results *= 2
+        columns = min(sizes_of(self.skeleton.model).width, MOST_COLUMNS)
+        tokens = max(examples, 2) * self._tokens_of_example
+        return [tokens * columns * torch.float32.itemsize] * results
+
     def _loads(self, examples: int) -> list[Load]:
         layout = self.layout
         options = self.options
@@ -263,12 +276,14 @@ class Estimate:
         holders = self.plan.partition.holders
         workers = [self.worker_of(stage) for stage in range(layout.stages)]
         held: list[list[Tensor]] = [[] for _ in range(layout.worker_count)]
-        has_tied = [False] * layout.worker_count
+        shared: list[list[Tensor]] = [[] for _ in range(layout.worker_count)]
         for weight in self.skeleton.weights:
             owners = {workers[stage] for stage in holders[weight]}
             for worker in owners:
-                held[worker].append(self.skeleton.divided.part_of[weight])
-                has_tied[worker] |= len(owners) > 1 and weight.requires_grad
+                part = self.skeleton.divided.part_of[weight]
+                held[worker].append(part)
+                if self.replicas > 1 or len(owners) > 1:
+                    shared[worker].append(part)
         shares = 1
         if options.shard_optimizer:
             shares = self.replicas
@@ -284,8 +299,9 @@ class Estimate:
                 shares=shares,
                 is_offloaded=options.offload_optimizer,
                 is_fused=self.skeleton.is_fused,
-                sums_gradients=self.replicas > 1 or has_tied[worker],
+                shared=shared[worker],
                 proves=worker == workers[-1] and (is_split or self.microbatches > 1),
+                proof_samples=self._proof_samples(examples),
                 tensor_ranks=options.tensor_parallel,
                 all_blocks=[notes for own in blocks for notes in own],
             )

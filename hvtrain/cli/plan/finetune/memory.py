@@ -23,7 +23,7 @@ from hvtrain.weights.quantised import is_4bit
 _WIDE = 4  # bytes, of a master weight, its gradient, or one of AdamW's two moments
 _WORKSPACE = 32 * 2**20  # cuBLAS's, for each thread and stream, on the cards where it is largest
 _CHANNEL = 22 * 2**20  # what a receiving stream reserves at the least
-_PROOF_TENSORS = 4  # of the largest size, that a pass without gradients holds at once
+_PROOF_TENSORS = 3  # large ones, that a pass without gradients holds at once
 
 
 class Usage(NamedTuple):
@@ -47,8 +47,11 @@ class Load:
     shares: int  # into which the optimizer is sharded
     is_offloaded: bool
     is_fused: bool
-    sums_gradients: bool  # with other ranks
+    shared: list[Tensor]  # those of the weights that other ranks hold too
     proves: bool
+    proof_samples: list[
+        int
+    ]  # the bytes that it keeps of each result that joins the residual stream
     tensor_ranks: int  # among which `weights` and the blocks' work are divided already
     all_blocks: Sequence[Notes]
 
@@ -107,8 +110,8 @@ def _on_default_stream(load: Load) -> int:
         allocator.allocate(_WORKSPACE)
     for weight in load.weights:
         allocator.allocate(stored_bytes(weight))
-    if load.sums_gradients and load.trained:  # NCCL is warmed up with the largest sum
-        sizes = [weight.numel() for weight in load.trained]
+    # NCCL is warmed up with the largest sum.
+    if sizes := [weight.numel() for weight in load.shared if weight.requires_grad]:
         largest = _WIDE * min(sum(sizes), BUCKET_BYTES // 2 + max(sizes))
         if load.shares > 1:
             allocator.use_briefly(largest, largest, largest)
@@ -121,15 +124,29 @@ def _on_default_stream(load: Load) -> int:
         allocator.allocate(sum(weight.nbytes for weight in bucket))
     for bucket in buckets:
         allocator.allocate(sum(map(load.master_of, bucket)))
-    # The checks of the weights join small ones.
-    checked = [
-        w for w in load.weights if load.sums_gradients or load.master_of(w) * w.requires_grad
-    ]
-    small = [size for size in map(stored_bytes, checked) if size < CudaDevice.launch_bytes]
-    allocator.use_briefly(min(sum(small), CudaDevice.launch_bytes + max(small, default=0)))
+    _check_weights(load, allocator)
     if load.proves:
         _prove(load, allocator)
     return allocator.reserved
+
+
+def _check_weights(load: Load, allocator: Allocator) -> None:
+    """Those with masters are checked for edits, and shared ones for drift, in joined pieces."""
+    for_edits = [weight.nbytes for weight in load.trained if load.master_of(weight)]
+    for_drift = []
+    for weight in load.shared:
+        if weight.requires_grad and load.shares == 1:
+            for_drift.append(load.master_of(weight))
+        for_drift.append(weight.nbytes)
+    for sizes in (for_edits, for_drift):
+        joined = 0
+        for size in sizes:
+            if size < CudaDevice.launch_bytes:
+                joined += size
+            if joined >= CudaDevice.launch_bytes:
+                allocator.use_briefly(joined)
+                joined = 0
+        allocator.use_briefly(joined)
 
 
 def _take_workspaces(allocator: Allocator) -> None:
@@ -155,12 +172,25 @@ def _in_buckets(load: Load) -> list[list[Tensor]]:
 def _prove(load: Load, allocator: Allocator) -> None:
     """The whole model runs on a micro-batch in float32, with one weight at a time."""
     _take_workspaces(allocator)
-    distinct = {id(notes): notes for notes in load.all_blocks}.values()
-    largest = max(size for notes in distinct for _, size in notes.forward.changes)
     widened = max((_WIDE * w.numel() for w in load.weights if w.dtype in HALF_TYPES), default=0)
-    of_loss = [2 * size for size in load.stages[load.last_stage][-1].kept_sizes]
-    sizes = [*[largest] * _PROOF_TENSORS, widened, *of_loss]
+    growth = 1
+    if widened:
+        growth = 2
+    for size in load.proof_samples:
+        allocator.allocate(size)
+    # It keeps only some of a block's tensors, but they are twice as large.
+    of_block = max((notes.kept_sizes for notes in load.all_blocks[:-1]), key=sum)
+    of_loss = [*load.all_blocks[-1].kept_sizes, *_passing_sizes(load.all_blocks)]
+    sizes = [widened, *(growth * size for size in of_loss)]
+    allocator.use_briefly(*(size * load.tensor_ranks for size in of_block))
     allocator.use_briefly(*(size * load.tensor_ranks for size in sizes))
+
+
+def _passing_sizes(blocks: Sequence[Notes]) -> list[int]:
+    """The largest that any block makes, which may be a reference model's whole logits."""
+    distinct = {id(notes): notes for notes in blocks}.values()
+    sizes = sorted(size for notes in distinct for _, size in notes.forward.changes)
+    return sizes[-_PROOF_TENSORS:]
 
 
 def _on_copy_streams(load: Load) -> int:

@@ -71,13 +71,14 @@ def rehearse(
     stand_ins = {tensor: _stand_in(tensor) for tensor in tensors_of([model])}
     recorder = _Recorder()
     with ExitStack() as stack:
-        stack.enter_context(
-            cards_kernels(model)
-        )  # first, while the weights still have their own classes
+        # First, while the weights still have their own classes.
+        stack.enter_context(cards_kernels(model))
         stack.enter_context(substituted(slots, [stand_ins[slot.tensor] for slot in slots]))
         stack.enter_context(caches_off(configs_of(model)))
         stack.enter_context(slices.in_use(generators=()))
-        stack.enter_context(Head(model).deferring(lambda: inputs, slices.vocabularies))
+        stack.enter_context(
+            Head(model).deferring(partial(_if_training, inputs), slices.vocabularies)
+        )
         recorder.attach(model, stack)
         stack.enter_context(Hollow(recorder.note_allocation))
         stack.enter_context(recorder.counter)
@@ -88,6 +89,13 @@ def rehearse(
         loss.backward()
         recorder.finish()
     return recorder.calls
+
+
+def _if_training(inputs: dict[str, Tensor]) -> dict[str, Tensor] | None:
+    """DPO's reference holds whole logits: in an earlier lap, and in every evaluation."""
+    if torch.is_grad_enabled():
+        return inputs
+    return None
 
 
 def _stand_in(weight: Tensor) -> Tensor:

@@ -21,7 +21,8 @@ LAYOUT_KEYS = (
     "shard_optimizer",
     "offload_optimizer",
 )
-_COST_OF_A_FLAG = 1.03  # so that a default stands unless something else is clearly quicker
+# So that a default stands unless something else is clearly quicker. Doubling the stages counts too.
+_COST_OF_A_FLAG = 1.03
 
 
 def quickest(skeleton: Skeleton, options: FinetuneOptions, cards: Cards) -> Estimate | None:
@@ -124,6 +125,6 @@ def _variants(
             skeleton, changed(options, **dict(zip(table, values, strict=True))), cards
         )
         for shards in sharding:  # which takes next to no time
-            flags = sum(map(bool, (*values, shards)))
+            flags = sum(map(bool, (*values, shards))) + math.log2(options.pipeline_stages)
             variant = replace(estimate, options=changed(estimate.options, shard_optimizer=shards))
             yield estimate.duration * _COST_OF_A_FLAG**flags, variant
