@@ -74,7 +74,7 @@ def test_most_causal_language_models_are_divided_almost_wholly():
             continue
         cuts = {}
         with suppress(hvtrain.InputError):  # which counts against it
-            cuts = cuts_of(model)
+            cuts = cuts_of(architectures.small_model(head, kind))  # as it is before any pass
         sizes = {n: w.numel() for n, w in model.named_parameters() if re.search(r"\.\d+\.", n)}
         held = sum(size / 2 if name in cuts else size for name, size in sizes.items())
         shares[kind] = held / sum(sizes.values()) if sizes else 1
