@@ -6,6 +6,6 @@ input depends on, and so computes one term of the row's output. The terms are su
 pass, and the gradients of the region's input in the backward pass. All else runs on every rank.
 
 `planner.py` makes the `Plan` from one pass of a stand-in model: `graph.py` finds the regions,
-`cuts.py` their slices, and `trial.py` checks that the terms add up. `slices.py` then carries it
+`cuts.py` and `counts.py` what a rank needs, and `trial.py` checks that. `slices.py` then carries it
 out, by the hooks of `hooks.py` and `vocabulary.py` and the one autograd function of `sums.py`.
 """

@@ -26,7 +26,6 @@ class Call:
     number: int
     inputs: list[GradientEdge]
     input_shape: torch.Size | None  # of the first that has a gradient
-    output: Tensor | None = None
     nodes: set[Node] = field(default_factory=set)  # from its inputs to its output
 
 
@@ -97,6 +96,10 @@ class Graph:
         if not entries:
             return None
         entries.sort(key=lambda call: call.number)
+        names = [call.name for call in entries]
+        if any(call.name in names for call in members.difference(entries)):
+            return None  # a hook could not tell its calls apart
+        calls_within = self._in_order[entries[0].number : row.number]
         leaves = {node.variable for node in nodes if hasattr(node, "variable")}
         if not all(leaves.issuperset(self._layers[c.name].parameters()) for c in (row, *members)):
             return None  # nothing is known of a weight that this pass has not used
@@ -110,9 +113,9 @@ class Graph:
         region = Region(
             scope,
             local(row.name),
-            [local(call.name) for call in entries],
+            [local(name) for name in dict.fromkeys(names)],
             [local(name) for name in inner],
-            is_unbroken=members.issuperset(self._in_order[entries[0].number : row.number]),
+            is_unbroken=members.issuperset(calls_within) and names.count(names[0]) == 1,
             cuts={},
             counts=[],
         )
@@ -142,7 +145,6 @@ class Graph:
             return output
         call = self.calls[name][-1]
         output = output.clone()
-        call.output = output.detach().clone()  # the model may edit its own
         if output.requires_grad:
             inputs = [edge.node for edge in call.inputs]
             call.nodes = _reached_from([output.grad_fn], stops=inputs)

@@ -9,18 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hvtrain.comm.tensor_group import TensorGroup
 from hvtrain.internals import no_dispatch, no_function_modes
 from hvtrain.randomness import derive_seed
 from hvtrain.tensor_parallel.adjustments import Adjustments
 from hvtrain.tensor_parallel.plan import Region
-from hvtrain.tensor_parallel.sums import summed
+from hvtrain.tensor_parallel.sums import Summing, summed
 
 _AFTER_THE_REGION = -1  # in the place of a tensor rank, for the seed that all go on from
 
 
 class RegionHooks:
-    def __init__(self, model: nn.Module, region: Region, group: TensorGroup) -> None:
+    def __init__(self, model: nn.Module, region: Region, group: Summing) -> None:
         self._scope = model.get_submodule(region.scope)
         self._adjustments = Adjustments(self._scope, region, group.size)
         self._region = region

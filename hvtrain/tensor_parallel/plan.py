@@ -19,7 +19,7 @@ class Region(NamedTuple):
     row: str  # the layer whose output is summed
     entries: list[str]  # the layers that are given the region's input, in the order of their calls
     inner: list[str]  # the weights of its layers, and of all between them
-    is_unbroken: bool  # whether no other layer is called in the middle of it
+    is_unbroken: bool  # whether it begins with one call, and no other layer's falls within it
     cuts: dict[str, Cut]
     counts: list[str]  # attributes that a rank needs divided, such as a number of heads
 

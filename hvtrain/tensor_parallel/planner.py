@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hvtrain.randomness import python_seeded
 from hvtrain.tensor_parallel.cuts import possible_cuts
@@ -14,7 +15,7 @@ from hvtrain.tensor_parallel.graph import Graph
 from hvtrain.tensor_parallel.layers import find_layers, find_vocabularies
 from hvtrain.tensor_parallel.plan import Plan, Region
 from hvtrain.tensor_parallel.stand_in import stand_in_for
-from hvtrain.tensor_parallel.trial import proved
+from hvtrain.tensor_parallel.trial import Trial
 
 Run = Callable[[], Any]
 
@@ -95,14 +96,12 @@ class Planner:
     def _divided(self, region: Region, own: _Pass, ranks: int) -> Region | None:
         scope = self._model.get_submodule(region.scope)
         calls = own.graph.calls[region.path(region.row)]
-        expected = calls[0].output
-        assert expected is not None
+        trial = Trial(self._model, own.run, ranks)
         with_graph = next(call for call in calls if call.nodes)
         # The model may have edited what the backward pass needs, or compute the row's weight.
         with suppress(RuntimeError, AttributeError):
             for cuts in possible_cuts(scope, region, with_graph, ranks):
-                tried = region._replace(cuts=cuts)
-                if found := proved(self._model, tried, own.run, expected, ranks):
+                if found := trial.passed(region._replace(cuts=cuts)):
                     return found
         return None
 
@@ -140,4 +139,5 @@ class Planner:
 def _repeatably(run: Run) -> Any:
     with torch.random.fork_rng([]), python_seeded(0), torch.compiler.set_stance("force_eager"):
         torch.default_generator.manual_seed(0)
-        return run()
+        with sdpa_kernel(SDPBackend.MATH):  # the program may have allowed only a card's kernels
+            return run()

@@ -1,16 +1,26 @@
 """The one autograd function: a sum over the tensor ranks, in one of the two passes."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from hvtrain.comm.tensor_group import TensorGroup
 from hvtrain.internals import no_dispatch
 
 
-def summed(tensor: Tensor, *, group: TensorGroup, in_backward: bool = False) -> Tensor:
+class Summing(Protocol):
+    """The tensor ranks, or what plays them in a trial."""
+
+    size: int
+
+    @property
+    def place(self) -> int: ...
+
+    def add_up(self, tensor: Tensor) -> None: ...
+
+
+def summed(tensor: Tensor, *, group: Summing, in_backward: bool = False) -> Tensor:
     """The sum of each rank's `tensor`; or, `in_backward`, itself with its gradient summed.
 
     A mode sees this as one call, so a later stage that reads it from the log does not communicate.
@@ -24,7 +34,7 @@ def summed(tensor: Tensor, *, group: TensorGroup, in_backward: bool = False) -> 
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: TensorGroup, in_backward: bool) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, group: Summing, in_backward: bool) -> Tensor:
         ctx.group = group
         ctx.in_backward = in_backward
         if in_backward:

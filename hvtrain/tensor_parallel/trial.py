@@ -1,106 +1,121 @@
-"""Shows that the ranks' terms add up to a region's output. One process plays each rank in turn."""
+"""Shows that a divided region gives the whole one's output, and its inputs' gradients.
 
-import re
-from collections.abc import Callable, Iterator
+One process plays each rank in turn, under the hooks that training uses.
+"""
+
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from hvtrain.internals import tensor_tables
-from hvtrain.tensor_parallel.adjustments import CONFIG, Adjustments
-from hvtrain.tensor_parallel.layers import input_dim
-from hvtrain.tensor_parallel.plan import Region, is_within, join, owner_of
+from hvtrain.internals import current_node, tensor_tables
+from hvtrain.tensor_parallel.counts import possible_counts
+from hvtrain.tensor_parallel.hooks import RegionHooks
+from hvtrain.tensor_parallel.plan import Region, owner_of
 from hvtrain.weights.slots import Slot, substituted
 
-_TOLERANCE = 1e-4
-_HEADS = re.compile(r"(?!d_|dim|size)(.*_)?n?(heads?|kv)(_per_partition)?")
-_GROUPS = re.compile(r".*_(groups|rep)")  # of the queries that share a key
-_NO_WIDTH = re.compile(r"(?<!all_)head_(dim|size)|^d_head|idx|layer|_groups")
+_TOLERANCE = 3e-4
 
 
 class _Finished(BaseException):
     """Ends a pass once the region has run. A model's `except Exception` must not catch it."""
 
 
-def proved(
-    model: nn.Module, region: Region, run: Callable[[], Any], expected: Tensor, ranks: int
-) -> Region | None:
-    """The region with the counts under which its row gives what is `expected`, if any do."""
-    for counts in _possible_counts(model.get_submodule(region.scope), region, ranks):
-        tried = region._replace(counts=counts)
-        with suppress(Exception):  # most wrong counts end in a shape that does not fit
-            total = sum(_term(model, tried, run, expected, rank, ranks) for rank in range(ranks))
-            if (total - expected).norm() < _TOLERANCE * expected.norm():
-                return tried
-    return None
+class _Outcome(NamedTuple):
+    output: Tensor  # of the row
+    gradients: list[Tensor]  # from there, for the inputs of the module around the region
 
 
-@torch.no_grad()
-def _term(
-    model: nn.Module, region: Region, run: Callable[[], Any], whole: Tensor, rank: int, ranks: int
-) -> Tensor:
-    """That rank's output of the row. The module around the region runs on to its end."""
-    scope = model.get_submodule(region.scope)
-    terms = []
-    slots = []
-    slices: list[Tensor] = []
-    for name, cut in region.cuts.items():
-        module, key = owner_of(scope, name)
-        slots.append(Slot(module, tensor_tables(module)[0], key))
-        slices.append(nn.Parameter(cut.slice_of(slots[-1].tensor, rank)))
+class _Player:
+    """In the place of the tensor ranks. `whole` is what the forward sum should come to."""
 
-    def keep(_: nn.Module, args: Any, output: Tensor) -> Tensor:
-        terms.append(output)
-        return whole.clone()
+    def __init__(self, place: int, size: int, whole: Tensor) -> None:
+        self.place = place
+        self.size = size
+        self._whole = whole
+        self.terms: list[Tensor] = []
 
-    def finish(*_: Any) -> None:
-        raise _Finished
-
-    with ExitStack() as stack, suppress(_Finished):
-        stack.enter_context(substituted(slots, slices))
-        Adjustments(scope, region, ranks).make(stack)
-        stack.enter_context(scope.get_submodule(region.row).register_forward_hook(keep))
-        stack.enter_context(scope.register_forward_hook(finish))
-        run()
-    return terms[0]
+    def add_up(self, tensor: Tensor) -> None:
+        if current_node() is None:
+            self.terms.append(tensor.clone())
+            tensor.copy_(self._whole)
+        else:  # the rest of the backward pass is linear, so the ranks' mean will hold the sum
+            tensor.mul_(self.size)
 
 
-def _possible_counts(scope: nn.Module, region: Region, ranks: int) -> Iterator[list[str]]:
-    """The likeliest first. Most models take their widths from their tensors."""
-    sizes = {width for cut in region.cuts.values() for width in (*cut.parts, sum(cut.parts))}
-    has_whole_keys = any(not _has_cuts(region, name) for name in region.entries)
-    certain = []
-    heads = []
-    widths = []
-    for prefix, module in scope.named_modules():
-        if cut := region.cuts.get(join(prefix, "weight")):
-            certain += [join(prefix, key) for key in _counts_of_layer(module, cut.dim)]
-        elif _has_cuts(region, prefix):
-            for key, value in vars(module).items():
-                if type(value) is not int or value % ranks:
-                    continue
-                if _GROUPS.fullmatch(key) and has_whole_keys:
-                    certain.append(join(prefix, key))
-                elif _HEADS.fullmatch(key):
-                    heads.append(join(prefix, key))
-                elif value in sizes and not _NO_WIDTH.search(key):
-                    widths.append(join(prefix, key))
-    choices = [heads, heads + widths, [], widths]
-    if hasattr(vars(scope).get("config"), "num_attention_heads"):
-        choices.append([*heads, f"{CONFIG}num_attention_heads"])
-    for chosen in dict.fromkeys(map(tuple, choices)):
-        yield [*certain, *chosen]
+class Trial:
+    """`run` calls the model, alike each time."""
 
+    def __init__(self, model: nn.Module, run: Callable[[], Any], ranks: int) -> None:
+        self._model = model
+        self._run = run
+        self._ranks = ranks
 
-def _has_cuts(region: Region, module: str) -> bool:
-    return any(is_within(name, module) for name in region.cuts)
+    def passed(self, region: Region) -> Region | None:
+        """The region with the counts under which it is right, if there are any."""
+        whole = self._observe(region)
+        for counts in possible_counts(self._model.get_submodule(region.scope), region, self._ranks):
+            tried = region._replace(counts=counts)
+            with suppress(Exception):  # most wrong counts end in a shape that does not fit
+                if self._is_right(tried, whole):
+                    return tried
+        return None
 
+    def _is_right(self, region: Region, whole: _Outcome) -> bool:
+        outcomes = [self._play(region, rank, whole.output) for rank in range(self._ranks)]
+        total = torch.stack([outcome.output for outcome in outcomes]).sum(0)
+        by_input = zip(*(outcome.gradients for outcome in outcomes), strict=True)
+        means = [torch.stack(gradients).mean(0) for gradients in by_input]
+        pairs = zip([total, *means], [whole.output, *whole.gradients], strict=True)
+        return all((found - right).norm() <= _TOLERANCE * right.norm() for found, right in pairs)
 
-def _counts_of_layer(layer: nn.Module, dim: int) -> list[str]:
-    if input_dim(layer) == 0 and dim == 1:
-        return ["nf"]  # the width of the output of GPT-2's layer
-    if isinstance(layer, nn.Conv1d) and layer.groups > 1:
-        return ["groups"]
-    return []
+    def _play(self, region: Region, rank: int, whole: Tensor) -> _Outcome:
+        """With that rank's term for the output."""
+        player = _Player(rank, self._ranks, whole)
+        slots = []
+        slices = []
+        for name, cut in region.cuts.items():
+            module, key = owner_of(self._model, region.path(name))
+            slots.append(Slot(module, tensor_tables(module)[0], key))
+            slices.append(nn.Parameter(cut.slice_of(slots[-1].tensor.detach(), rank)))
+        with substituted(slots, slices), ExitStack() as stack:
+            RegionHooks(self._model, region, player).attach((), stack)
+            gradients = self._observe(region).gradients
+        return _Outcome(player.terms[0], gradients)
+
+    def _observe(self, region: Region) -> _Outcome:
+        """Of the region's first call. The module around it runs on to its end."""
+        scope = self._model.get_submodule(region.scope)
+        leaves: list[Tensor] = []
+        outputs: list[Tensor] = []
+
+        def as_leaf(value: Any) -> Any:
+            if not (isinstance(value, Tensor) and value.requires_grad):
+                return value
+            leaves.append(value.detach().requires_grad_())
+            return leaves[-1].clone()
+
+        def start(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+            return tuple(map(as_leaf, args)), {key: as_leaf(own) for key, own in kwargs.items()}
+
+        def keep(_: nn.Module, args: Any, output: Tensor) -> None:
+            outputs.append(output.clone())
+
+        def finish(*_: Any) -> None:
+            raise _Finished
+
+        with ExitStack() as hooks, torch.enable_grad(), suppress(_Finished):
+            hooks.enter_context(
+                scope.register_forward_pre_hook(start, prepend=True, with_kwargs=True)
+            )
+            hooks.enter_context(scope.get_submodule(region.row).register_forward_hook(keep))
+            hooks.enter_context(scope.register_forward_hook(finish))
+            self._run()
+        output = outputs[0]
+        if not (leaves and output.requires_grad):
+            return _Outcome(output.detach(), [])
+        slope = torch.empty_like(output).normal_(generator=torch.Generator().manual_seed(0))
+        gradients = torch.autograd.grad(output, leaves, slope, materialize_grads=True)
+        return _Outcome(output.detach(), list(gradients))

@@ -76,6 +76,9 @@ def compare(job, folder, name, **keys):
             trainer.step(full_batch(options, examples, 10 * step + job.replica))
     [card] = pipe.devices
     reserved = torch.cuda.memory_reserved(card) - before[card.index]
+    # The plan is for the fullest of a stage's tensor ranks.
+    peers = job.mesh.select(replica=job.replica, stage=job.stage)
+    reserved = max(own for rank, own in enumerate(job.gather(reserved)) if rank in peers)
 
     assert pipe.split == estimate.plan.partition.split
     assert pipe.schedule == estimate.layout.schedule.name

@@ -13,6 +13,7 @@ from hvtrain.comm.backends.base import Backend
 from hvtrain.comm.mesh import Mesh
 from hvtrain.comm.progress import Progress
 from hvtrain.pipeline.slicing import plan_slices
+from hvtrain.tensor_parallel.hooks import RegionHooks
 from hvtrain.weights.cut import Cut
 from tests.tensor_parallel.models import Block, blocks, language_model, vectors, with_lora
 
@@ -89,6 +90,24 @@ def test_an_adapter_that_is_not_in_use_is_divided_too():
     names = set(cuts_of(model))
     assert sum("default" in name for name in names) == 7
     assert {name.replace("default", "other") for name in names} <= names
+
+
+class TwoSources(Block):
+    """As an attention to a decoder's and an encoder's states with the same weights is."""
+
+    def forward(self, x):
+        return self.down(self.up(x) * self.up(self.norm(x)))
+
+
+def test_a_layer_that_is_called_twice_in_a_region_is_entered_once_each_time():
+    [_, region] = plan_of(nn.Sequential(Block(), TwoSources()), sample=vectors(0)[0]).regions
+    assert (region.entries, region.is_unbroken) == (["up"], False)
+
+
+def test_a_division_with_a_wrong_gradient_fails_its_trial(monkeypatch):
+    monkeypatch.setattr(RegionHooks, "_shared", lambda _, value: value)
+    with pytest.raises(hvtrain.InputError, match="nothing that 2 tensor ranks can divide"):
+        plan_of(language_model(num_hidden_layers=1))
 
 
 class Leaky(Block):
