@@ -134,6 +134,7 @@ def _join(parts: list[Path], folder: Path, widened: bool) -> None:
         )
         tensors = {name: tensor.clone() for name, tensor in found}  # other stages' were left empty
         save_file(tensors, adapter, {"format": "pt"})
+        adapter.chmod(folder.stat().st_mode & 0o666)  # safetensors lets only the owner read
     if widened and (config := parts[0] / "config.json").exists():
         config.write_text(
             json.dumps(json.loads(config.read_bytes()) | {"dtype": "float32"}, indent=2)

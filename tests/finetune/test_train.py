@@ -48,7 +48,11 @@ def small_run(model, folder, form="chats", **keys):
 
 @pytest.mark.parametrize(
     ("keys", "tolerance"),
-    [({}, 1e-5), ({"lora_rank": 4}, 1e-5), ({"lora_rank": 4, "load_in_4bit": True}, 1e-2)],
+    [
+        ({}, 1e-5),
+        pytest.param({"lora_rank": 4}, 1e-5, marks=pytest.mark.exhaustive),
+        ({"lora_rank": 4, "load_in_4bit": True}, 1e-2),
+    ],
     ids=["full", "lora", "qlora"],
 )
 def test_the_exported_model_has_the_held_out_loss_and_the_samples_of_the_log(
@@ -68,6 +72,7 @@ def test_the_exported_model_has_the_held_out_loss_and_the_samples_of_the_log(
     assert loss_on(tuned, tokenizer, held_out) == pytest.approx(losses["4"], rel=tolerance)
     assert not hasattr(tuned, "peft_config")
     assert (tmp_path / "run/adapter/adapter_config.json").exists() == bool(keys)
+    assert len({path.stat().st_mode for path in (tmp_path / "run").glob("[am]*/*")}) == 1
     samples = re.findall(r"sample: .* -> (.*)", (tmp_path / "run/log/log.txt").read_text())
     assert len(samples) == 6
     if "load_in_4bit" not in keys:

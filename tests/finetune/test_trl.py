@@ -53,7 +53,7 @@ def tune_with_trl(model, form, lora_rank, folder):
     ("form", "lora_rank", "stages"),
     [
         ("texts", None, 1),
-        ("completions", None, 2),
+        ("completions", None, 1),
         ("chats", None, 2),
         ("chats", 4, 2),
         ("preferences", None, 1),

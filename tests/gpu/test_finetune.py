@@ -9,7 +9,10 @@ from tests.gpu.cards import needs_two_cards
 pytestmark = [pytest.mark.gpu, needs_two_cards]
 
 
-@pytest.mark.parametrize(("form", "lora_rank"), [("chats", None), ("preferences", 4)])
+@pytest.mark.parametrize(
+    ("form", "lora_rank"),
+    [("chats", None), pytest.param("preferences", 4, marks=pytest.mark.exhaustive)],
+)
 def test_it_trains_in_bfloat16_by_default(form, lora_rank, pool, tmp_path):
     model = save_model(tmp_path / "model")
     data = write_rows(tmp_path / "data.jsonl", rows_of(form))
