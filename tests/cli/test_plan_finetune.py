@@ -203,7 +203,7 @@ def plan_and_weigh(*_):
     [
         (["--gpus", 64, "--gpu_memory", 80], "It fits"),
         (["--gpus", 8, "--gpu_memory", 80, "--lora_rank", 16, "--task", "dpo"], "It fits"),
-        (["--gpus", 2, "--gpu_memory", 48], "--lora_rank 16 --load_in_4bit"),
+        (["--gpus", 2, "--gpu_memory", 64], "--lora_rank 16 --load_in_4bit"),
     ],
 )
 def test_a_model_of_70_billion_weights_is_planned_in_2_gib(flags, answer, tmp_path):

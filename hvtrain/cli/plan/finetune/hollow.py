@@ -71,6 +71,17 @@ class Hollow(TorchDispatchMode):
         return hollow_like(shaped, self._listener)
 
 
+class HollowIn4Bits(TorchDispatchMode):
+    """Leaves out only bitsandbytes' operators, which take minutes for a large model on a CPU."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace != "bitsandbytes":
+            return func(*args, **kwargs)
+        args, kwargs = map_tensors(_on_meta, (args, kwargs))
+        return map_tensors(hollow_like, func(*args, **kwargs))
+
+
 def _on_meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 

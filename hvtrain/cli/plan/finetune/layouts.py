@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Hashable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from hvtrain.cli.chrome_trace import MAX_ACTIONS
 from hvtrain.cli.plan.finetune.divided import Divided
+from hvtrain.cli.plan.finetune.hollow import HollowIn4Bits
 from hvtrain.cli.plan.finetune.memory import Load, Usage, least_usage, stored_bytes, usage
 from hvtrain.cli.plan.finetune.rehearsal import Call, Notes, rehearse
 from hvtrain.comm.backends.base import Backend, Ranks
@@ -90,7 +92,8 @@ class Skeleton:
         key = stages, cards.memory, repr(wanted | {"sample": None})
         if key not in self._plans:
             on_cpu = PipelineOptions(devices=["cpu"], **wanted)
-            self._plans[key] = plan_split(self.model, on_cpu, mesh, cards.memory)
+            with HollowIn4Bits() if options.load_in_4bit else nullcontext():
+                self._plans[key] = plan_split(self.model, on_cpu, mesh, cards.memory)
             inherit_profile(self.model, self.model)  # so that it is not profiled again
         return self._plans[key]
 
