@@ -27,7 +27,8 @@ def try_allreduce(mesh: Mesh, groups: list[Group], devices: list[torch.device]) 
         require_own_gpus(
             mesh, groups, [str(torch.cuda.get_device_properties(d).uuid) for d in gpus]
         )
-    if gpus and groups:
+    # Under Gloo, Horovod's thread aborts the process if a member of one of its groups dies.
+    if (gpus and groups) or mesh.backend.exit_ends_other_groups:
         delay_aborts()
     # Each device, because each has a communicator of its own.
     trials = [(group, device) for group in groups for device in devices]

@@ -169,7 +169,7 @@ ACCIDENTS = {
 def train_until(folder, kind, victim, place):
     job = hvtrain.init(stages=2, tensor_parallel=2)
     model = blocks()
-    timeout = 4 if kind == "hang" else 120
+    timeout = 12 if kind == "hang" else 120
     trainer = trainer_of_blocks(model, {"split": ["2"]}, output_dir=folder, timeout=timeout)
     block = model[2 * job.stage + 1]
 
