@@ -15,6 +15,7 @@ from tests.tensor_parallel.models import (
     language_model,
     text,
     trainer_of_blocks,
+    usually,
     vectors,
 )
 
@@ -23,10 +24,7 @@ pytestmark = pytest.mark.gpu
 TWO_BY_TWO = Ranks("mpi", 4, stages=2, tensor_parallel=2)
 
 
-@pytest.mark.parametrize(
-    "schedule",
-    ["zbv", *(pytest.param(s, marks=pytest.mark.exhaustive) for s in SCHEDULES if s != "zbv")],
-)
+@pytest.mark.parametrize("schedule", usually(SCHEDULES, "zbv"))
 @on_pool(TWO_BY_TWO, Ranks("torchrun", 4, stages=2, tensor_parallel=2, exhaustive=True))
 def test_stages_of_tensor_ranks_train_as_one_process(job, schedule, monkeypatch):
     divide_small_vocabularies(monkeypatch)

@@ -27,6 +27,12 @@ SIZES = {
 }
 
 
+def usually(choices, *usual):
+    """As parameters of a test, of which a plain run takes only the `usual`."""
+    exhaustive = [pytest.mark.exhaustive]
+    return [pytest.param(own, marks=[] if own in usual else exhaustive) for own in choices]
+
+
 def language_model(kind="llama", **settings):
     """Its biases are not zero and its norms not one, for those would hide errors."""
     torch.manual_seed(0)

@@ -14,6 +14,7 @@ from tests.tensor_parallel.models import (
     sgd,
     text,
     trainer_of_blocks,
+    usually,
     vectors,
 )
 
@@ -47,7 +48,7 @@ def take_a_step(layout, folder, step):
         return pipe.state_dict()
 
 
-@pytest.mark.parametrize("other", OTHERS)
+@pytest.mark.parametrize("other", usually(OTHERS, "4 stages", "one process"))
 @pytest.mark.parametrize("launcher", [pytest.param("torchrun", id="torchrun-4x1")])
 def test_a_checkpoint_goes_to_another_layout_and_back(pool, launcher, other, tmp_path):
     plain = model_with_a_frozen_layer()

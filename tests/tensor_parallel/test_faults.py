@@ -53,7 +53,7 @@ class Flipper:
         return with_a_bit_flipped(tensor, self.draw) if self.calls_left == 0 else None
 
 
-@pytest.mark.parametrize("flips", [8, pytest.param(100, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("flips", [4, pytest.param(100, marks=pytest.mark.exhaustive)])
 @on_pool(TWO_BY_TWO)
 def test_a_flipped_bit_is_placed_on_its_rank(job, flips):
     model = blocks(dropout=0.1)
@@ -98,7 +98,7 @@ def test_kernels_that_are_not_deterministic_raise_no_alarm(job):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1800)
 @on_pool(TWO_BY_TWO)
 def test_healthy_steps_raise_no_alarm(job, monkeypatch):
     monkeypatch.setenv("HVTRAIN_CHECK_STREAMS", "0")

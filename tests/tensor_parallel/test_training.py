@@ -1,6 +1,7 @@
 """Tensor ranks, alone and beside stages and replicas, train as one process does."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ from tests.tensor_parallel.models import (
     text,
     trainer_of_blocks,
     transformers,
+    usually,
     vectors,
     with_lora,
 )
@@ -45,7 +47,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", usually(MODELS, "fused, with biases", "experts", "LoRA"))
 @on_pool(TWO)
 def test_a_model_trains_as_in_one_process(job, kind, monkeypatch):
     divide_small_vocabularies(monkeypatch)
@@ -53,7 +55,7 @@ def test_a_model_trains_as_in_one_process(job, kind, monkeypatch):
     assert share_held(trainer.pipe, part=".0.") < 0.6
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", usually(SCHEDULES, "zbv"))
 @on_pool(TWO_BY_TWO)
 def test_every_schedule_trains_as_in_one_process(job, schedule, monkeypatch):
     divide_small_vocabularies(monkeypatch)
@@ -104,7 +106,7 @@ def test_a_layer_needs_four_sums(job, monkeypatch):
     assert counts == [4, 8]
 
 
-@pytest.mark.parametrize("opt_level", ["bf16", "O2"])
+@pytest.mark.parametrize("opt_level", usually(["bf16", "O2"], "bf16"))
 @on_pool(TWO)
 def test_mixed_precision_follows_float32(job, opt_level, monkeypatch):
     divide_small_vocabularies(monkeypatch)
@@ -159,7 +161,7 @@ def test_gradient_checkpointing_and_a_loss_of_the_logits(job, monkeypatch):
     assert_same_weights(pipe.state_dict(), plain)
 
 
-@on_pool(TWO, TWO_BY_TWO)
+@on_pool(replace(TWO, exhaustive=True), TWO_BY_TWO)
 def test_generate_gives_the_tokens_of_one_process(job, monkeypatch):
     divide_small_vocabularies(monkeypatch)
     model = language_model(num_hidden_layers=2, attention_bias=True)
