@@ -74,6 +74,7 @@ def compare(job, folder, name, **keys):
         for step in range(2):
             examples = options.batch_size // job.replicas
             trainer.step(full_batch(options, examples, 10 * step + job.replica))
+        trainer.save(folder / "saved")
     [card] = pipe.devices
     reserved = torch.cuda.memory_reserved(card) - before[card.index]
     # The plan is for the fullest of a stage's tensor ranks.

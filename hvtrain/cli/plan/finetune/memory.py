@@ -127,6 +127,9 @@ def _on_default_stream(load: Load) -> int:
     _check_weights(load, allocator)
     if load.proves:
         _prove(load, allocator)
+    allocator.use_briefly(
+        max((_copied_to_save(load, weight) for weight in load.weights), default=0)
+    )
     return allocator.reserved
 
 
@@ -147,6 +150,17 @@ def _check_weights(load: Load, allocator: Allocator) -> None:
                 allocator.use_briefly(joined)
                 joined = 0
         allocator.use_briefly(joined)
+
+
+def _copied_to_save(load: Load, weight: Tensor) -> int:
+    """A checkpoint holds a weight whole and in float32. A master is first compared with it."""
+    if weight.requires_grad and load.shares > 1:
+        return _WIDE * weight.numel()
+    if weight.dtype not in HALF_TYPES or (weight.requires_grad and load.is_offloaded):
+        return 0
+    if weight.requires_grad:
+        return weight.nbytes
+    return _WIDE * weight.numel()
 
 
 def _take_workspaces(allocator: Allocator) -> None:
