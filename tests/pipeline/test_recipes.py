@@ -99,7 +99,7 @@ def test_qlora_trains_generates_and_exports(job, kind, nested, tmp_path, monkeyp
     quantise = functional.quantize_4bit
 
     def noted(weight, **options):
-        quantised.append(not weight.is_meta)
+        quantised.append(not weight.is_meta and weight.size(1) > 1)  # a layer, with its values
         return quantise(weight, **options)
 
     monkeypatch.setattr(functional, "quantize_4bit", noted)
