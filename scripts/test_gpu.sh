@@ -12,7 +12,7 @@ if [[ $cards == 0 ]]; then
 fi
 parts=(loop gpt2 uniter checkpoints growth memory proof)
 if ((cards > 1)); then
-    parts+=(pipeline replicas tracing llama sharding host)
+    parts+=(pipeline replicas tracing llama tensor-parallel generation sharding host)
     parts+=(finetune-fsdp2 finetune-ddp finetune-zero2 finetune-even)
 fi
 
