@@ -158,6 +158,32 @@ def test_within_one_rank_under_the_interleaved_schedule(name):
     assert pipe.split[1] == "policy"
 
 
+def test_a_switch_that_forward_turns_back_is_left_so():
+    class Switching(Siamese):
+        def forward(self, chosen, rejected):
+            for layer in self.encoder[2:]:
+                layer[0].is_off = True
+            try:
+                before = self.encoder(chosen)
+            finally:
+                for layer in self.encoder[2:]:
+                    layer[0].is_off = False
+            return (self.encoder(chosen) - before).square().mean()
+
+    def switched(layer, args, output):
+        layer.latest = output.detach()  # so that later stages cannot pass over it
+        return args[0] if layer.is_off else output
+
+    plain = Switching()
+    for layer in plain.encoder[2:]:
+        layer[0].is_off = False
+        layer[0].register_forward_hook(switched)
+    options = {"schedule": "interleaved", "sample": pairs(0)}
+    pipe = hvtrain.Pipeline(copy.deepcopy(plain), ["cpu", "cpu"], **options)
+    assert_trains_as_in_one_process(hvtrain.init(), plain, pipe)
+    assert not any(layer[0].is_off for layer in pipe.model.encoder[2:])
+
+
 @on_pool(TWO)
 def test_a_named_split_holds_for_every_lap_and_can_be_given_back(job):
     cut = "policy.model.layers.1"

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -76,7 +77,7 @@ class Forward(TorchFunctionMode):
         self.log = Log(handover.entries, handover.tensors, setting.weights)
         self.reading = setting.stage > 0
         self._writing = setting.stage < setting.stages - 1
-        self.before_reading_block: Callable[[nn.Module], None] = lambda _: None
+        self.around_earlier_block: Callable[[nn.Module], AbstractContextManager[Any]] = nullcontext
         self.sent: tuple[Handover, list[Tensor]] | None = None
         self.kept: dict[int, Tensor] = {}  # for this rank's next lap, by number
         self.reached = 0
@@ -206,15 +207,15 @@ class Forward(TorchFunctionMode):
             elif isinstance(found, Observed):
                 found = log.pass_over(found)
         if found is Cue.RUN:
-            self.before_reading_block(block)
             log.compares_settings = not self._setting.repeats_blocks  # its counters may be ahead
-            result = blocks.call(block, arguments)
+            with self.around_earlier_block(block):
+                result = blocks.call(block, arguments)
             log.compares_settings = True
             return result
         if isinstance(found, list):  # no sealed block returns one
             found, attributes = found
-            self.before_reading_block(block)
-            set_attributes(block, attributes)
+            with self.around_earlier_block(block):
+                set_attributes(block, attributes)
         return found
 
     def _run_block(

@@ -191,21 +191,33 @@ class ReplayStage(LayerStage):
 
     @contextmanager
     def _earlier_blocks_kept(self, forward: Forward) -> Iterator[None]:
-        """An earlier stage of this rank has really run them, perhaps for later micro-batches."""
-        tables: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        """An earlier stage of this rank has really run them, perhaps for later micro-batches.
 
-        def keep(block: nn.Module) -> None:
-            own = (
-                t for module in block.modules() for t in (vars(module), tensor_tables(module)[1])
-            )
-            tables.extend((table, dict(table)) for table in own)
+        Only what a block sets itself is put back. What `forward` sets around it must stand, as
+        when it switches the block's adapters off and on again.
+        """
+        replaced: list[tuple[dict[str, Any], str, Any]] = []
 
-        forward.before_reading_block = keep
+        @contextmanager
+        def noting_changes(block: nn.Module) -> Iterator[None]:
+            tables = []
+            for module in block.modules():
+                tables += [vars(module), tensor_tables(module)[1]]
+            copies = [dict(table) for table in tables]
+            try:
+                yield
+            finally:
+                for table, before in zip(tables, copies, strict=True):
+                    for key, value in before.items():
+                        if key not in table or table[key] is not value:
+                            replaced.append((table, key, value))
+
+        forward.around_earlier_block = noting_changes
         try:
             yield
         finally:
-            for table, before in reversed(tables):
-                table.update(before)
+            for table, key, value in reversed(replaced):
+                table[key] = value
 
     def _state(self) -> dict[str, Any]:
         names = self._blocks.names
