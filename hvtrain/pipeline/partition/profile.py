@@ -4,13 +4,13 @@ It runs without gradients, so its backward pass and what that would save are est
 """
 
 import copy
+import mmap
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypedDict
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -218,9 +218,9 @@ def _fetch(weight: Tensor, device: Device) -> Tensor:
     if not weight.is_meta:
         return device.upload(weight.detach())
     if device.is_the_host() and weight.is_contiguous() and weight.numel():
-        # NumPy's zeros take no memory and no time until they are read.
-        zeros = torch.from_numpy(np.zeros(weight.nbytes, np.uint8))
-        return zeros.view(weight.dtype).view(weight.shape)
+        # Fresh pages take no memory until they are written, which the heap's may have been.
+        pages = mmap.mmap(-1, weight.nbytes, flags=mmap.MAP_PRIVATE)
+        return torch.frombuffer(pages, dtype=weight.dtype).view(weight.shape)
     return device.upload(torch.zeros_like(weight, device="cpu"))
 
 
