@@ -33,6 +33,9 @@ def pipeline_options(options: FinetuneOptions, job: "hvtrain.Job") -> dict[str, 
     }
     if options.task == "dpo":  # it shows, before the weights are loaded, that they are used twice
         chosen["sample"] = sample_pairs(min(options.max_length, _SAMPLE_LENGTH))
+    if options.gradient_checkpointing and options.task != "dpo" and not options.pipeline_split:
+        # The default might be zero-bubble, which cannot divide a checkpointed backward pass.
+        chosen["schedule"] = options.pipeline_schedule or "1f1b"
     if job.stages == 1:
         chosen["stages"] = options.pipeline_stages
         # DPO makes two passes, and within one rank only this schedule divides each of them.

@@ -4,15 +4,18 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import transformers
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
+from hvtrain.devices.patching import intercepted
 from hvtrain.errors import InputError
 from hvtrain.finetune.options import FinetuneOptions
 from hvtrain.finetune.preference import Preference, switch_dropout_off
@@ -28,12 +31,26 @@ _WEIGHTS_OF_LEVEL = {
 
 def quieten_libraries() -> None:
     transformers.logging.disable_progress_bar()  # every rank would draw its own
-    # On being imported, it advises trusting remote code, for a kernel that training does not need.
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+
+
+def _import_bitsandbytes() -> None:
+    """On some CPUs the import would fetch a kernel from the Hub and run it. Training needs none."""
+    if not (find_spec("bitsandbytes") and find_spec("kernels")):
+        return
+    import kernels
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise ImportError("a fine-tune fetches no kernels")
+
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it would complain
+    with intercepted(kernels, "get_kernel", refuse):
+        import bitsandbytes  # noqa: F401
 
 
 def model_options(options: FinetuneOptions, precision: str) -> dict[str, Any]:
     """For transformers' `from_pretrained`."""
+    if options.lora_rank is not None:  # before peft or the quantiser does
+        _import_bitsandbytes()
     dtype = _WEIGHTS_OF_LEVEL[precision]
     chosen: dict[str, Any] = {
         "dtype": dtype,
@@ -56,9 +73,30 @@ def make_trainable(model: nn.Module, options: FinetuneOptions) -> nn.Module:
         switch_dropout_off(model)
     if options.lora_rank is not None:
         model = _with_adapters(model, options, options.lora_rank)
+    if options.gradient_checkpointing:  # after peft, which would make the embeddings need gradients
+        _checkpoint_layers(model, options)
     if options.task == "dpo":
         return Preference(model, options.dpo_beta)
     return model
+
+
+def is_checkpointable(module: nn.Module) -> bool:
+    """Whether `gradient_checkpointing` would compute it again in the backward pass."""
+    return isinstance(module, GradientCheckpointingLayer)
+
+
+def can_checkpoint(model: nn.Module) -> bool:
+    modules = list(model.modules())
+    is_allowed = any(getattr(own, "supports_gradient_checkpointing", False) for own in modules)
+    return is_allowed and any(map(is_checkpointable, modules))
+
+
+def require_checkpointing(model: nn.Module, options: FinetuneOptions) -> None:
+    if not can_checkpoint(model):
+        raise InputError(
+            f"transformers has no gradient_checkpointing for {options.pretrained_model}. Remove "
+            "that key. With several stages, pipeline_recompute saves memory too."
+        )
 
 
 def build_skeleton(options: FinetuneOptions, precision: str) -> nn.Module:
@@ -149,6 +187,13 @@ def opening_model(options: FinetuneOptions) -> Iterator[None]:
             f"Cannot open pretrained_model {name}. It must be a name on the Hub or a model's "
             f"folder. transformers says: {reason:.400}"
         ) from None
+
+
+def _checkpoint_layers(model: Any, options: FinetuneOptions) -> None:
+    require_checkpointing(model, options)
+    enable = getattr(model, "activation_checkpointing_enable", None)  # its name in later releases
+    (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+    model.disable_input_require_grads()  # which only the reentrant kind needs
 
 
 def _with_adapters(model: nn.Module, options: FinetuneOptions, rank: int) -> nn.Module:

@@ -44,7 +44,7 @@ _KEY_OF_FOREIGN_NAME = {
     "per_device_train_batch_size": "batch_size",
     "train_batch_size": "batch_size",
     "gradient_accumulation_steps": "pipeline_microbatches",
-    "gradient_checkpointing": "pipeline_recompute",
+    "activation_checkpointing": "gradient_checkpointing",
     "num_train_epochs": "epochs",
     "max_steps": "num_train_steps",
     "eval_steps": "valid_steps",
@@ -80,6 +80,7 @@ class FinetuneRuntime(Execution):
     """A resumed run may change any of these."""
 
     tensor_parallel: Annotated[Count, Field(le=1024)] = 1
+    gradient_checkpointing: bool = False
     shard_optimizer: bool = False
     offload_optimizer: bool = False
     trust_remote_code: bool = False
@@ -136,6 +137,16 @@ class FinetuneOptions(FinetuneRuntime):
     def _one_source_is_held_out(self) -> Self:
         if self.val_file is not None and self.val_fraction:
             raise ValueError("give val_file or val_fraction, and not both")
+        return self
+
+    @model_validator(mode="after")
+    def _rate_spares_the_model(self) -> Self:
+        # AdamW moves each weight by about the rate. What is left may well give finite losses.
+        if self.learning_rate is not None and self.learning_rate >= 1:
+            raise ValueError(
+                f"learning_rate is {self.learning_rate:g}, which would wipe out the model in one "
+                "update. Usual rates are from 1e-6 to 1e-3; check the exponent's minus sign"
+            )
         return self
 
     def require(self, *keys: str) -> None:

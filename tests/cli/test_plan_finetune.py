@@ -98,7 +98,7 @@ def test_each_remedy_makes_it_fit(config):
 
 def test_shorter_examples_and_four_bits_are_offered_where_they_are_enough(config):
     pytest.importorskip("bitsandbytes")
-    keys = ["--lora_rank", 8, "--batch_size", 1]
+    keys = ["--lora_rank", 8, "--batch_size", 1, "--gradient_checkpointing", "false"]
     [total] = totals_in(plan(config, 1, 80, *keys).out)
     memory = (total - 0.3) / 0.9
     ran = plan(config, 1, memory, *keys)
@@ -107,6 +107,14 @@ def test_shorter_examples_and_four_bits_are_offered_where_they_are_enough(config
     length = int(line_after("  --max_length ", ran.out))
     assert plan(config, 1, memory, *keys, "--max_length", length).code == 0
     assert plan(config, 1, memory, *keys, "--max_length", 2 * length).code == 1
+
+
+def test_long_examples_get_gradient_checkpointing(config):
+    keys = ["--lora_rank", 8, "--batch_size", 1, "--max_length", 4096]
+    [total] = totals_in(plan(config, 1, 80, *keys).out)
+    ran = plan(config, 1, 0.9 * total, *keys)
+    assert line_after("Flags to add: ", ran.out) == "--gradient_checkpointing"
+    assert totals_in(ran.out)[0] < 0.8 * total
 
 
 def test_the_task_comes_from_the_data_if_that_is_here(config, tmp_path):

@@ -57,6 +57,7 @@ def test_check_says_what_would_be_trained(config):
         (["--lora-rnak", 8], "Did you mean --lora_rank?"),
         (["--num_train_epochs", 1], "Did you mean --epochs?"),
         (["--load_in_4bit"], "add a lora_rank"),
+        (["--learning_rate", "1e5"], "minus sign"),
         (["--lora_rank", 2, "--lora_targets", "q_proj", "vproj"], "'vproj', which is no layer"),
         (["--train_file", "null"], "needs train_file"),
         (["--train_file", "absent.csv"], "no file absent.csv"),

@@ -13,7 +13,7 @@ from hvtrain import InputError
 from hvtrain.checkpoint.run_folder import list_checkpoints
 from tests.finetune.runs import load, train_and_record, validations_of, weights_of
 from tests.finetune.tiny import QUESTIONS, options_for, rows_of, user, write_rows
-from tests.launch import ROOT, RunningJob, launch
+from tests.launch import ROOT, RunningJob, launch, on_ranks
 
 
 def loss_on(network, tokenizer, rows):
@@ -106,6 +106,51 @@ def test_tensor_ranks_give_the_model_of_one_process(form, keys, model, pool, tmp
     assert "Each of 2 tensor ranks holds" in (tmp_path / "divided/log/log.txt").read_text()
     whole, divided = (load(tmp_path / f"{run}/model").state_dict() for run in ("run", "divided"))
     torch.testing.assert_close(divided, whole, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"lora_rank": 4, "lora_dropout": 0.2, "load_in_4bit": True},
+        pytest.param({"pipeline_stages": 2}, marks=pytest.mark.exhaustive),
+    ],
+    ids=["qlora", "full"],
+)
+def test_gradient_checkpointing_runs_each_layer_again_and_changes_no_bit(
+    keys, model, tmp_path, monkeypatch
+):
+    def counted(self, *args, **kwargs):
+        passes[-1] += torch.is_grad_enabled()
+        return forward(self, *args, **kwargs)
+
+    mlp = transformers.models.llama.modeling_llama.LlamaMLP
+    forward = mlp.forward
+    monkeypatch.setattr(mlp, "forward", counted)
+    passes, steps = [], []
+    for checkpoints in (False, True):
+        passes.append(0)
+        own = {"gradient_checkpointing": checkpoints, "output_dir": tmp_path / str(checkpoints)}
+        steps.append(train_and_record(small_run(model, tmp_path, epochs=1, **own | keys)))
+    assert steps[0] == steps[1]
+    assert passes[1] - passes[0] >= 4 * len(steps[0])  # it has four layers
+
+
+def test_no_kernel_is_fetched_for_bitsandbytes(model):
+    pytest.importorskip("bitsandbytes")
+    pytest.importorskip("kernels")
+    launch("alone", 1, *on_ranks(build_and_watch_the_hub, model))
+
+
+def build_and_watch_the_hub(model):
+    import kernels
+
+    from hvtrain.finetune.model import build_skeleton
+    from hvtrain.finetune.options import FinetuneOptions
+
+    fetched = []
+    kernels.get_kernel = lambda name, **_: fetched.append(name)
+    build_skeleton(FinetuneOptions(pretrained_model=model, lora_rank=4, load_in_4bit=True), "O0")
+    assert fetched == []
 
 
 def test_a_folder_holds_one_run(model, tmp_path):

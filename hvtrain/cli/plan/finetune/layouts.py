@@ -23,7 +23,13 @@ from hvtrain.control.exceptions import headline
 from hvtrain.errors import InputError
 from hvtrain.finetune.assembly import pipeline_options
 from hvtrain.finetune.data.examples import collate
-from hvtrain.finetune.model import build_skeleton, describe_model
+from hvtrain.finetune.model import (
+    build_skeleton,
+    can_checkpoint,
+    describe_model,
+    is_checkpointable,
+    require_checkpointing,
+)
 from hvtrain.finetune.options import FinetuneOptions
 from hvtrain.job import Job
 from hvtrain.optim.fusing import is_worth_fusing
@@ -62,7 +68,12 @@ class Skeleton:
 
     def __init__(self, options: FinetuneOptions) -> None:
         precision = options.precision(has_bfloat16=True)
-        self.model = build_skeleton(options, precision)
+        # One rehearsal serves with checkpoints and without.
+        plain = options.model_copy(update={"gradient_checkpointing": False})
+        self.model = build_skeleton(plain, precision)
+        self.can_checkpoint = can_checkpoint(self.model)
+        if options.gradient_checkpointing:
+            require_checkpointing(self.model, options)
         self.description = describe_model(self.model, options)
         register_scales(self.model)  # which packs weights that are to have 4 bits
         self.divided = Divided(self.model, options.pipeline_stages, options.tensor_parallel)
@@ -260,6 +271,8 @@ class Estimate:
         stage = 0
         for block, notes in self.skeleton.calls(examples, self.options.max_length):
             stage = _stage_on_entering(block, stage, entries)
+            if self.options.gradient_checkpointing and is_checkpointable(block):
+                notes = notes.checkpointed
             stages[stage].append(notes)
         return stages
 
@@ -306,7 +319,9 @@ class Estimate:
                 proves=worker == workers[-1] and (is_split or self.microbatches > 1),
                 proof_samples=self._proof_samples(examples),
                 tensor_ranks=options.tensor_parallel,
-                all_blocks=[notes for own in blocks for notes in own],
+                all_blocks=[
+                    notes for _, notes in self.skeleton.calls(examples, options.max_length)
+                ],
             )
             loads.append(load)
         return loads

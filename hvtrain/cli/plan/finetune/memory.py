@@ -49,11 +49,9 @@ class Load:
     is_fused: bool
     shared: list[Tensor]  # those of the weights that other ranks hold too
     proves: bool
-    proof_samples: list[
-        int
-    ]  # the bytes that it keeps of each result that joins the residual stream
+    proof_samples: list[int]  # the bytes that it keeps of each term of the residual stream
     tensor_ranks: int  # among which `weights` and the blocks' work are divided already
-    all_blocks: Sequence[Notes]
+    all_blocks: Sequence[Notes]  # of the whole model, without checkpoints
 
     @property
     def trained(self) -> list[Tensor]:
@@ -185,7 +183,10 @@ def _in_buckets(load: Load) -> list[list[Tensor]]:
 
 def _prove(load: Load, allocator: Allocator) -> None:
     """The whole model runs on a micro-batch in float32, with one weight at a time."""
-    _take_workspaces(allocator)
+    allocator.allocate(_WORKSPACE)
+    is_batch_cut = any(action.microbatch for action in load.actions)
+    if is_batch_cut:  # only then does it run a backward pass, whose thread has its own
+        allocator.allocate(_WORKSPACE)
     widened = max((_WIDE * w.numel() for w in load.weights if w.dtype in HALF_TYPES), default=0)
     growth = 1
     if widened:
@@ -196,7 +197,8 @@ def _prove(load: Load, allocator: Allocator) -> None:
     of_block = max((notes.kept_sizes for notes in load.all_blocks[:-1]), key=sum)
     of_loss = [*load.all_blocks[-1].kept_sizes, *_passing_sizes(load.all_blocks)]
     sizes = [widened, *(growth * size for size in of_loss)]
-    allocator.use_briefly(*(size * load.tensor_ranks for size in of_block))
+    if is_batch_cut:
+        allocator.use_briefly(*(size * load.tensor_ranks for size in of_block))
     allocator.use_briefly(*(size * load.tensor_ranks for size in sizes))
 
 

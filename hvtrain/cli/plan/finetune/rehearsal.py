@@ -7,7 +7,7 @@ cost as much as two.
 from bisect import bisect_right
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import count
 from typing import Any, NamedTuple
@@ -27,6 +27,8 @@ from hvtrain.tensor_parallel.slices import Slices
 from hvtrain.tree import flatten, unflatten
 from hvtrain.weights.levels import OptLevel
 from hvtrain.weights.slots import all_slots, substituted, tensors_of
+
+_OUTPUT = -1  # in the place of a tensor's number
 
 
 class Change(NamedTuple):
@@ -56,6 +58,25 @@ class Notes:
         """From the forward pass to the backward pass."""
         sizes = dict(self.forward.changes)  # of a tensor that is freed, the 0 comes last
         return [size for size in sizes.values() if size]
+
+    @cached_property
+    def checkpointed(self) -> "Notes":
+        """If the layer kept only its output, and made the rest again for its backward pass."""
+        if not self.backward.changes:  # it ran without gradients
+            return self
+        forward = self.forward
+        frees = [Change(tensor, 0) for tensor, size in dict(forward.changes).items() if size]
+        output = Change(_OUTPUT, self.input_sizes[0])
+        return replace(
+            self,
+            forward=Pass([*forward.changes, output, *frees], forward.operations),
+            backward=Pass(
+                [*forward.changes, *self.backward.changes, *frees, Change(_OUTPUT, 0)],
+                forward.operations + self.backward.operations,
+            ),
+            weight_operations=0,
+            gradient_sizes=[],
+        )
 
 
 class Call(NamedTuple):

@@ -18,6 +18,7 @@ LAYOUT_KEYS = (
     "pipeline_microbatches",
     "pipeline_schedule",
     "pipeline_recompute",
+    "gradient_checkpointing",
     "shard_optimizer",
     "offload_optimizer",
 )
@@ -84,7 +85,7 @@ def _stage_counts(skeleton: Skeleton, options: FinetuneOptions, cards: Cards) ->
     return counts
 
 
-def _table(options: FinetuneOptions, cards: Cards) -> dict[str, list[Any]]:
+def _table(skeleton: Skeleton, options: FinetuneOptions, cards: Cards) -> dict[str, list[Any]]:
     """The choices for each key, once the number of stages is set."""
     stages = options.pipeline_stages
     replicas = cards.number // options.ranks_of_a_replica
@@ -94,10 +95,15 @@ def _table(options: FinetuneOptions, cards: Cards) -> dict[str, list[Any]]:
         "pipeline_microbatches": [None, *(math.ceil(examples / size) for size in sizes)],
         "pipeline_schedule": [None],
         "pipeline_recompute": [False],
+        "gradient_checkpointing": [False],
         "shard_optimizer": [False],
         "offload_optimizer": [False, True],
     }
-    if stages > 1:  # a lone stage recomputes all that it would have kept
+    is_refused = is_set(options, "gradient_checkpointing") and not options.gradient_checkpointing
+    # For the same work, recomputing layer by layer takes less memory than a whole stage at once.
+    if skeleton.can_checkpoint and not is_refused:
+        free["gradient_checkpointing"].append(True)
+    elif stages > 1:  # a lone stage recomputes all that it would have kept
         free["pipeline_recompute"].append(True)
     if stages > 1 and options.task != "dpo":  # which takes laps, and they have their own schedule
         free["pipeline_schedule"].append("1f1b")
@@ -110,7 +116,7 @@ def _leanest(skeleton: Skeleton, options: FinetuneOptions, cards: Cards) -> Iter
     """For each number of stages, the most first."""
     for stages in reversed(_stage_counts(skeleton, options, cards)):
         wanted = changed(options, pipeline_stages=stages)
-        last = {key: values[-1] for key, values in _table(wanted, cards).items()}
+        last = {key: values[-1] for key, values in _table(skeleton, wanted, cards).items()}
         yield Estimate(skeleton, changed(wanted, **last), cards)
 
 
@@ -118,7 +124,7 @@ def _variants(
     skeleton: Skeleton, options: FinetuneOptions, cards: Cards
 ) -> Iterator[tuple[float, Estimate]]:
     """Each with its cost in time."""
-    table = _table(options, cards)
+    table = _table(skeleton, options, cards)
     sharding = table.pop("shard_optimizer")
     for values in product(*table.values()):
         estimate = Estimate(
