@@ -35,7 +35,7 @@ SIZES = {
     r"qk_(rope|nope)_head_dim|rotary_dim": 8,
     r"(global_|v_)?head_dim|d_(kv|head)|kv_channels": 16,
     r"hidden_size_per_layer_input|sliding_window|patch_size": 8,
-    r"(kv|q)_lora_rank": 16,
+    r"(kv|q)_lora_rank|mamba_(d_state|chunk_size)": 16,
     r".*intermediate_size.*|.*ffn_(dim|hidden_size)|d_?ff|[dn]_inner": 40,
     r"(pooler_|true_)?hidden_size|d_model|n_embd|dim|(word_)?emb\w*_(dim|size)": 32,
     r"(decoder_)?vocab_size(_per_layer_input)?": WORDS,

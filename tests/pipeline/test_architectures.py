@@ -74,7 +74,6 @@ def test_an_architecture_trains_as_in_plain_pytorch(job, head, model_type, tmp_p
     Ranks("torchrun", 2, tensor_parallel=2, exhaustive=True),
     Ranks("torchrun", 4, stages=2, tensor_parallel=2, exhaustive=True),
 )
-@pytest.mark.timeout(900)  # Falcon-H1's scan takes many seconds a pass without its kernels
 @pytest.mark.parametrize(("head", "model_type"), architectures.all_cases())
 def test_an_architecture_is_divided_among_tensor_ranks(
     job, head, model_type, tmp_path, monkeypatch

@@ -101,7 +101,9 @@ def test_the_kernels_arguments_pass_pytorchs_checks_on_fake_tensors():
 
 
 @pytest.mark.parametrize("device", ["cpu", REAL_CARD])
-def test_the_compiled_layer_is_built_once_whatever_the_lengths(device, data):
+def test_the_compiled_layer_is_built_once_whatever_the_lengths(device, data, monkeypatch):
+    # Trying out each of the processor's vector instructions takes longer than the layer does.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
     torch.compiler.reset()
     counters.clear()
     layers = task_of(data, "vqa", compile=True).build_model().to(device).uniter.layers
