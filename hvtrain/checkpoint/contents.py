@@ -62,7 +62,7 @@ class Checkpointer:
 
     def before_step(self) -> None:
         self.before_save()
-        self._optimizers.require_no_override()
+        self._optimizers.overrides.require_none()
         self._has_trained = True
         if self._loaded is not None:
             folder, frozen = self._loaded
@@ -76,7 +76,7 @@ class Checkpointer:
 
     def require_no_override(self) -> None:
         """Refuse a load that has overridden settings which the program has changed."""
-        self._optimizers.require_no_override()
+        self._optimizers.overrides.require_none()
 
     def before_save(self) -> None:
         """The start is noted as late as can be, so that the program's own set-up precedes it."""
@@ -135,7 +135,7 @@ class Checkpointer:
     def _note_settings(self) -> None:
         if not self._knows_settings:
             self._knows_settings = True
-            self._optimizers.note_start()
+            self._optimizers.overrides.note_start()
 
     def _states_of_owners(self) -> tuple[Tensors, dict[str, Any]]:
         """Of an optimizer sharded by whole tensors: this replica's, and a description of all.

@@ -5,17 +5,25 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hvtrain.checkpoint.overrides import (
+    NOT_SETTINGS,
+    Overrides,
+    Settings,
+    comparable,
+    differences,
+    numbered_groups,
+    settings_of,
+)
 from hvtrain.checkpoint.reader import Checkpoint
 from hvtrain.checkpoint.sliced import joined
 from hvtrain.checkpoint.tensors import Deferred
-from hvtrain.errors import InputError, shared
+from hvtrain.errors import InputError
 from hvtrain.optim.several import Optimizers, Schedulers
 from hvtrain.optim.sharded import can_be_cut, per_element
 from hvtrain.pipeline.split_model import SplitModel
@@ -24,19 +32,6 @@ from hvtrain.tree import map_tensors
 
 log = logging.getLogger("hvtrain")
 
-Settings = dict[str, Any]
-_NOT_SETTINGS = ("params", "param_names")
-
-
-class _Overridden(NamedTuple):
-    """What a load has done to the settings. It is kept until the next step."""
-
-    folder: Path
-    summary: str  # of those that the program had changed; empty if there are none
-    after: list[Settings]
-    asked: dict[tuple[int, int], Settings]
-    asked_of_schedulers: list[Settings]
-
 
 class OptimizerState:
     def __init__(self, model: SplitModel, optimizers: Optimizers, schedulers: Schedulers) -> None:
@@ -44,16 +39,8 @@ class OptimizerState:
         self.optimizers = optimizers
         self._schedulers = schedulers
         self._waiting: list[tuple[Optimizer, int, Settings, dict[Tensor, Any]]] = []
-        self._overridden: _Overridden | None = None
+        self.overrides = Overrides(model.mesh, optimizers, schedulers)
         self._unjoinable: set[str] = set()  # parameters whose state each replica saves as it is
-        self.note_start()
-
-    def note_start(self) -> None:
-        """What the program asks for, as against what training makes of it."""
-        self._asked = {(n, index): _plain(group) for n, index, group in self._groups()}
-        self._asked_of_schedulers = [
-            _plain(getattr(scheduler, "state_dict", dict)()) for scheduler in self._schedulers
-        ]
 
     def settings(self) -> dict[str, Any]:
         optimizers = self.optimizers
@@ -62,9 +49,12 @@ class OptimizerState:
             "optimizer_type": optimizers.name,
             "groups": [group | {"params": names} for group, names in groups],
             # For each group: its optimizer, its place there, and None if the run added it.
-            "origins": [[n, i, self._asked.get((n, i))] for n, i, _ in self._groups()],
+            "origins": [
+                [n, i, self.overrides.asked.get((n, i))]
+                for n, i, _ in numbered_groups(self.optimizers)
+            ],
             "scheduler": self._schedulers.state_dict(),
-            "asked_of_schedulers": self._asked_of_schedulers,
+            "asked_of_schedulers": self.overrides.asked_of_schedulers,
             "shares": {n: own for n, own in self._own_states().items() if n in self._unjoinable},
         }
 
@@ -123,7 +113,7 @@ class OptimizerState:
                 f"only its weights, call pipe.load_state_dict({str(saved.folder / 'model')!r})."
             )
         self._require_same_shares(saved)
-        asked = dict(self._asked), self._asked_of_schedulers
+        asked = dict(self.overrides.asked), self.overrides.asked_of_schedulers
         counts = [len(optimizer.param_groups) for optimizer in self.optimizers]
         try:
             self._widen_trained(saved)
@@ -133,34 +123,7 @@ class OptimizerState:
             overridden = self._load(saved) + self._load_schedulers(saved, scheduler_rank)
         finally:
             self._hold_back(counts)
-        self._overridden = None
-        summary = "; ".join(dict.fromkeys(overridden))
-        if saved.part(saved.twin, "origins") is not None:
-            self._overridden = _Overridden(saved.folder, summary, self._current(), *asked)
-        elif summary and self._model.mesh.here.replica == 0:
-            # The first version cannot tell a change of the program from one that the run made.
-            log.warning("%s overrides settings of this program's: %s.", saved.folder, summary)
-
-    def require_no_override(self) -> None:
-        """All ranks call this before a step. A program that has set anything since has chosen."""
-        if (overridden := self._overridden) is None:
-            return
-        has_chosen = self._current()[: len(overridden.after)] != overridden.after
-        answers = self._model.mesh.world.gather([overridden.summary, has_chosen])
-        summary = next((summary for summary, _ in answers if summary), None)
-        if summary and not any(chosen for _, chosen in answers):
-            raise shared(
-                InputError(
-                    f"{overridden.folder} would override settings that this program has changed: "
-                    f"{summary}. Change them back; or call trainer.resume(), set them in "
-                    "optimizer.param_groups or on the scheduler (whose base_lrs give the rate), "
-                    "and then train."
-                )
-            )
-        if summary:  # so that the next resume does not ask again
-            self._asked |= overridden.asked
-            self._asked_of_schedulers = overridden.asked_of_schedulers
-        self._overridden = None
+        self.overrides.note_load(saved, overridden, *asked)
 
     def catch_up(self) -> None:
         """Add the groups that the saved run had added, unless the program has by now."""
@@ -174,7 +137,7 @@ class OptimizerState:
             else:
                 alike = groups[place:][:1]
             for own in alike:
-                own |= _settings(group)
+                own |= settings_of(group)
             if not alike:
                 groups.append(group)
             members = {parameter for own in groups for parameter in own["params"]}
@@ -241,8 +204,8 @@ class OptimizerState:
                 if names or (
                     rank == saved.twin and place >= len(self.optimizers[number].param_groups)
                 ):
-                    blank: Settings = group | {key: [] for key in _NOT_SETTINGS if key in group}
-                    own = added.setdefault((number, place, repr(_settings(group))), blank)
+                    blank: Settings = group | {key: [] for key in NOT_SETTINGS if key in group}
+                    own = added.setdefault((number, place, repr(settings_of(group))), blank)
                     own["params"] += [free.pop(name) for name in names]
                     own.get("param_names", []).extend(names)
         for key in sorted(added):
@@ -264,23 +227,23 @@ class OptimizerState:
         packed["state"] = {}
         overridden = []
         for (n, index, _), group, names in zip(
-            self._groups(), packed["param_groups"], self._names(), strict=True
+            numbered_groups(self.optimizers), packed["param_groups"], self._names(), strict=True
         ):
             found = (sources[name] for name in names if name in sources)
             source = next(found, None)
             if not names:
                 source = by_place.get((n, index))
             if source:
-                settings = _settings(source[0])
+                settings = settings_of(source[0])
                 asked = source[1][2]
                 group |= settings
-                if (mine := self._asked.get((n, index))) is not None:
+                if (mine := self.overrides.asked.get((n, index))) is not None:
                     # The first version does not say what was asked, and a scheduler moves the rate.
                     known = asked or {}
                     if not known and "initial_lr" in mine:
                         known = {"lr": mine.get("lr")}
-                    overridden += _differences(mine, known, _plain(settings))
-                    self._asked[n, index] = asked or mine
+                    overridden += differences(mine, known, comparable(settings))
+                    self.overrides.asked[n, index] = asked or mine
             for name, number in zip(names, group["params"], strict=True):
                 if name in local and name in shares:
                     packed["state"][number] = map_tensors(torch.clone, shares[name])
@@ -338,23 +301,15 @@ class OptimizerState:
         if not self._schedulers:
             return []
         self._schedulers.load_state_dict(saved.part(rank, "scheduler"))
-        mine = self._asked_of_schedulers
-        self._asked_of_schedulers = saved.part(rank, "asked_of_schedulers") or mine
+        mine = self.overrides.asked_of_schedulers
+        self.overrides.asked_of_schedulers = saved.part(rank, "asked_of_schedulers") or mine
         return [
             f"the scheduler's {difference}"
             for own, asked, now in zip(
-                mine, self._asked_of_schedulers, self._schedulers, strict=False
+                mine, self.overrides.asked_of_schedulers, self._schedulers, strict=False
             )
-            for difference in _differences(own, asked, _plain(now.state_dict()))
+            for difference in differences(own, asked, comparable(now.state_dict()))
         ]
-
-    def _current(self) -> list[Settings]:
-        of_schedulers: list[Any] = [getattr(own, "state_dict", dict)() for own in self._schedulers]
-        return [_plain(own) for own in (*of_schedulers, *self.optimizers.param_groups)]
-
-    def _groups(self) -> list[tuple[int, int, Settings]]:
-        numbered = enumerate(self.optimizers)
-        return [(n, i, group) for n, own in numbered for i, group in enumerate(own.param_groups)]
 
     def _names(self) -> list[list[str]]:
         names = {self._model.masters.of(p): n for n, p in self._model.model.named_parameters()}
@@ -375,32 +330,3 @@ def _saved_groups(saved: Checkpoint, rank: int) -> list[tuple[Settings, list[Any
 
 def _kind(tensor: Tensor) -> object:
     return tensor.shape, tensor.dtype
-
-
-def _settings(group: Settings) -> Settings:
-    return {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
-
-
-def _plain(settings: Any) -> Settings:
-    """Those that can be compared and shown."""
-
-    def simple(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            if None in (items := [*map(simple, value)]):
-                return None
-            return items
-        if isinstance(value, Tensor) and value.numel() == 1 and not value.is_meta:
-            return value.item()
-        if isinstance(value, int | float | str):
-            return value
-        return None
-
-    if not isinstance(settings, dict):
-        return {}
-    pairs = _settings(settings).items()
-    return {k: v for k, value in pairs if (v := simple(value)) is not None and str(k)[:1] != "_"}
-
-
-def _differences(mine: Settings, asked: Settings, now: Settings) -> list[str]:
-    changed = (key for key in mine if key in now and mine[key] not in (asked.get(key), now[key]))
-    return [f"{key} is {now[key]}, not {mine[key]}" for key in changed]

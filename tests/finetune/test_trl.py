@@ -72,7 +72,6 @@ def test_two_ranks_train_as_trl_does(form, lora_rank, stages, model, pool, tmp_p
         lora_rank=lora_rank,
         pipeline_stages=stages,
         use_chat_template=False,  # TRL joins a plain prompt to its completion
-        gradient_checkpointing=bool(lora_rank),
         samples=0,
         **SHARED,
     )

@@ -20,12 +20,6 @@ WAYS = {"greedy": {}, "sampled": {"do_sample": True}, "beams": {"num_beams": 3}}
 IN_FULL = {"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
 
 
-@pytest.fixture(autouse=True)
-def without_the_race_checker(monkeypatch):
-    """Generation runs on one stream."""
-    monkeypatch.setenv("HVTRAIN_CHECK_STREAMS", "0")
-
-
 def prompts(length=9, seed=0):
     """Padded on the left, and longer than the small models' sliding windows."""
     ids = torch.randint(3, 40, (2, length), generator=torch.Generator().manual_seed(seed))
