@@ -4,6 +4,8 @@ import json
 import os
 import re
 import signal
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -136,8 +138,9 @@ def test_gradient_checkpointing_runs_each_layer_again_and_changes_no_bit(
 
 
 def test_no_kernel_is_fetched_for_bitsandbytes(model):
-    pytest.importorskip("bitsandbytes")
     pytest.importorskip("kernels")
+    if not find_spec("bitsandbytes") or "avx512_bf16" not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("only bitsandbytes on a processor with bfloat16 would fetch one")
     launch("alone", 1, *on_ranks(build_and_watch_the_hub, model))
 
 

@@ -50,18 +50,19 @@ def tune_with_trl(model, form, lora_rank, folder):
 
 
 @pytest.mark.parametrize(
-    ("form", "lora_rank", "stages"),
+    ("form", "lora_rank", "stages", "checkpoints"),
     [
-        ("texts", None, 1),
-        ("completions", None, 1),
-        ("chats", None, 2),
-        ("chats", 4, 2),
-        ("preferences", None, 1),
-        ("preferences", None, 2),
-        ("preferences", 4, 2),
+        ("texts", None, 1, False),
+        ("completions", None, 1, False),
+        ("chats", None, 2, False),
+        ("chats", 4, 2, False),
+        ("preferences", None, 1, False),
+        ("preferences", None, 2, False),
+        ("preferences", 4, 2, False),
+        ("preferences", 4, 2, True),
     ],
 )
-def test_two_ranks_train_as_trl_does(form, lora_rank, stages, model, pool, tmp_path):
+def test_two_ranks_train_as_trl_does(form, lora_rank, stages, checkpoints, model, pool, tmp_path):
     rows = rows_of(form)
     options = options_for(
         model,
@@ -72,6 +73,7 @@ def test_two_ranks_train_as_trl_does(form, lora_rank, stages, model, pool, tmp_p
         lora_rank=lora_rank,
         pipeline_stages=stages,
         use_chat_template=False,  # TRL joins a plain prompt to its completion
+        gradient_checkpointing=checkpoints,
         samples=0,
         **SHARED,
     )
